@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := runs/demo
+
+.PHONY: setup lint test demo docs
+
+setup: .venv/.installed
+
+.venv/.installed: requirements.txt constraints.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest --numprocesses 2
+
+demo: setup
+	$(BIN)/python finetune.py --output_dir $(DEMO) --overwrite_output_dir --num_epochs 1 --batch_size 8 --learning_rate 1e-3
+	$(BIN)/python export_hf_checkpoint.py --lora_weights $(DEMO) --overwrite_output_dir
+	$(BIN)/python generate.py --lora_weights $(DEMO) --prompts_file demo/prompts.jsonl --compare --max_new_tokens 40
+	$(BIN)/python generate.py --base_model exports/demo --prompt 'Remind me to phone Yusuf on Sunday'
+
+# The pages that are made from the code. A test fails when they are out of date.
+docs: setup
+	$(BIN)/python docs/make_reference.py

@@ -1,0 +1,33 @@
+"""The ways a command ends without finishing, each with its exit status."""
+
+import signal
+
+
+class Failure(Exception):
+    """A fault that one message explains, so no traceback is shown."""
+
+    status = 1
+
+
+class UsageError(Failure):
+    """Bad input. The message names the cause and the fix."""
+
+    status = 2
+
+
+class BadRow(Exception):
+    """One row of a data set cannot be used. Whoever catches it adds the file and the line."""
+
+
+class Stopped(Failure):
+    """A signal ended the run."""
+
+    def __init__(self, signal_number: int, step: int) -> None:
+        saved = f"Step {step} is saved; the same command resumes it." if step else "No step was taken."
+        super().__init__(f"stopped by {signal.Signals(signal_number).name} before the run finished. {saved}")
+        self.status = 128 + signal_number
+
+
+def brief(error: BaseException) -> str:
+    """The first line of a library's error, which is the part that fits into a message of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]

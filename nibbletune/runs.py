@@ -1,0 +1,116 @@
+"""The run folder: what is in it, which run is the newest, and whether a new job may use it."""
+
+import os
+import re
+from dataclasses import fields
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from nibbletune import __version__, files
+from nibbletune.errors import UsageError
+from nibbletune.options import TrainOptions
+
+FORMAT_VERSION = 1
+RUN = "run.json"
+METRICS = "metrics.jsonl"
+REPORT = "report.html"
+PROBE = "probe.safetensors"
+EVENTS = "tensorboard"
+EXPORT = "export.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_OUR_NAMES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROBE, METRICS, REPORT, EVENTS)
+_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "datasets")
+
+
+def versions() -> dict[str, str]:
+    return {"nibbletune": __version__} | {name: metadata.version(name) for name in _LIBRARIES}
+
+
+def default_folder(options: TrainOptions) -> Path:
+    model = Path(os.path.abspath(options.base_model)).name
+    data = Path(os.path.abspath(options.data_path or "example")).name.lstrip(".").partition(".")[0]
+    return Path("runs", re.sub(r"[^\w.+-]", "_", f"{model}.{data}.{options.run_id}"))
+
+
+def read_record(folder: Path, name: str = RUN) -> dict[str, Any] | None:
+    """A folder's run.json or export.json; None if nibbletune did not make the folder."""
+    if not (folder / name).is_file():
+        return None
+    record = files.read_json(folder / name)
+    if not isinstance(record.get("format_version"), int):
+        return None
+    if record["format_version"] > FORMAT_VERSION:
+        raise UsageError(f"{folder} has format version {record['format_version']}. Upgrade nibbletune to open it.")
+    return record
+
+
+def prompt_format(record: dict[str, Any] | None) -> tuple[str, str | None]:
+    """The prompt type and the system prompt that a run or an export was trained with."""
+    return (record["prompt_type"], record["options"]["system_prompt"]) if record else ("auto", None)
+
+
+def checkpoints(folder: Path) -> dict[int, Path]:
+    """The checkpoint folders by step, oldest first."""
+    matches = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*"))
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+
+
+def newest_finished() -> Path:
+    def finished(folder: Path) -> bool:
+        try:
+            return (read_record(folder) or {}).get("status") == "finished"
+        except UsageError:
+            return False
+
+    found = [path for path in Path("runs").glob(f"*/{RUN}") if finished(path.parent)]
+    if not found:
+        raise UsageError("there is no finished run under runs/. Train one, or name an adapter with --lora_weights.")
+    return max(found, key=lambda path: path.stat().st_mtime_ns).parent
+
+
+def check_usable(folder: Path, options: TrainOptions) -> None:
+    """Refuse a folder in which this job would destroy something that it was not told to."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"--output_dir {folder} is a file. Name a folder.")
+    record = read_record(folder)
+    if record is None:
+        taken = (*_OUR_NAMES, RUN, "config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+        if found := [name for name in taken if (folder / name).exists()] + [
+            p.name for p in checkpoints(folder).values()
+        ]:
+            raise UsageError(f"{folder} holds {found[0]}, which no run of ours wrote. Choose another --output_dir.")
+    elif options.overwrite_output_dir:
+        for needed in filter(None, (options.lora_weights, options.resume_from_checkpoint)):
+            if Path(needed).resolve().is_relative_to(folder.resolve()):
+                raise UsageError(f"--overwrite_output_dir would delete {needed}. Choose another --output_dir.")
+    elif record["status"] == "finished" and not options.resume_from_checkpoint:
+        raise UsageError(
+            f"{folder} holds a finished run. Choose another --run_id or --output_dir, replace it with "
+            "--overwrite_output_dir, or train it further with --resume_from_checkpoint and more steps."
+        )
+
+
+def clear(folder: Path) -> None:
+    """Delete what a run wrote, and nothing else. run.json stays, so a kill here leaves a folder that is still ours."""
+    if record := read_record(folder):
+        files.write_json(folder / RUN, record | {"status": "unfinished", "results": {}})
+        names = [*_OUR_NAMES, *(Path(name).name for name in record.get("tokenizer_files", []))]
+        for path in [*checkpoints(folder).values(), *(folder / name for name in names if name.strip("."))]:
+            files.remove(path)
+
+
+def differences(before: dict[str, Any], now: dict[str, Any], names: list[str] | None = None) -> list[str]:
+    """How two run records differ in their data, their base, and the named options (default: the defining ones)."""
+    if names is None:
+        names = [item.name for item in fields(TrainOptions) if item.metadata and not item.metadata["may_change"]]
+    found = []
+    for name in names:
+        old, new = (record["options"].get(name, getattr(TrainOptions, name)) for record in (before, now))
+        if files.digest(old) != files.digest(new):
+            found.append(f"--{name} ({str(old)[:60]} against {str(new)[:60]})")
+    for key, what in (("data_fingerprint", "the tokenized data"), ("base_fingerprint", "the base model's weights")):
+        if key in before and key in now and before[key] != now[key]:
+            found.append(what)
+    return found
