@@ -1,0 +1,171 @@
+"""Where rows come from: files, folders, globs, saved data sets and the hub."""
+
+import glob
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nibbletune import console, files
+from nibbletune.data import json_rows, table_rows
+from nibbletune.data.decoding import Located, lines, open_bytes, open_text
+from nibbletune.errors import UsageError, brief
+from nibbletune.options import HubOptions
+
+EXAMPLE = Path(__file__).with_name("example.jsonl")
+SHORT_NAMES = {
+    "alpaca": "tatsu-lab/alpaca",
+    "alpaca-clean": "yahma/alpaca-cleaned",
+    "oasst1": "timdettmers/openassistant-guanaco",
+    "hh-rlhf": "Anthropic/hh-rlhf",
+    "longform": "akoksal/LongForm",
+}
+_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+_SPLITS = {"train": "train|training", "validation": "validation|valid|val|eval", "dev": "dev", "test": "test|testing"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """One split of a data set."""
+
+    name: str
+    fingerprint: Callable[[], str]
+    rows: Callable[[Collection[str]], Iterator[Located]]  # Takes the column names that the caller knows.
+
+
+def find_splits(location: str, options: HubOptions, config: str | None = None) -> dict[str, Source]:
+    path = Path(location).expanduser()
+    if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
+        return _from_datasets(str(path), lambda datasets: datasets.load_from_disk(str(path)))
+    paths = [path] if path.is_file() else _data_files(path)
+    if not paths or (path.is_dir() and (config or _declares_configs(path))):
+        if not (path.is_dir() or _could_be_hub_name(location)):
+            raise UsageError(f"there is no data file at {location}. Check the path.")
+        name = str(path) if path.is_dir() else SHORT_NAMES.get(location, location)
+        return _from_datasets(name, lambda datasets: _load_dataset(datasets, name, config, options))
+    if config:
+        raise UsageError(f"--dataset_config is for hub data sets, and {location} is local. Leave it out.")
+    if len(paths) == 1:
+        return {"train": _from_files(paths)}
+    splits: dict[str, list[Path]] = {}
+    for file in paths:
+        splits.setdefault(_split_of(file), []).append(file)
+    if "train" in splits and "" in splits:
+        console.notice(f"left out, as their names say no split: {', '.join(map(str, splits.pop('')))}.")
+    return {split or "train": _from_files(members) for split, members in splits.items()}
+
+
+def pick(splits: dict[str, Source], location: str, *wanted: str) -> Source:
+    """The first of the wanted splits that exists."""
+    for name in wanted:
+        if name in splits:
+            return splits[name]
+    raise UsageError(f"{location} has no {wanted[0]} split, only {', '.join(splits)}. Name one with --dataset_split.")
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _data_files(path: Path) -> list[Path]:
+    pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
+    found = sorted(Path(name) for name in glob.glob(pattern, recursive=True))
+    about_the_data = re.compile(r"(readme|licen[cs]e|dataset_infos?)\b", re.IGNORECASE)
+    return [
+        file for file in found if file.is_file() and _suffix(file) in _FORMATS and not about_the_data.match(file.name)
+    ]
+
+
+def _split_of(file: Path) -> str:
+    for split, words in _SPLITS.items():
+        if re.search(rf"(?<![a-z])({words})(?![a-z])", file.name.lower()):
+            return split
+    return next((split for split, words in _SPLITS.items() if re.fullmatch(words, file.parent.name.lower())), "")
+
+
+def _declares_configs(folder: Path) -> bool:
+    card = folder / "README.md"
+    return card.is_file() and b"\nconfigs:" in card.read_bytes()
+
+
+def _could_be_hub_name(location: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", location)) and _suffix(Path(location)) not in _FORMATS
+
+
+def _from_files(paths: list[Path]) -> Source:
+    return Source(
+        name=", ".join(map(str, paths[:3])) + (f" and {len(paths) - 3} more" if len(paths) > 3 else ""),
+        fingerprint=lambda: files.digest([(_suffix(path), files.checksum(path)) for path in paths]),
+        rows=lambda is_column: (row for path in paths for row in _read_file(path, is_column)),
+    )
+
+
+def _read_file(path: Path, is_column: Collection[str]) -> Iterator[Located]:
+    suffix = _suffix(path)
+    if suffix == ".parquet":
+        yield from _read_parquet(path)
+        return
+    if suffix not in _FORMATS:
+        raise UsageError(f"cannot tell the format of {path}. Save it as one of {', '.join(_FORMATS)}.")
+    with open_text(path) as file:
+        if suffix == ".txt":
+            for number, line in enumerate(lines(file, path), 1):
+                if line.strip():
+                    yield f"{path}, line {number}", {"text": line.removesuffix("\n")}
+        else:
+            yield from (table_rows if suffix in (".csv", ".tsv") else json_rows).read(file, path, is_column)
+
+
+def _read_parquet(path: Path) -> Iterator[Located]:
+    import pyarrow.parquet
+
+    try:
+        with open_bytes(path) as file:
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
+            yield from _arrow_rows(str(path), (row for batch in batches for row in batch.to_pylist()))
+    except (pyarrow.ArrowException, OSError, EOFError) as error:
+        raise UsageError(f"cannot read {path} as Parquet: {brief(error)} Check that the file is whole.") from None
+
+
+def _arrow_rows(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Located]:
+    """Arrow gives every row the fields of all rows. Without the nulls, a row renders as it would alone."""
+
+    def without_nulls(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: without_nulls(item) for key, item in value.items() if item is not None}
+        return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+    for number, row in enumerate(rows, 1):
+        yield f"{name}, row {number}", {column: without_nulls(value) for column, value in row.items()}
+
+
+def _load_dataset(datasets: Any, name: str, config: str | None, options: HubOptions) -> Any:
+    download = datasets.DownloadConfig(local_files_only=options.local_files_only)
+    return datasets.load_dataset(name, config, cache_dir=options.cache_dir, download_config=download)
+
+
+def _from_datasets(name: str, load: Callable[[Any], Any]) -> dict[str, Source]:
+    import datasets
+
+    try:
+        loaded = load(datasets)
+    except Exception as error:  # `datasets` raises a dozen unrelated types for a name that it cannot resolve.
+        raise UsageError(
+            f"{name} is neither a data file nor a data set that could be loaded: {brief(error)} "
+            "Check the name and --dataset_config; a private data set needs `hf auth login`."
+        ) from None
+
+    def source(split: str, table: Any) -> Source:
+        label = f"{name} ({split})"
+        arrow_files = [Path(entry["filename"]) for entry in table.cache_files]
+        return Source(
+            label,
+            fingerprint=lambda: files.digest([files.checksum(file) for file in arrow_files] or table._fingerprint),
+            rows=lambda is_column: _arrow_rows(label, table),
+        )
+
+    return {
+        split: source(split, table)
+        for split, table in (loaded if isinstance(loaded, dict) else {"train": loaded}).items()
+    }
