@@ -1,0 +1,1 @@
+"""The quantized base, its adapter, and the fast path through them."""

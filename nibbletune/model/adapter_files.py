@@ -1,0 +1,163 @@
+"""Adapters on disk, ours and other tools'. A key too many or too few is an error, where PEFT only warns."""
+
+import copy
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from peft import LoraConfig
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from nibbletune import files, runs
+from nibbletune.errors import Failure, UsageError, brief
+from nibbletune.model import adapters
+from nibbletune.model.base import Base, load_tokenizer
+from nibbletune.model.loader import LazyModel
+from nibbletune.model.precision import Precision
+from nibbletune.model.weights import TensorFile
+from nibbletune.options import HubOptions
+
+_VARIANTS = ("target_parameters", "layer_replication", "alora_invocation_tokens", "use_bdlora")
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class SavedAdapter:
+    def __init__(self, name: str, options: HubOptions) -> None:
+        self.folder, self.options = _locate(name, options), options
+        self.record = runs.read_record(self.folder) or {}
+        settings = files.read_json(self.folder / runs.ADAPTER_CONFIG)
+        _refuse_variants(settings, self.folder)
+        # Tensors that replace the base's are loaded as such, so PEFT need not copy their modules.
+        settings |= {"modules_to_save": None, "inference_mode": False, "init_lora_weights": True}
+        known = {item.name for item in dataclasses.fields(LoraConfig) if item.init}
+        try:
+            self.config = LoraConfig(**{key: value for key, value in settings.items() if key in known})
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{self.folder / runs.ADAPTER_CONFIG} is invalid: {brief(error)} Restore it.") from None
+        paths = [path for n in (runs.ADAPTER_WEIGHTS, "adapter_model.bin") if (path := self.folder / n).is_file()]
+        if not paths:
+            raise UsageError(f"{self.folder} has no {runs.ADAPTER_WEIGHTS}. Name a finished run or a checkpoint.")
+        file = TensorFile(paths[0])
+        self.tensors = {_plain(key): file.read(key) for key in file.names if ".original_module." not in key}
+        if not self.tensors:
+            raise UsageError(f"{paths[0]} is an empty adapter: the run that wrote it saved nothing. Use a checkpoint.")
+        if broken := [key for key, tensor in self.tensors.items() if not tensor.isfinite().all()]:
+            raise UsageError(f"{paths[0]} holds NaN or infinity in {broken[0]}. Use an earlier checkpoint.")
+
+    def base(self, override: str | None) -> Base:
+        if not (name := override or self.config.base_model_name_or_path):
+            raise UsageError(f"{self.folder} does not name its base. Give it with --base_model.")
+        return Base(name, self.options)
+
+    def tokenizer_source(self, base: Base) -> str:
+        return str(self.folder) if (self.folder / "tokenizer_config.json").is_file() else base.name
+
+    def tokenizer(self, base: Base) -> Any:
+        return load_tokenizer(self.tokenizer_source(base), self.options)
+
+    def precision(self) -> Precision:
+        """As it was trained. Another tool's adapter does not say, and gets unquantized weights."""
+        if not self.record:
+            return Precision()
+        return Precision.of(self.record["options"], getattr(torch, self.record["compute_dtype"]))
+
+    def on(self, base: Base, precision: Precision) -> LazyModel:
+        """An empty model with this adapter's layers, after checking that the file holds exactly those."""
+        indices = self.config.trainable_token_indices or []
+        ids = [i for group in indices.values() for i in group] if isinstance(indices, dict) else indices
+        lazy = LazyModel(base, precision, max(ids, default=-1) + 1)
+        tables = [f"{name}.weight" for name in (lazy.embedding_name, lazy.head_name)]
+        if (rows := max(len(self.tensors.get(name, ())) for name in tables)) > lazy.vocab_size:
+            lazy = LazyModel(base, precision, rows)
+        adapters.attach(lazy, self.config)
+        lazy.replacements = {key: tensor for key, tensor in self.tensors.items() if key in lazy.shapes}
+
+        expected = {_plain(key): parameter.shape for key, parameter in adapters.parameters(lazy.model).items()}
+        faults = {
+            "lacks": [key for key in expected if key not in self.tensors],
+            "has no place for": [key for key in self.tensors if key not in expected and key not in lazy.shapes],
+            "has another shape in": [
+                k for k, shape in expected.items() if k in self.tensors and self.tensors[k].shape != shape
+            ],
+        }
+        for fault, keys in faults.items():
+            if keys:
+                raise UsageError(
+                    f"the adapter in {self.folder} does not fit {base.name}: it {fault} {len(keys)} tensors, such as "
+                    f"{keys[0]}. Check --base_model, and that adapter_config.json belongs to the weights."
+                )
+        return lazy
+
+    def load_alone(self, lazy: LazyModel, device: torch.device) -> None:
+        """Give the adapter its values, and leave the base on disk."""
+        for unit in lazy.units:
+            adapters.allocate(lazy, unit, device)
+        assign(lazy, self.tensors)
+
+
+@torch.no_grad()
+def assign(lazy: LazyModel, tensors: dict[str, Tensor]) -> None:
+    values = {_plain(key): tensor for key, tensor in tensors.items()}
+    for key, parameter in adapters.parameters(lazy.model).items():
+        if not parameter.is_meta:
+            parameter.copy_(values[_plain(key)])
+
+
+def save(lazy: LazyModel, folder: Path) -> None:
+    """Write the adapter and read it back. Adapters are replicated, so no rank gathers anything."""
+    tensors = {key: parameter.detach().cpu() for key, parameter in adapters.parameters(lazy.model).items()}
+    with files.staged(folder / runs.ADAPTER_WEIGHTS) as staging:
+        save_file(tensors, staging, metadata={"format": "pt"})
+        written = load_file(staging)
+        if written.keys() != tensors.keys() or not all(torch.equal(written[key], tensors[key]) for key in tensors):
+            raise Failure(f"the adapter in {folder} is not finite, or did not read back as written. Check the disk.")
+    config = copy.copy(lazy.peft.peft_config[adapters.NAME])
+    config.base_model_name_or_path, config.inference_mode = lazy.base.name, True
+    files.write_text(folder / runs.ADAPTER_CONFIG, json.dumps(config.to_dict(), indent=2, default=sorted) + "\n")
+
+
+def _plain(key: str) -> str:
+    """A key without the wrappers that PEFT's versions and torch.compile put into it."""
+    key = re.sub(r"(^|(?<=\.))(_orig_mod|base_layer|modules_to_save|default)\.", "", key)
+    return key.removeprefix(adapters.KEY_PREFIX).replace("magnitude_vector.weight", "magnitude_vector")
+
+
+def _locate(name: str, options: HubOptions) -> Path:
+    folder = Path(name).expanduser()
+    if not folder.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not folder.parent.is_dir():
+        try:
+            wanted = ["adapter_*", "*.json", "*.jinja", "tokenizer.model", "merges.txt", runs.PROBE]
+            folder = Path(
+                huggingface_hub.snapshot_download(
+                    name, allow_patterns=wanted, ignore_patterns="*/*", **options.hub_arguments()
+                )
+            )
+        except Exception as error:  # Network errors have no common type.
+            raise UsageError(
+                f"{name} is neither a folder nor an adapter on the hub ({brief(error)}). Check it."
+            ) from None
+    if (runs.read_record(folder) or {}).get("status") == "unfinished":
+        newest = [f", or name its checkpoint {path}" for path in runs.checkpoints(folder).values()][-1:]
+        raise UsageError(f"the run in {folder} has not finished. Resume it with the same command{''.join(newest)}.")
+    if not (folder / runs.ADAPTER_CONFIG).is_file():
+        raise UsageError(f"there is no adapter at {name}. Give --lora_weights a folder with {runs.ADAPTER_CONFIG}.")
+    return folder
+
+
+def _refuse_variants(settings: dict[str, Any], folder: Path) -> None:
+    start = settings.get("init_lora_weights", True)
+    used = [key for key, value in settings.items() if value and (key in _VARIANTS or key.endswith("_config"))]
+    used = [key for key in used if key not in ("eva_config", "runtime_config")]
+    if settings.get("peft_type", "LORA") != "LORA":
+        used = [settings["peft_type"]]
+    elif start not in _STARTS_THAT_KEEP_THE_BASE:
+        used = [f"{start}, which changes the base"]
+    if used:
+        raise UsageError(
+            f"the adapter in {folder} uses {used[0]}, and we read LoRA, DoRA and QA-LoRA. Merge it with PEFT."
+        )

@@ -1,0 +1,157 @@
+"""Putting a PEFT adapter on an empty model, and giving both their values."""
+
+import copy
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
+from peft.tuners.lora.variants import QALoraLinearVariant
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from torch import Tensor, nn
+
+from nibbletune.errors import UsageError, brief
+from nibbletune.model.codecs import QALORA_GROUP
+from nibbletune.model.loader import LazyModel
+from nibbletune.model.precision import TRAINED
+from nibbletune.model.quantized import dense_weight, is_plain_linear
+from nibbletune.options import TrainOptions
+
+NAME = "default"  # PEFT's name for a model's only adapter.
+KEY_PREFIX = "base_model.model."
+
+
+def new_config(options: TrainOptions, lazy: LazyModel, token_ids: list[int]) -> Any:
+    """`token_ids` are the embedding rows to train."""
+    tied = f"{lazy.head_name}.weight" in lazy.twin_of
+    tables = [lazy.embedding_name] if tied else [lazy.embedding_name, lazy.head_name]
+    stored_group = lazy.base.quantization.get("group_size", -1)
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=options.lora_r,
+        lora_alpha=int(options.lora_alpha) if options.lora_alpha.is_integer() else options.lora_alpha,
+        lora_dropout=options.lora_dropout,
+        target_modules=_targets(lazy, options.lora_target_modules),
+        bias=options.lora_bias,
+        use_dora=options.use_dora,
+        use_rslora=options.use_rslora,
+        use_qalora=options.qalora,
+        qalora_group_size=stored_group if stored_group > 0 else QALORA_GROUP,
+        trainable_token_indices=dict.fromkeys(tables, token_ids) if token_ids else None,
+    )
+
+
+def attach(lazy: LazyModel, config: Any) -> None:
+    try:
+        lazy.peft = get_peft_model(lazy.model, copy.deepcopy(config))
+        if config.use_qalora:  # PEFT has the method, but applies it only to gptqmodel's layers.
+            for layer in lora_layers(lazy.model):
+                QALoraLinearVariant.init(layer, NAME, config)
+                layer.lora_variant[NAME] = QALoraLinearVariant()
+    except ValueError as error:
+        raise UsageError(f"the adapter does not fit {lazy.base.name}: {brief(error)} Check --base_model.") from None
+    lazy.model.eval()
+
+
+def lora_layers(module: nn.Module) -> list[Any]:
+    return [layer for layer in module.modules() if isinstance(layer, LoraLayer)]
+
+
+def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """What is trained, under the keys of PEFT's adapter file."""
+    return {
+        KEY_PREFIX + re.sub(rf"(?<=magnitude_vector)\.{NAME}\.weight|\.{NAME}\b", "", name): parameter
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
+
+
+def allocate(lazy: LazyModel, unit: str, device: torch.device) -> None:
+    """Swapping in place keeps a parameter shared between a tied embedding and head."""
+    for name, parameter in lazy.model.get_submodule(unit).named_parameters():
+        if parameter.is_meta and f".{NAME}" in name:
+            torch.utils.swap_tensors(
+                parameter, nn.Parameter(torch.zeros(parameter.shape, dtype=TRAINED, device=device))
+            )
+
+
+def load(
+    lazy: LazyModel, devices: Sequence[torch.device], seed: int = 0, then: Callable[[str], None] | None = None
+) -> None:
+    """Fill the model and start its adapter. `then` gets each finished unit, to shard it before the next is read."""
+    generator = torch.Generator().manual_seed(seed)
+    lazy.move_buffers(lazy.model, devices[0])
+    for unit, device in _placement(lazy, devices).items():
+        lazy.fill(unit, device)
+        allocate(lazy, unit, device)
+        _initialize(lazy.model.get_submodule(unit), generator)
+        if len(devices) > 1:
+            lazy.move_buffers(lazy.model.get_submodule(unit), device)
+            lazy.run_on(unit, device)
+        if then:
+            then(unit)
+
+
+def _placement(lazy: LazyModel, devices: Sequence[torch.device]) -> dict[str, torch.device]:
+    """Equal runs of layers. What follows them stays on the last device, but a tied head is with its embedding."""
+    placement, device = {}, devices[0]
+    for unit, names in lazy.units.items():
+        if unit in lazy.layer_names:
+            device = devices[lazy.layer_names.index(unit) * len(devices) // len(lazy.layer_names)]
+        placement[unit] = devices[0] if unit == lazy.head_name and lazy.twin_of.keys() & names else device
+    return placement
+
+
+@torch.no_grad()
+def _initialize(module: nn.Module, generator: torch.Generator) -> None:
+    """PEFT's starting values, drawn on the CPU so that every rank and device gets the same."""
+    for layer in lora_layers(module):
+        if NAME not in layer.lora_A:  # An embedding's adapter, which only ever comes from a file.
+            continue
+        down = layer.lora_A[NAME].weight
+        bound = 1 / math.sqrt(down.shape[1])
+        if group := qalora_group(layer):  # Undo the convention's factor, so that a rate means what it does for LoRA.
+            bound *= math.sqrt(group) / down.shape[1]
+        down.copy_(torch.empty(down.shape).uniform_(-bound, bound, generator=generator))
+        if layer.use_dora[NAME]:
+            layer.lora_magnitude_vector[NAME].weight.copy_(dense_weight(layer.base_layer).float().norm(dim=1))
+    for table in module.modules():
+        if isinstance(table, TrainableTokensLayer) and not table.tied_adapter:
+            table.trainable_tokens_delta[NAME].copy_(table.base_layer.weight[table.token_indices[NAME]])
+
+
+def qalora_group(layer: Any) -> int:
+    return getattr(layer, "qalora_group_size", {}).get(NAME, 0)
+
+
+def trained_rows(table: Any) -> tuple[nn.Module, list[int], Tensor | None]:
+    """An embedding or a head as its frozen layer, the ids of its trained rows, and those rows."""
+    if (adapter := getattr(table, "token_adapter", None)) is None:
+        return table, [], None
+    if adapter.disable_adapters:
+        return adapter.base_layer, [], None
+    return adapter.base_layer, adapter.token_indices[NAME], adapter.trainable_tokens_delta[NAME]
+
+
+def _targets(lazy: LazyModel, wanted: Sequence[str]) -> list[str]:
+    modules = dict(lazy.model.named_modules())
+    decoder = lazy.layer_names[0].rpartition(".")[0].rpartition(".")[0]  # Leaves out a vision tower.
+    linear = [name for name, m in modules.items() if is_plain_linear(m) and name.startswith(decoder)]
+    linear = [name for name in linear if name != lazy.head_name]
+    kinds = sorted({name.rpartition(".")[2] for name in linear})
+
+    def matching(names: Sequence[str], targets: Sequence[str]) -> list[str]:
+        return [name for name in names if any(f".{name}".endswith(f".{target}") for target in targets)]
+
+    for target in wanted:
+        if not matching(linear, [target]):
+            raise UsageError(
+                f"--lora_target_modules {target} matches no linear layer in the body of {lazy.base.name}. "
+                f"Choose from: {', '.join(kinds)}."
+            )
+    short = list(wanted or kinds)
+    chosen = matching(linear, short)
+    return short if matching(list(modules), short) == chosen else chosen

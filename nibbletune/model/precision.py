@@ -1,0 +1,60 @@
+"""The one precision policy.
+
+Frozen weights, embeddings and the head are held in the compute type or quantized, and never upcast beyond it.
+Everything that is trained, with its gradient and optimizer state, is float32. Products run in the compute type.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nibbletune import console
+from nibbletune.options import TrainOptions
+
+TRAINED = torch.float32
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How the frozen weights are held. The default is unquantized float32."""
+
+    dtype: torch.dtype = torch.float32
+    bits: int = 16
+    quant_type: str = "nf4"
+    double_quant: bool = True
+    qalora: bool = False
+
+    @classmethod
+    def of(cls, options: dict[str, Any], dtype: torch.dtype) -> "Precision":
+        return cls(dtype, *(options[name] for name in ("bits", "quant_type", "double_quant", "qalora")))
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def default_dtype(device: torch.device) -> torch.dtype:
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def compute_dtype(options: TrainOptions, device: torch.device) -> torch.dtype:
+    if options.bf16 or options.fp16:
+        if device.type == "cpu":
+            console.notice(
+                "half-precision products are very slow on many CPUs; without --bf16 or --fp16 it is float32."
+            )
+        return torch.bfloat16 if options.bf16 else torch.float16
+    dtype = default_dtype(device)
+    if dtype == torch.bfloat16 and options.bf16 is False:
+        dtype = torch.float16
+    return torch.float32 if dtype == torch.float16 and options.fp16 is False else dtype

@@ -1,0 +1,83 @@
+"""A frozen linear layer whose weight stays quantized."""
+
+from typing import Any
+
+import bitsandbytes
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from nibbletune.model.codecs import Codec, Dense, FourBit, Parts
+
+_ALIGNMENT = 256
+
+
+class QuantizedLinear(nn.Linear):
+    """Codes and scales share one buffer, `qweight`, typed as floating point so that FSDP shards all of it.
+
+    `weight` dequantizes, so PEFT and any model code that reads it see the true values.
+    """
+
+    def __init__(self, layer: nn.Module, dtype: torch.dtype) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = dense_weight(layer).shape
+        self.was_transposed = isinstance(layer, Conv1D)
+        self.bias = layer.bias  # type: ignore[assignment]
+        self.qweight = nn.Parameter(torch.empty(0, dtype=dtype, device="meta"), requires_grad=False)
+        self.codec: Codec = Dense()
+        self._places: dict[str, tuple[slice, torch.dtype, torch.Size]] = {}
+
+    def hold(self, codec: Codec, parts: Parts) -> None:
+        self.codec, self._places, end = codec, {}, 0
+        for name, part in parts.items():
+            self._places[name] = (slice(end, end + part.nbytes), part.dtype, part.shape)
+            end += -(-part.nbytes // _ALIGNMENT) * _ALIGNMENT
+        buffer = torch.zeros(end, dtype=torch.uint8, device=next(iter(parts.values())).device)
+        self.qweight = nn.Parameter(buffer.view(self.qweight.dtype), requires_grad=False)
+        for name, view in self.parts().items():
+            view.copy_(parts[name])
+
+    def parts(self) -> Parts:
+        buffer = self.qweight.detach().view(torch.uint8)
+        return {name: buffer[place].view(dtype).view(shape) for name, (place, dtype, shape) in self._places.items()}
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        shape = (self.out_features, self.in_features)
+        if self.qweight.is_meta:
+            return self.qweight.new_empty(shape)
+        return self.codec.decode(self.parts(), shape, self.qweight.dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = input.to(self.qweight.dtype)
+        if isinstance(self.codec, FourBit):
+            parts = self.parts()
+            state = self.codec.state(parts, (self.out_features, self.in_features), x.dtype)
+            output = bitsandbytes.matmul_4bit(x, parts["codes"], state)
+        else:
+            output = FrozenProduct.apply(x, self)
+        return output if self.bias is None else output + self.bias.to(x.dtype)
+
+
+class FrozenProduct(torch.autograd.Function):
+    """x W^T, dequantizing W again for the backward pass instead of keeping it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: nn.Module) -> Tensor:
+        ctx.layer = layer
+        return F.linear(x, dense_weight(layer))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad @ dense_weight(ctx.layer), None
+
+
+def dense_weight(layer: Any) -> Tensor:
+    """A linear layer's weight as (outputs, inputs). GPT-2's layers store it the other way round."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Other subclasses of Linear, such as routers, compute something else. Falcon's is a product and a sum."""
+    return type(module) in (nn.Linear, Conv1D, QuantizedLinear) or type(module).__name__ == "FalconLinear"
