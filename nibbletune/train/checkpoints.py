@@ -1,0 +1,101 @@
+"""Checkpoints: atomic, checksummed, safetensors and JSON only, and the same for every number of ranks."""
+
+import json
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from nibbletune import console, files, runs
+from nibbletune.errors import UsageError
+from nibbletune.model import adapter_files
+from nibbletune.model.loader import LazyModel
+
+STATE = "state.json"
+OPTIMIZER = "optimizer.safetensors"
+CHECKSUMS = "checksums.json"
+
+
+@dataclass
+class State:
+    """All that a run knows beside its tensors. Data order and dropout follow from the seed and the step."""
+
+    plan: dict[str, int]
+    warmup_steps: int
+    step: int = 0
+    updates: int = 0
+    skipped_in_a_row: int = 0
+    timed_tokens: int = 0
+    timed_seconds: float = 0.0
+    scaler: dict[str, Any] = field(default_factory=dict)
+    history: list[dict[str, Any]] = field(default_factory=list)  # The lines of metrics.jsonl.
+
+    @property
+    def evaluations(self) -> list[dict[str, Any]]:
+        return [line for line in self.history if "eval_loss" in line]
+
+    def best(self) -> dict[str, Any] | None:
+        """The evaluation with the lowest loss since training began."""
+        scored = [line for line in self.evaluations if line["step"] and line["eval_loss"] is not None]
+        return min(scored, key=lambda line: line["eval_loss"], default=None)
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    record: dict[str, Any]
+    state: State
+    adapter: dict[str, Tensor]
+    optimizer: dict[str, Tensor]
+
+
+def save(folder: Path, record: dict[str, Any], state: State, lazy: LazyModel, optimizer: dict[str, Tensor]) -> None:
+    with files.staged(folder / f"checkpoint-{state.step}") as staging:
+        staging.mkdir()
+        adapter_files.save(lazy, staging)
+        save_file(optimizer, staging / OPTIMIZER)
+        (staging / STATE).write_text(json.dumps(asdict(state)))
+        (staging / runs.RUN).write_text(json.dumps(record | {"status": "checkpoint"}, indent=2))
+        for name in record["tokenizer_files"]:
+            (shutil.copytree if (folder / name).is_dir() else shutil.copyfile)(folder / name, staging / name)
+        sums = {path.name: files.checksum(path) for path in sorted(staging.iterdir()) if path.is_file()}
+        (staging / CHECKSUMS).write_text(json.dumps(sums, indent=2))
+
+
+def prune(folder: Path, newest: int, keep: int, best: int | None) -> None:
+    steps = [step for step in runs.checkpoints(folder) if step <= newest]
+    others = [step for step in steps if step not in (newest, best)]
+    for step in others[: max(0, len(steps) - keep)]:
+        # Renamed first, so that a kill leaves no half of a checkpoint under its name.
+        files.remove((folder / f"checkpoint-{step}").rename(folder / f".pruned-{step}{files.PARTIAL}"))
+
+
+def damage(path: Path) -> str | None:
+    try:
+        sums = json.loads((path / CHECKSUMS).read_bytes())
+        needed = {STATE, OPTIMIZER, runs.RUN, runs.ADAPTER_WEIGHTS, *sums}
+        return next(
+            (f"{name} has changed" for name in sorted(needed) if files.checksum(path / name) != sums[name]), None
+        )
+    except OSError as error:
+        return f"{Path(error.filename).name} cannot be read"
+    except (ValueError, KeyError, TypeError):
+        return f"{CHECKSUMS} is broken"
+
+
+def load(path: Path) -> Checkpoint:
+    if fault := damage(path):
+        raise UsageError(f"{path} is no whole checkpoint: {fault}. Name another, or start from it with --lora_weights.")
+    record, state = runs.read_record(path) or {}, State(**files.read_json(path / STATE))
+    return Checkpoint(path, record, state, load_file(path / runs.ADAPTER_WEIGHTS), load_file(path / OPTIMIZER))
+
+
+def load_newest(folder: Path) -> Checkpoint | None:
+    for path in reversed(runs.checkpoints(folder).values()):
+        if not (fault := damage(path)):
+            return load(path)
+        console.notice(f"skipping the damaged {path}: {fault}.")
+    return None

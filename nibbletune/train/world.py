@@ -1,0 +1,97 @@
+"""The processes of a job. One code path serves NCCL on GPUs and gloo on CPUs, and a single process too."""
+
+import os
+import uuid
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+
+from nibbletune.errors import Failure, Stopped, UsageError, brief
+from nibbletune.model.precision import default_device
+from nibbletune.options import TrainOptions
+from nibbletune.train.watchdog import Watchdog
+
+Value = TypeVar("Value")
+
+
+class World:
+    def __init__(self, options: TrainOptions) -> None:
+        self.rank, self.size = 0, int(os.environ.get("WORLD_SIZE", "1"))
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        self.device, store = default_device(), None
+        if self.size > 1:
+            store = self._join(timedelta(seconds=options.ddp_timeout))
+        self.devices = [self.device]
+        if options.split_layers and torch.cuda.device_count() > 1:
+            self.devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        self.is_main = self.rank == 0
+        self.watchdog = Watchdog(store, self.rank, self.size, options.ddp_timeout)
+
+    def _join(self, timeout: timedelta) -> Any:
+        if torch.cuda.is_available() and self.local_size > torch.cuda.device_count():
+            raise UsageError(
+                f"this node has {torch.cuda.device_count()} GPUs for {self.local_size} ranks. Start one a GPU."
+            )
+        if "MASTER_ADDR" not in os.environ:
+            raise UsageError(f"WORLD_SIZE is {self.size}, but no launcher set the rest. Use torchrun, or unset it.")
+        try:
+            state = PartialState(cpu=not torch.cuda.is_available(), timeout=timeout)
+            if not dist.is_initialized() or dist.get_world_size() != self.size:
+                raise Failure(
+                    f"WORLD_SIZE is {self.size}, but the ranks formed no such group. Start them with torchrun."
+                )
+            self.rank, self.device = state.process_index, state.device
+            # Downloads, tokenizing and saves may take any time. There, only the watchdog's heartbeat judges a peer.
+            self._patient = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+            store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
+        except RuntimeError as error:
+            raise Failure(
+                f"the ranks could not reach each other: {brief(error)} Check the launcher's address."
+            ) from error
+        return dist.PrefixStore(self.gather(uuid.uuid4().hex)[0], store)  # torchrun's store outlives a restart.
+
+    def __enter__(self) -> "World":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        together = error is None or isinstance(error, Stopped)
+        if together:
+            self.wait()
+        self.watchdog.close()
+        if self.size == 1:
+            return
+        if error is None or together:
+            self.any(False)  # No rank leaves while another's watchdog still runs.
+            dist.destroy_process_group()
+        elif failure := self.watchdog.first_failure(error):
+            raise failure from None
+        elif isinstance(error, RuntimeError) and (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
+            raise Failure(f"lost contact with another rank: {brief(error)} The same command resumes the run.") from None
+
+    def gather(self, value: Value) -> list[Value]:
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._patient)
+        return values
+
+    def wait(self) -> None:
+        self.gather(None)
+
+    def from_main(self, compute: Callable[[], Value]) -> Value:
+        """Only the first rank touches the run folder, so nodes need share no disk."""
+        box: list[Any] = [compute() if self.is_main else None]
+        if self.size > 1:
+            dist.broadcast_object_list(box, group=self._patient)
+        return box[0]
+
+    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.add_up(torch.tensor(float(flag), device=self.device)))

@@ -1,0 +1,50 @@
+"""Helpers for your own training scripts. Installed from a wheel, they are in `nibbletune.utils`."""
+
+from typing import Any
+
+import torch
+
+from nibbletune import flags
+from nibbletune.errors import UsageError
+
+__all__ = ["CastOutputToFloat", "print_trainable_parameters", "smart_tokenizer_and_embedding_resize", "str_or_bool"]
+
+
+def smart_tokenizer_and_embedding_resize(special_tokens_dict: dict[str, Any], tokenizer: Any, model: Any) -> None:
+    """Add special tokens, and start their embedding and head rows at the mean of the old tokens' rows.
+
+    A model that has spare rows keeps its size.
+    """
+    old = len(tokenizer)
+    tokenizer.add_special_tokens(special_tokens_dict)
+    if len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    with torch.no_grad():
+        for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+            for tensor in table.parameters():
+                tensor[old : len(tokenizer)] = tensor[:old].mean(0, dtype=torch.float32)
+
+
+def print_trainable_parameters(args: Any, model: torch.nn.Module) -> None:
+    """Print how many parameters are trained. A packed 4-bit weight knows its true shape, so `args` is not needed."""
+    trainable = total = 0
+    for parameter in model.parameters():
+        state = getattr(parameter, "quant_state", None)
+        count = parameter.numel() if state is None else torch.Size(state.shape).numel()
+        trainable, total = trainable + count * parameter.requires_grad, total + count
+    print(f"trainable params: {trainable} || all params: {total} || trainable%: {100 * trainable / max(total, 1):.4f}")
+
+
+def str_or_bool(value: str | bool) -> str | bool:
+    """An argparse type for flags such as --use_auth_token: a boolean if it spells one, otherwise the text itself."""
+    try:
+        return flags.boolean([value], "") if isinstance(value, str) and value else value
+    except UsageError:
+        return value
+
+
+class CastOutputToFloat(torch.nn.Sequential):
+    """Wrap a module, usually the head, so that it returns float32."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return super().forward(input).float()
