@@ -1,0 +1,93 @@
+"""The texts that go with an export: its model card, and Ollama's Modelfile."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nibbletune.data.encoder import Encoder
+from nibbletune.data.messages import Conversation
+
+_SETTINGS = (
+    "bits quant_type qalora lora_r lora_alpha lora_dropout use_dora use_rslora batch_size learning_rate cutoff_len seed"
+)
+
+
+def shareable(name: str) -> str:
+    """A card gets uploaded, so it names a local model or file without the folders above it."""
+    return Path(name).name if Path(name).is_absolute() or Path(name).exists() else name
+
+
+def model_card(name: str, export: dict[str, Any], run: dict[str, Any], encoder: Encoder) -> str:
+    base = export["base_model"]
+    metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["nibbletune", "lora"]}
+    facts: dict[str, Any] = {"base": base, "merged into": f"the {export['merge_into']} weights, as {export['dtype']}"}
+    if options := run.get("options"):
+        data = shareable(options["data_path"]) if options["data_path"] else "nibbletune's synthetic example"
+        facts["data"] = f"{data}, {run['training_examples']:,} examples"
+        facts["settings"] = ", ".join(f"{key}={options[key]}" for key in _SETTINGS.split())
+    figures = run.get("results", {}) | export
+    facts |= {key: f"{value:.4g}" for key, value in figures.items() if isinstance(value, float) or key == "steps"}
+    rows = "\n".join(f"| {key} | {str(value).replace('|', '/')} |" for key, value in facts.items())
+    prompt = _rendered(encoder, [{"role": "user", "content": "YOUR PROMPT"}])
+    inputs = 'tokenizer("YOUR PROMPT", return_tensors="pt")'
+    if encoder.prompt_type != "raw":
+        turns = '[{"role": "user", "content": "YOUR PROMPT"}]'
+        inputs = f'tokenizer.apply_chat_template({turns}, add_generation_prompt=True, return_tensors="pt")'
+    return f"""---
+{yaml.safe_dump(metadata | ({"base_model": base} if "/" in base else {}))}---
+
+# {name}
+
+A LoRA fine-tune of {base}, merged by nibbletune. The base's licence applies.
+
+| | |
+|---|---|
+{rows}
+
+`kl` and `top1_agreement` compare this model with the trained one on a few built-in texts.
+
+## How to prompt it
+
+The trained format is `{encoder.prompt_type}`:
+
+````text
+{prompt}
+````
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+folder = {json.dumps(name)}
+tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+inputs = {inputs}
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=256)[0]))
+```
+"""
+
+
+def modelfile(gguf_name: str, encoder: Encoder) -> str:
+    """Ollama's templates are in Go's language. This one is pieced together from what ours writes around each turn."""
+    system, first, answer, second = (f"\ue000{number}\ue001" for number in range(4))
+    user = [{"role": "user", "content": first}]
+    opening, cue = _rendered(encoder, user).split(first)
+    with_system = _rendered(encoder, [{"role": "system", "content": system}, *user]).split(first)[0]
+    history = _rendered(encoder, [*user, {"role": "assistant", "content": answer}, {"role": "user", "content": second}])
+    before_answer, between = history.split(first)[1].split(second)[0].split(answer)
+
+    def text(literal: str) -> str:
+        return literal.removeprefix(encoder.bos).replace("{{", '{{ "{{" }}').replace('"""', '{{ "\\"\\"\\"" }}')
+
+    template = (
+        f"{{{{ if .System }}}}{text(with_system).replace(system, '{{ .System }}')}"
+        f"{{{{ else }}}}{text(opening)}{{{{ end }}}}"
+        '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}{{ else if eq .Role "assistant" }}'
+        f"{text(before_answer)}{{{{ .Content }}}}{text(between)}{{{{ end }}}}{{{{ end }}}}{text(cue)}"
+    )
+    stops = [*encoder.tokenizer.convert_ids_to_tokens(encoder.stop_ids()), *encoder.stop_strings()]
+    return f'FROM ./{gguf_name}\nTEMPLATE """{template}"""\n' + "".join(f'PARAMETER stop "{stop}"\n' for stop in stops)
+
+
+def _rendered(encoder: Encoder, messages: list[dict[str, str]]) -> str:
+    return "".join(piece.text for piece in encoder.renderer().prompt(Conversation(messages)))

@@ -1,0 +1,90 @@
+"""Is the export the model that was trained? Each model here runs a layer at a time from disk, in float32."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibbletune import console, runs
+from nibbletune.data.encoder import Encoder
+from nibbletune.errors import Failure
+from nibbletune.model.adapter_files import SavedAdapter
+from nibbletune.model.base import Base
+from nibbletune.model.loader import LazyModel
+from nibbletune.model.precision import Precision, dtype_name
+from nibbletune.model.probe import Probe, divergence
+
+Reader = Callable[[str], Tensor]
+
+_SHARE_OF_EFFECT = 0.01  # An export may miss this much of the fine-tune, measured as KL,
+_TIMES_ROUNDING = 4  # and this multiple of what rounding alone does to the base,
+_MOST_KL = 0.1  # but never more than this.
+
+
+@dataclass
+class Distance:
+    kl: float
+    top1_agreement: float
+
+    def __str__(self) -> str:
+        return f"KL {self.kl:.2g}, top-1 agreement {self.top1_agreement:.1%}"
+
+
+class Verifier:
+    def __init__(self, adapter: SavedAdapter, trained: LazyModel, encoder: Encoder, device: torch.device) -> None:
+        """`trained` holds the base as training did."""
+        self.adapter, self.trained, self.device = adapter, trained, device
+        if (adapter.folder / runs.PROBE).is_file():
+            self.probe = Probe.load(adapter.folder / runs.PROBE)
+        else:
+            console.notice("this adapter has no record of its outputs, so it is run unmerged for the comparison.")
+            with self._unmerged(torch.float32) as lazy:
+                self.probe = Probe.take(lazy.model, lazy.peft, encoder, device, trained.base.context_length)
+        self.effect = divergence(self.probe.trained, self.probe.untuned)
+
+    def measure(self, export: Base, reader: Reader | None = None) -> Distance:
+        lazy = LazyModel(export, Precision())
+        lazy.reader = reader
+        with lazy.streaming(self.device) as model:
+            log_probabilities, agreement = self.probe.measure(model, self.device)
+        return Distance(divergence(self.probe.trained, log_probabilities), agreement)
+
+    def judge(self, distance: Distance, dtype: torch.dtype) -> None:
+        allowed = _SHARE_OF_EFFECT * self.effect
+        if distance.kl <= min(allowed, _MOST_KL):
+            return
+        with self._unmerged(dtype) as lazy, lazy.peft.disable_adapter():
+            rounding = divergence(self.probe.untuned, self.probe.measure(lazy.model, self.device)[0])
+        explained = distance.kl <= allowed + _TIMES_ROUNDING * rounding
+        wider = " --dtype float32 rounds less." if dtype != torch.float32 else ""
+        if not (explained and distance.kl <= _MOST_KL):
+            cause = (
+                "The base differs from the one that was trained on, or suffers from rounding."
+                if explained
+                else "Check that the adapter's files are unchanged, and --base_model."
+            )
+            raise Failure(
+                f"the merged model is not the trained one: {distance}, where the fine-tune is KL {self.effect:.2g}"
+                f" from its base. Nothing was exported. {cause}{wider * explained} --verify False exports it anyway."
+            )
+        if distance.kl > self.effect / 2:
+            console.notice(
+                f"on the built-in texts, this fine-tune is no larger than {dtype_name(dtype)}'s rounding.{wider}"
+            )
+
+    def judge_gguf(self, distance: Distance) -> None:
+        if not distance.kl <= _MOST_KL:
+            raise Failure(f"the GGUF file is not the trained model: {distance}. Nothing was exported. Try --gguf f16.")
+
+    @contextmanager
+    def _unmerged(self, rounded_to: torch.dtype) -> Iterator[Any]:
+        """The adapter in PEFT's own layers, on the weights that it was trained against."""
+        lazy = self.adapter.on(self.trained.base.dequantized(), Precision())
+        lazy.weights = self.trained.weights
+        lazy.reader = lambda name: self.trained.frozen(name, self.device).to(rounded_to)
+        self.adapter.load_alone(lazy, self.device)
+        with lazy.streaming(self.device):
+            yield lazy

@@ -1,0 +1,1 @@
+"""Answering prompts with a run, an export or a hub model."""
