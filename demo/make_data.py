@@ -63,7 +63,7 @@ UNSEEN = [
 
 
 def main() -> None:
-    chance, rows = random.Random(0), {}
+    chance, rows = random.Random(0), dict[str, str]()
     while len(rows) < 320:
         action = chance.choice(list(REQUESTS))
         pattern = chance.choice(REQUESTS[action])

@@ -139,8 +139,12 @@ ALIASES: dict[str, Alias] = {
 
 # Values that other tools give to flags whose names we share. None stands for our default.
 _VALUES: dict[str, dict[str, str | None]] = {
-    "optim": dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf"), "adamw")
-    | {"adamw_bnb_8bit": "adamw_8bit"},
+    "optim": {
+        "adamw_torch": "adamw",
+        "adamw_torch_fused": "adamw",
+        "adamw_hf": "adamw",
+        "adamw_bnb_8bit": "adamw_8bit",
+    },
     "max_steps": {"-1": None},
     "report_to": {"none": None},
     "lora_target_modules": {"all-linear": None, "all": None},

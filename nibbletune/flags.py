@@ -36,12 +36,16 @@ _VERBATIM_LISTS = ("stop", "special_tokens")  # Their items may hold commas, bra
 NUMBERED_PROMPT_TYPES = {"0": "plain", "1": "instruct", "3": "human_bot"}
 
 
+def _as_typed(flags: list[Flag]) -> list[Setting]:
+    return [(name, words, name) for name, words in flags]
+
+
 def parse(
     kind: type[Options],
     argv: Sequence[str],
     description: str | None,
     aliases: Collection[str] = (),
-    translate: Translate = lambda flags: [(name, words, name) for name, words in flags],
+    translate: Translate = _as_typed,
 ) -> Options:
     declared = {item.name: item for item in fields(kind) if item.metadata}
 

@@ -88,7 +88,7 @@ def check_usable(folder: Path, options: TrainOptions) -> None:
     elif record["status"] == "finished" and not options.resume_from_checkpoint:
         raise UsageError(
             f"{folder} holds a finished run. Choose another --run_id or --output_dir, replace it with "
-            "--overwrite_output_dir, or train it further with --resume_from_checkpoint and more steps."
+            f"--overwrite_output_dir, or train it further with more steps and --resume_from_checkpoint {folder}."
         )
 
 

@@ -83,7 +83,9 @@ class Data:
         return sum(store.tally.counts[feature] for store in self.stores)
 
     def fingerprint(self) -> str:
-        return files.digest([hashlib.sha256(part.column("hash")).hexdigest() for part in (self.train, self.held_out)])
+        return files.digest(
+            [hashlib.sha256(part.column("hash").data).hexdigest() for part in (self.train, self.held_out)]
+        )
 
 
 def prepare(options: TrainOptions, encoder: Encoder) -> Data:

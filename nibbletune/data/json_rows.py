@@ -48,12 +48,13 @@ def read(file: TextIO, path: Path, is_column: Collection[str]) -> Iterator[Locat
     head = file.read(1 << 16)
     file.seek(0)
     first, _, rest = head.lstrip().partition("\n")
-    line_per_row = rest.lstrip().startswith("{") and not first.rstrip().endswith(("[", ","))
-    if line_per_row or (path.name.lower().endswith((".jsonl", ".jsonl.gz")) and first[:1] not in "[{"):
-        return _by_line(file, path)
     wrapper = _WRAPPER.match(head)
+    if rest.lstrip().startswith("{") and not first.rstrip().endswith(("[", ",")):
+        return _by_line(file, path)
     if wrapper and wrapper[1].strip().lower() not in is_column:
         return _Stream(file, path).wrapped(wrapper.end(), is_column)
+    if ".jsonl" in path.name.lower() and first.strip() != "{" and not first.startswith("["):
+        return _by_line(file, path)
     return _Stream(file, path).values(is_column)
 
 

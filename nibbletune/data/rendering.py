@@ -65,7 +65,8 @@ class Renderer:
         """The pieces of a conversation that ends in an answer."""
         pieces = self.prompt(Conversation(row.messages[:-1], row.tools))
         answer = self._answer_text(row.messages[-1], row.tools)
-        if opened := _OPEN_REASONING.search(pieces[-1].text):  # The prompt has written the answer's first words.
+        opened = _OPEN_REASONING.search(pieces[-1].text)
+        if opened and answer.startswith("<think>"):  # The prompt has already written the answer's first words.
             answer = answer.removeprefix("<think>").removeprefix(opened[0].removeprefix("<think>"))
         return [*pieces, Piece(self.lead + answer + self.stop + self.closing, _is_trained(row.messages[-1]))]
 

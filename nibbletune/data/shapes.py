@@ -25,6 +25,7 @@ _NAMES = {
     "prompt_type": ("prompt_type",),
 }
 _PART_OF = {name: part for part, names in _NAMES.items() for name in names}
+_WHOLE = ["text", "input", "response"]  # Alone in a row, any of these is a text to train whole.
 _MODIFIERS = ("system", "history", "tools", "context", "prompt_type")
 _BOOKKEEPING = re.compile(
     r"(.*[_ ])?(id|idx|index|url|source|title|date|timestamp|meta|metadata|lang|language)|unnamed.*"
@@ -84,7 +85,7 @@ class Shapes:
         elif asks and ("response" in found or not self.answered):
             parts = ["prompt", "input", "response"]
         else:
-            parts = [part for part in ("text", "input", "response") if part in found][:1]
+            parts = [part for part in _WHOLE if part in found][:1]
             others = [
                 name
                 for name in spelling

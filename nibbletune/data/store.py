@@ -46,7 +46,7 @@ class Store:
         self.ids = np.memmap(folder / "ids", np.int32, "r")
         self.is_answer = np.memmap(folder / "is_answer", np.bool_, "r")
         saved = json.loads((folder / "tally.json").read_bytes())
-        self.tally = Tally(**{key: Counter(v) if isinstance(v, dict) else v for key, v in saved.items()})
+        self.tally = Tally(**saved | {name: Counter(saved[name]) for name in ("counts", "shapes", "prompt_types")})
 
 
 def tokenize(source: Source, columns: tuple[str, ...], encoder: Encoder, options: TrainOptions) -> Store:

@@ -59,7 +59,7 @@ class Merge:
 
     def stored_tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Under the base checkpoint's own names where there are such, since other programs know only those."""
-        lazy, weights, copied = self.lazy, self.lazy.weights, set()
+        lazy, weights, copied = self.lazy, self.lazy.weights, set[str]()
         for name in (name for unit in lazy.units for name in lazy.stored_names(unit) if name not in self.still_tied):
             origin = weights.origins.get(name)
             if origin and origin.converter:

@@ -25,14 +25,14 @@ _TYPE_NAMES = {
 
 
 def write(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    remaining, shards = iter(tensors), []
+    remaining, shards = iter(tensors), list[tuple[Path, dict[str, int]]]()
     for first in remaining:
         path = folder / f"{len(shards)}.safetensors"
         shards.append((path, _write_shard(itertools.chain([first], remaining), path)))
     if len(shards) == 1:
         shards[0][0].rename(folder / "model.safetensors")
         return
-    file_of = {}
+    file_of: dict[str, str] = {}
     for number, (path, sizes) in enumerate(shards, 1):
         final = path.rename(folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors")
         file_of |= dict.fromkeys(sizes, final.name)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ def read_prompts(options: GenerateOptions) -> list[tuple[Conversation, str | Non
     return rows
 
 
-def answer_rows(answerer: Answerer, rows: list[tuple[Conversation, str | None]]) -> Iterator[dict[str, Any]]:
+def answer_rows(answerer: Answerer, rows: Sequence[tuple[Conversation, str | None]]) -> Iterator[dict[str, Any]]:
     size = answerer.options.batch_size
     for start in range(0, len(rows), size):
         batch = rows[start : start + size]

@@ -23,7 +23,7 @@ def flex(layout: Layout, query: Tensor, key: Tensor, value: Tensor, scale: float
     tokens = query.shape[2]
     padded = [F.pad(x, (0, 0, 0, bucket(tokens) - tokens)).contiguous() for x in (query, key, value)]
     score_mod = (lambda score, batch, head, q, k: (score / cap).tanh() * cap) if cap else None
-    attend = _compiled_flex() if query.is_cuda else flex_attention
+    attend = _flex_attention(compiled=query.is_cuda)
     # Buckets, with and without gradients and windows, outnumber the eight compilations that torch allows by default.
     with torch._dynamo.config.patch(recompile_limit=64):
         output = attend(*padded, score_mod, layout.prepared(_block_mask, query), scale, enable_gqa=True)
@@ -45,8 +45,8 @@ def flash(layout: Layout, query: Tensor, key: Tensor, value: Tensor, scale: floa
 
 
 @functools.cache
-def _compiled_flex() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=False)
+def _flex_attention(compiled: bool) -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=False, disable=not compiled)
 
 
 def _block_mask(layout: Layout, like: Tensor) -> Any:

@@ -103,7 +103,7 @@ class LazyModel:
         if self.reader:
             tensor = self.reader(name)
         elif name in self.replacements:
-            return self._fitted(name, self.replacements[name]).to(device)
+            return self._fitted(name, self.replacements[name]).to(device, copy=True)
         elif self.is_quantized(name):
             layer, (codec, parts) = self.owners[name], self.encoded(name, device)
             tensor = codec.decode(parts, (layer.out_features, layer.in_features), self.precision.dtype)

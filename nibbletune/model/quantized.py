@@ -80,4 +80,5 @@ def dense_weight(layer: Any) -> Tensor:
 
 def is_plain_linear(module: nn.Module) -> bool:
     """Other subclasses of Linear, such as routers, compute something else. Falcon's is a product and a sum."""
-    return type(module) in (nn.Linear, Conv1D, QuantizedLinear) or type(module).__name__ == "FalconLinear"
+    plain = (nn.Linear.forward, Conv1D.forward, QuantizedLinear.forward)
+    return type(module).forward in plain or type(module).__name__ == "FalconLinear"

@@ -65,15 +65,19 @@ class Scorer:
         self.model.set_attn_implementation(attention.IMPLEMENTATION if Part.PACKING in parts else self._stock_attention)
 
     @contextmanager
+    def using(self, parts: Collection[Part]) -> Iterator[None]:
+        before = self.parts
+        self.use(parts)
+        try:
+            yield
+        finally:
+            self.use(before)
+
+    @contextmanager
     def stock(self) -> Iterator[Any]:
         """The model as transformers and PEFT made it, for generation."""
-        parts = self.parts
-        self.use(())
-        try:
-            with torch.no_grad(), self.lazy.precision.autocast(self.device):
-                yield self.model
-        finally:
-            self.use(parts)
+        with self.using(()), torch.no_grad(), self.lazy.precision.autocast(self.device):
+            yield self.model.eval()
 
     def checkpoint_layers(self, count: int) -> None:
         """Recompute the first `count` layers in the backward pass, when the later ones have freed their memory."""

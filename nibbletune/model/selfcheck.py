@@ -3,8 +3,9 @@
 A part that disagrees or raises is turned off. That is how an architecture or a GPU that we never saw stays correct.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ TEXT = (
 )
 # Relative errors that rounding alone can explain: in the loss, and in the gradient.
 _TOLERANCES = {torch.float32: (1e-4, 1e-3), torch.float16: (5e-3, 5e-2), torch.bfloat16: (2e-2, 2e-1)}
+_TIMES_NOISE = 4
 _ALL_AT_ONCE = 2**20
 
 
@@ -35,13 +37,22 @@ def choose_parts(
         reference = _Reference(scorer, examples)
 
         def fault_of(parts: Collection[Part]) -> str | None:
+            errors, fault = (0.0, 0.0), None
             try:
                 scorer.use(parts)
-                fault = reference.compare() or (_leak(scorer, examples) if Part.PACKING in parts else None)
+                errors = reference.errors()
+                fault = _leak(scorer, examples) if Part.PACKING in parts else None
             except Exception as error:  # Whatever an unknown model raises, the answer is to do without the part.
                 fault = brief(error)
                 recover()
-            return fault or "it failed on another rank" if on_any_rank(fault is not None) else None
+            if on_any_rank(fault is not None):
+                return fault or "it failed on another rank"
+            limits = _TOLERANCES[scorer.lazy.precision.dtype]
+            if on_any_rank(_exceeds(errors, limits)):
+                with_noise = [max(limit, _TIMES_NOISE * x) for limit, x in zip(limits, reference.noise, strict=True)]
+                if on_any_rank(_exceeds(errors, with_noise)):
+                    return f"its loss is {errors[0]:.1e} from the stock path's, and its gradient {errors[1]:.1e}"
+            return None
 
         scorer.verify_transform = True
         candidates = parts = scorer.candidates()
@@ -58,12 +69,16 @@ def choose_parts(
     scorer.use(parts)
 
 
+def _exceeds(errors: Sequence[float], limits: Sequence[float]) -> bool:
+    return not all(error <= limit for error, limit in zip(errors, limits, strict=True))  # NaN exceeds any limit.
+
+
 class _Reference:
     def __init__(self, scorer: Scorer, examples: list[Example]) -> None:
         self.scorer, self.examples = scorer, examples
         scorer.use(())
         for self.scale in (1.0, 2.0**-8):
-            self.loss, self.gradient = self._measure(at_most=None)
+            self.loss, self.gradient = self._measure()
             if self.gradient.isfinite().all():
                 break
         else:
@@ -72,21 +87,30 @@ class _Reference:
                 " Try --bf16 or float32 (--bf16 False --fp16 False), and check that its weights are whole."
             )
 
-    def compare(self) -> str | None:
-        errors = self._errors(*self._measure(at_most=None))
-        limits = _TOLERANCES[self.scorer.lazy.precision.dtype]
-        if all(error <= limit for error, limit in zip(errors, limits, strict=True)):
-            return None
-        return f"its loss differs from the stock path's by {errors[0]:.1e} and its gradient by {errors[1]:.1e}"
+    @cached_property
+    def noise(self) -> tuple[float, float]:
+        """How far the stock path is from itself when its input moves by a rounding error. On Pythia that is far."""
+        generator, dtype = torch.Generator().manual_seed(0), self.scorer.lazy.precision.dtype
 
-    def _errors(self, loss: float, gradient: Tensor) -> tuple[float, float]:
+        def nudge(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+            return output * (1 + torch.finfo(dtype).eps * torch.randn(output.shape, generator=generator)).to(output)
+
+        with self.scorer.using(()), self.scorer.model.get_input_embeddings().register_forward_hook(nudge):
+            losses, gradients = zip(*(self.errors() for _ in range(3)), strict=True)
+        if min(gradients) > 0.5:
+            console.notice(f"rounding swamps this model's gradient in {dtype}. Try --bf16 False --fp16 False.")
+        return max(losses), max(gradients)
+
+    def errors(self) -> tuple[float, float]:
+        """The relative errors in the loss and the gradient of the parts that are now on."""
+        loss, gradient = self._measure()
         difference = gradient.sub_(self.gradient).norm() / self.gradient.norm().clamp(min=1e-30)
         return abs(loss / self.loss - 1), float(difference)
 
-    def _measure(self, at_most: int | None) -> tuple[float, Tensor]:
+    def _measure(self) -> tuple[float, Tensor]:
         parameters, total = list(adapters.parameters(self.scorer.model).values()), 0.0
         self.scorer.model.zero_grad()
-        for batch in self.scorer.batches(self.examples, _ALL_AT_ONCE, at_most):
+        for batch in self.scorer.batches(self.examples, _ALL_AT_ONCE):
             loss = self.scorer.losses(batch)[0].sum()
             (loss * self.scale).backward()
             total += loss.item()

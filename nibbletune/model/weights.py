@@ -34,7 +34,7 @@ class TensorFile:
                 with path.open("rb") as file:
                     is_zip = file.read(2) == b"PK"
                 self._mapped = torch.load(path, "cpu", weights_only=True, mmap=is_zip)
-                self.names = [name for name, tensor in self._mapped.items() if tensor.numel() >= 0]  # type: ignore[union-attr]
+                self.names = [name for name, tensor in self._mapped.items() if isinstance(tensor, torch.Tensor)]
                 console.notice(f"{path.name} is a pickle. Only its tensors are read, and no code in it runs.")
         except Exception as error:  # A damaged pickle can raise anything.
             cause = "it holds more than tensors" if "eights only" in str(error) else brief(error)

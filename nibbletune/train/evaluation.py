@@ -64,8 +64,7 @@ class Evaluator:
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
         at_once = max(1, min(_PROMPTS_AT_ONCE, self.token_budget * 4 // max((len(p.ids) for p in prompts), default=1)))
         groups = [order[start : start + at_once] for start in range(0, len(order), at_once)]
-        texts = {}
-        self.scorer.model.eval()
+        texts: dict[int, str] = {}
         with self.scorer.stock() as model:
             for group in groups[rank::ranks]:
                 limit = min(longest, 2 * max(len(prompts[index].reference) for index in group) + 8)
@@ -99,7 +98,7 @@ class Evaluator:
         if not self.questions:
             return {}
         numbers = range(self.world.rank, len(self.questions.examples), self.world.size)
-        picks = {}
+        picks: dict[int, int] = {}
         for batch in self._batches([self.questions.examples[number] for number in numbers]):
             letters = self.scorer.logits(batch, self.questions.letter_ids).argmax(1).tolist()
             picks |= {numbers[index]: letter for index, letter in zip(batch.example_of_label, letters, strict=True)}

@@ -1,0 +1,284 @@
+"""The fast path gives the loss and the gradient of stock transformers and PEFT, and says which parts it used."""
+
+import sys
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from nibbletune.data import batches
+from nibbletune.data.examples import Example
+from nibbletune.model import adapter_files, adapters, attention, fused_lora, fused_norm, loss
+from nibbletune.model.adapter_files import SavedAdapter
+from nibbletune.model.precision import Precision
+from nibbletune.model.scorer import Part, Scorer
+from nibbletune.options import HubOptions
+
+CPU = torch.device("cpu")
+CUDA_PARTS = {Part.FLEX, Part.FLASH, Part.LIGER}
+PACKED = {"packing", "shared prefixes", "tiled loss", "fused LoRA"}
+EVERYTHING = PACKED | {"fused MLP", "fused norms"}
+UNPACKED = {"tiled loss", "fused LoRA"}
+PATHS = {
+    **dict.fromkeys(("llama", "llama_tied", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "granite"), EVERYTHING),
+    **dict.fromkeys(("phi3", "mixtral"), PACKED | {"fused norms"}),
+    **dict.fromkeys(("phi", "gpt_neox", "falcon", "gpt2"), PACKED),
+    **dict.fromkeys(("bloom", "falcon_alibi"), UNPACKED),
+    "lfm2": UNPACKED | {"fused norms"},
+}
+FLOAT32 = {"bf16": False, "fp16": False}
+
+
+def compare_first_step(run, base, bits, data=None, adapter_settings=None, **options):
+    """After one step, Adam's first moment is a tenth of the gradient: that shows what the real loop computed."""
+    tiny.stock_adapter(base, "start", **adapter_settings or {})
+    options |= {"base_model": base, "bits": bits, "lora_weights": "start", "max_train_samples": 12, **FLOAT32}
+    examples, _ = run.examples(data or run.data, **options)
+    outcome = run.finetune(data_path=data or run.data, max_steps=1, batch_size=12, max_grad_norm=0, **options)
+
+    reference = tiny.stock_model(base, bits, "start")
+    expected = tiny.stock_loss(reference, examples)
+    expected.backward()
+    moments = load_file("run/checkpoint-1/optimizer.safetensors")
+    ours = {key.split("/")[0]: 10 * value for key, value in moments.items() if key.endswith("/exp_avg")}
+    theirs = {key: p.grad for key, p in adapters.parameters(reference.base_model.model).items()}
+    assert tiny.metrics()[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    assert tiny.distance(ours, theirs) < 1e-4
+    return set(tiny.read_json("run/run.json")["fast_path"]) - CUDA_PARTS, outcome
+
+
+@pytest.mark.parametrize("family", PATHS)
+def test_each_family_matches_stock_on_the_expected_path(run, models, family):
+    bits = 16 if family.startswith("falcon") else 4  # transformers leaves Falcon's layers unquantized, and we do not.
+    targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]} if family == "mixtral" else {}
+    path, outcome = compare_first_step(run, models(family), bits, adapter_settings=targets)
+    assert path == PATHS[family]
+    assert ("runs without packing" in outcome.err) == ("packing" not in path)
+    assert ("can be quantized" in outcome.err) == (family == "mixtral")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize(
+    "settings", [{"use_dora": True}, {"use_rslora": True}, {"bias": "all"}, {"trainable_token_indices": [1, 2]}]
+)
+def test_adapter_variants_match_stock(run, models, family, settings):
+    assert compare_first_step(run, models(family), 16, adapter_settings=settings)[0] >= PACKED
+
+
+@pytest.mark.parametrize("options", [{"quant_type": "fp4"}, {"double_quant": False}])
+def test_other_four_bit_settings_match_stock(run, options):
+    examples, _ = run.examples(run.data)
+    run.finetune(max_steps=1, batch_size=40, **options, **FLOAT32)
+    expected = tiny.stock_loss(tiny.stock_model(run.model, 4, **options), examples).item()
+    assert tiny.metrics()[0]["loss"] == pytest.approx(expected, rel=1e-5)
+    assert expected != pytest.approx(tiny.stock_loss(tiny.stock_model(run.model, 4), examples).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"fast": False}, {"micro_batch_size": 1}, {"gradient_checkpointing": True}])
+def test_the_gradient_does_not_depend_on_how_a_step_is_split(run, options):
+    assert compare_first_step(run, run.model, 4, **options)[0] == (EVERYTHING if options.get("fast", True) else set())
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("train_on_inputs", [False, True])
+def test_several_shared_prefixes_in_one_step(run, models, family, train_on_inputs):
+    systems = ["Add the numbers. " * 9, "Add the numbers. " * 4 + "Think it over. " * 5, "No"]
+    rows = [row | {"system": systems[index % 3]} for index, row in enumerate(tiny.sums(11))]
+    data = tiny.write_rows("data.jsonl", [*rows, rows[0]])
+    assert "shared prefixes" in compare_first_step(run, models(family), 4, data, train_on_inputs=train_on_inputs)[0]
+
+
+def random_examples(count, prefix=0, seed=0):
+    chance = np.random.default_rng(seed)
+    start = chance.integers(3, 300, prefix)
+    sequences = [np.concatenate([start, chance.integers(3, 300, chance.integers(5, 40))]) for _ in range(count)]
+    return [Example(ids.astype(np.int32), np.arange(len(ids)) >= prefix) for ids in sequences]
+
+
+def scorer_for(base, bits=4, **settings):
+    tiny.stock_adapter(base, "start", **settings)
+    saved = SavedAdapter("start", HubOptions())
+    lazy = saved.on(saved.base(None), Precision(bits=bits))
+    adapters.load(lazy, [CPU])
+    adapter_files.assign(lazy, saved.tensors)
+    scorer = Scorer(lazy, CPU)
+    scorer.use(scorer.candidates())
+    return scorer
+
+
+def test_a_shared_prefix_is_laid_down_once_and_no_pack_is_padded_or_too_large():
+    examples = random_examples(8, prefix=500)
+    own = sum(len(example.ids) - 500 for example in examples)
+    assert [batch.input_ids.size for batch in batches.pack(examples, 1024)] == [500 + own]
+    apart = batches.pack(examples, 1100, share=False)
+    assert sum(batch.input_ids.size for batch in apart) == 8 * 500 + own
+    assert max(batch.input_ids.size for batch in apart) <= 1100
+
+
+def test_changing_one_packed_example_leaves_the_others_alone(models):
+    scorer, examples = scorer_for(models()), random_examples(6, prefix=10)
+    changed = [
+        Example(np.concatenate([examples[0].ids[:11], examples[0].ids[11:][::-1]]), examples[0].trained),
+        *examples[1:],
+    ]
+    (first,), (second,) = (scorer.batches(group, 4096) for group in (examples, changed))
+    before, after, others = scorer.losses(first)[0], scorer.losses(second)[0], first.example_of_label != 0
+    assert torch.equal(before[others], after[others])
+    assert not torch.equal(before[~others], after[~others])
+
+
+def test_attention_cost_is_linear_in_the_number_of_examples():
+    def scores(count):
+        (batch,) = batches.pack(random_examples(count, prefix=30), 10**6)
+        blocks = attention._blocks(
+            attention.Layout(batch.reach, batch.positions, batch.starts, None, None), torch.empty(0)
+        )
+        return np.dot(blocks.query_sizes, blocks.key_sizes)
+
+    assert scores(800) < 9 * scores(100)
+
+
+def saved_for_backward(scorer, examples):
+    (batch,), saved = scorer.batches(examples, 10**6), {}
+    frozen = {parameter.untyped_storage().data_ptr() for parameter in scorer.model.parameters()}
+
+    def note(tensor):
+        if (address := tensor.untyped_storage().data_ptr()) not in frozen:
+            saved[address] = tensor
+        return tensor
+
+    scorer.model.train()
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        scorer.losses(batch)
+    return list(saved.values())
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    "settings", [{}, {"lora_dropout": 0.1}, {"lora_dropout": 0.1, "use_dora": True}, {"target_modules": ["q_proj"]}]
+)
+def test_no_dequantized_weight_is_kept_for_the_backward_pass(models, bits, settings):
+    saved = saved_for_backward(scorer_for(models(), bits, **settings), random_examples(3))
+    assert saved
+    assert not {tuple(sorted(tensor.shape)) for tensor in saved} & {(64, 64), (32, 64), (64, 128)}
+
+
+def test_the_fast_path_and_checkpointing_each_save_memory(models):
+    scorer, examples = scorer_for(models()), random_examples(8)
+
+    def kept():
+        return sum(tensor.untyped_storage().nbytes() for tensor in saved_for_backward(scorer, examples))
+
+    fast = kept()
+    scorer.checkpoint_layers(2)
+    assert kept() < 0.3 * fast
+    scorer.checkpoint_layers(0)
+    scorer.use(())
+    assert fast < 0.6 * kept()
+
+
+def test_the_loss_never_holds_a_tokens_by_vocabulary_tensor():
+    head, hidden = torch.nn.Linear(16, 50_000).requires_grad_(False), torch.randn(300, 16, requires_grad=True)
+    labels, sizes = torch.randint(50_000, (300,)), []
+    labels[:100] = head(hidden)[:100].argmax(1)
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    with Sizes():
+        losses, correct = loss.token_losses(hidden, head, labels, loss.LogitTransform(1, None))
+        (gradient,) = torch.autograd.grad(losses.sum(), hidden)
+    expected = torch.nn.functional.cross_entropy(head(hidden), labels, reduction="none")
+    assert max(sizes) < 300 * 50_000 / 10
+    assert torch.equal(correct, head(hidden).argmax(1) == labels)
+    torch.testing.assert_close(losses, expected)
+    torch.testing.assert_close(gradient, torch.autograd.grad(expected.sum(), hidden)[0])
+
+
+class FixedDropout(torch.nn.Module):
+    def __init__(self, kept, p):
+        super().__init__()
+        self.kept, self.p = kept, p
+
+    def forward(self, x):
+        return x * self.kept / (1 - self.p)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_fused_dropout_is_pefts_dropout_given_the_same_mask(models, use_dora):
+    layer = scorer_for(models(), lora_dropout=0.3, use_dora=use_dora).lazy.layers[0].self_attn.q_proj.train()
+    x, inputs = torch.randn(9, 64, requires_grad=True), [p for p in layer.parameters() if p.requires_grad]
+    torch.manual_seed(0)
+    layer.lora_dropout["default"] = FixedDropout(torch.empty(9, 64, dtype=torch.bool).bernoulli_(0.7), 0.3)
+    torch.manual_seed(0)
+    fused, stock = fused_lora.linear_forward(layer, torch.float32)(x), type(layer).forward(layer, x)
+    torch.testing.assert_close(fused, stock)
+    for ours, theirs in zip(
+        *(torch.autograd.grad(y.square().sum(), [x, *inputs]) for y in (fused, stock)), strict=True
+    ):
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_a_part_with_a_wrong_gradient_is_turned_off_with_a_notice(run, monkeypatch):
+    monkeypatch.setattr(fused_norm._RMSNorm, "backward", lambda ctx, dy: (dy, None, None))
+    monkeypatch.setattr(fused_norm.F, "rms_norm", lambda x, *rest: x)
+    path, outcome = compare_first_step(run, run.model, 4)
+    assert path == EVERYTHING - {"fused norms"}
+    assert "runs without fused norms" in outcome.err
+
+
+def test_an_unknown_logit_transform_turns_the_tiled_loss_off(run, models, monkeypatch):
+    monkeypatch.setattr(loss.LogitTransform, "of", lambda config: loss.LogitTransform(1, None))
+    assert compare_first_step(run, models("granite"), 4)[0] == EVERYTHING - {"tiled loss"}
+
+
+def reference_varlen(
+    query, key, value, query_edges, key_edges, most_queries, most_keys, softmax_scale, causal, softcap
+):
+    """FlashAttention's documented contract: sequences apart, and a causal mask aligned at the bottom right."""
+    outputs = []
+    for q, k, v in zip(
+        query.split(query_edges.diff().tolist()),
+        *(x.split(key_edges.diff().tolist()) for x in (key, value)),
+        strict=True,
+    ):
+        assert causal and len(q) <= most_queries and len(k) <= most_keys and not softcap
+        mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
+        heads = (x.transpose(0, 1) for x in (q, k, v))
+        outputs.append(
+            torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=softmax_scale, enable_gqa=True)
+        )
+    return torch.cat(outputs, 1).transpose(0, 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "kernel"), [("llama", Part.FLEX), ("gemma2", Part.FLEX), ("llama", Part.FLASH), ("mistral", Part.FLASH)]
+)
+@torch.no_grad()
+def test_the_gpu_kernels_get_the_right_layout(models, monkeypatch, family, kernel):
+    """On a CPU, flex attention has only a forward pass, and FlashAttention is stood in for."""
+    scorer = scorer_for(models(family))
+    (batch,) = scorer.batches(random_examples(4, prefix=20) + random_examples(2, seed=1), 4096)
+    expected = scorer.losses(batch)[0]
+    monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=reference_varlen))
+    monkeypatch.setattr(attention, "_by_blocks", None)
+    scorer.use({*scorer.parts, kernel})
+    torch.testing.assert_close(scorer.losses(batch)[0], expected)
+
+
+def test_layers_spread_over_two_devices_get_their_inputs_there(models):
+    """The meta device stands in for a second GPU: mixing it with the CPU fails just as mixing two GPUs does."""
+    tiny.stock_adapter(models(), Path("start"))
+    saved = SavedAdapter("start", HubOptions())
+    lazy = saved.on(saved.base(None), Precision())
+    adapters.load(lazy, [CPU, torch.device("meta")])
+    assert [{p.device.type for p in layer.parameters()} for layer in lazy.layers] == [{"cpu"}, {"meta"}]
+    assert lazy.model(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False).logits.device.type == "meta"

@@ -1,0 +1,102 @@
+"""The wheel, the layering, the docs, and what earlier releases stored."""
+
+import ast
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import zipfile
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import tiny
+
+from nibbletune import aliases, options
+
+SCRIPTS = ("finetune", "export_hf_checkpoint", "generate")
+LAYERS = {"data": 1, "model": 2, "train": 3, "export": 3, "generation": 3}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--base_modle", 2)])
+def test_help_and_flag_errors_do_not_wait_for_the_libraries(script, flag, status):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", tiny.ROOT / f"{script}.py", flag], capture_output=True, text=True
+    )
+    assert done.returncode == status and "--base_model" in done.stdout + done.stderr
+    assert not re.search(r"\| +(torch|transformers|numpy)$|Traceback", done.stderr, re.MULTILINE)
+
+
+def test_the_wheel_holds_one_package_and_runs_beside_a_users_utils(run):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path("dist").absolute()],
+        cwd=tiny.ROOT,
+        check=True,
+    )
+    zipfile.ZipFile(next(Path("dist").glob("*.whl"))).extractall("site")
+    assert {path.name.partition("-")[0] for path in Path("site").iterdir()} == {"nibbletune"}
+    Path("utils.py").write_text("raise SystemExit('the wrong utils')")
+    entries = re.findall(r"(\S+) = (\S+):main", next(Path("site").glob("*/entry_points.txt")).read_text())
+    code = "import nibbletune.utils; assert '/site/' in nibbletune.utils.__file__\n"
+    for command, arguments in (
+        ("nibbletune-finetune", [f"--base_model={run.model}", "--max_steps=1"]),
+        ("nibbletune-export", []),
+        ("nibbletune-generate", ["--prompt=Hi", "--max_new_tokens=2"]),
+    ):
+        code += f"from {dict(entries)[command]} import main; assert main({arguments}) == 0\n"
+    environment = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "nibbletune-export --lora_weights" in done.stdout and "Warning" not in done.stderr
+
+
+def test_imports_go_one_way():
+    for path in (tiny.ROOT / "nibbletune").rglob("*.py"):
+        own = path.parent.name
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for package, inner in ([*(prefix + name.name).split("."), ""][:2] for name in node.names):
+                    assert package not in (*SCRIPTS, "utils"), path
+                    assert package != "torch" or LAYERS.get(own, 0) > 1, path
+                    if package == "nibbletune" and inner in LAYERS and inner != own:
+                        assert LAYERS[inner] < LAYERS.get(own, 0), path
+
+
+def test_the_reference_pages_are_up_to_date():
+    for name, make in runpy.run_path(str(tiny.ROOT / "docs/make_reference.py"))["PAGES"].items():
+        assert (tiny.ROOT / "docs" / name).read_text() == make(), "run `make docs`"
+
+
+def test_the_docs_commands_use_real_flags_and_their_links_lead_somewhere():
+    kinds = dict(zip(SCRIPTS, (options.TrainOptions, options.ExportOptions, options.GenerateOptions), strict=True))
+    for page in [tiny.ROOT / "README.md", *(tiny.ROOT / "docs").glob("*.md")]:
+        text = page.read_text().replace("\\\n", " ")
+        for script, rest in re.findall(rf"({'|'.join(SCRIPTS)})\.py( --[^`\n]*)", text):
+            known = {item.name for item in fields(kinds[script])} | (
+                aliases.ALIASES.keys() if script == "finetune" else set()
+            )
+            assert set(re.findall(r" --(\w+)", rest)) <= known, page
+        for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+            assert (page.parent / target).exists(), page
+
+
+@pytest.fixture
+def version_1():
+    """Written by the first release, from the files beside them. They are never regenerated."""
+    shutil.copytree(tiny.ROOT / "tests/fixtures/format_1", ".", dirs_exist_ok=True)
+
+
+def test_a_finished_run_of_format_1_exports_and_answers(run, version_1):
+    run.export(lora_weights="finished", dtype="float32")
+    assert tiny.kl(tiny.stock_model("base", 4, "finished"), tiny.stock_model("export")) < 1e-8
+    assert run.generate(lora_weights="finished", prompt="What is it?").out == "It is so.\n"
+
+
+def test_a_checkpoint_of_format_1_resumes_to_the_finished_run(run, version_1):
+    outcome = run.finetune_as_typed("--config=options.yaml", "--output_dir=unfinished")
+    assert "Resuming from unfinished/checkpoint-" in outcome.err
+    assert tiny.distance(tiny.adapter("unfinished"), tiny.adapter("finished")) < 1e-3

@@ -1,0 +1,264 @@
+"""Several ranks, as real processes on loopback."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import processes
+import pytest
+import tiny
+import torch
+from processes import Launched, Ranks, finish, launch, torchrun
+
+
+@pytest.fixture
+def options(run):
+    """Steps of 7, 7 and 1 examples, and fewer held-out rows than three ranks."""
+    sizes = {"max_train_samples": 15, "batch_size": 7, "val_set_size": 2, "max_steps": 4, "learning_rate": 1e-3}
+    return {"base_model": run.model, "data_path": run.data, "output_dir": "run", "bf16": False, "fp16": False} | sizes
+
+
+def assert_same_as_one_rank(run, options):
+    run.finetune(**options | {"output_dir": "alone", "fsdp": None})
+    assert tiny.distance(tiny.adapter(), tiny.adapter("alone")) < 1e-4
+    for key in ("loss", "grad_norm", "eval_loss"):
+        ours, alone = ([line[key] for line in tiny.metrics(folder, key)] for folder in ("run", "alone"))
+        assert ours == pytest.approx(alone, rel=1e-4)
+
+
+def test_three_ranks_under_torchrun(run, options):
+    output = launch([*torchrun(3), *tiny.as_flags(options)])
+    assert output.count("world size 3") == output.count("step 4/4  loss") == 1
+    assert_same_as_one_rank(run, options)
+
+
+def test_accelerate_launch_with_an_fsdp_config(run, options):
+    config = {
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": "FSDP",
+        "num_processes": 2,
+        "fsdp_config": {"fsdp_version": 2},
+    }
+    tiny.write_rows("accelerate.json", [config | {"mixed_precision": "no", "use_cpu": False}])
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--config_file=accelerate.json"]
+    output = launch(
+        [*launcher, f"--main_process_port={processes.free_port()}", processes.FINETUNE, *tiny.as_flags(options)]
+    )
+    assert "world size 2, sharded" in output
+    assert_same_as_one_rank(run, options)
+
+
+def test_an_accelerate_config_for_deepspeed_is_told_what_to_use(run, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    assert "--fsdp" in run.finetune(status=2).err
+
+
+def note_shards(rank):
+    from nibbletune.train import loop
+
+    step = loop.Trainer._step
+
+    def noting(self, number):
+        frozen = [p for p in self.scorer.model.parameters() if not p.requires_grad]
+        held = sum((p.to_local() if hasattr(p, "to_local") else p).nbytes for p in frozen)
+        Path(f"share{rank}").write_text(str(held / sum(p.numel() * p.element_size() for p in frozen)))
+        return step(self, number)
+
+    loop.Trainer._step = noting
+
+
+@pytest.mark.parametrize(
+    ("family", "extra"),
+    [
+        ("llama", {"micro_batch_size": 2}),
+        ("llama_tied", {"bits": 16, "gradient_checkpointing": True, "use_dora": True}),
+        ("qwen2", {"bits": 8, "lora_bias": "all", "special_tokens": "sum"}),
+        ("llama", {"qalora": True}),
+        ("bloom", {}),
+    ],
+)
+def test_two_fsdp_ranks_each_hold_half_and_train_the_same(run, models, options, family, extra):
+    options |= {"base_model": models(family), "fsdp": True} | extra
+    finish(2, options, note_shards)
+    assert all(0.5 <= float(Path(f"share{rank}").read_text()) < 0.52 for rank in range(2))
+    assert_same_as_one_rank(run, options)
+    assert tiny.read_json("run/run.json")["fast_path"] == tiny.read_json("alone/run.json")["fast_path"]
+    run.export()
+
+
+def count_reductions(rank):
+    reduce = torch.distributed.all_reduce
+
+    def counting(tensor):
+        with open(f"reductions{rank}", "a") as file:
+            file.write("x" * (tensor.numel() > 100))
+        reduce(tensor)
+
+    torch.distributed.all_reduce = counting
+
+
+def test_one_gradient_reduction_a_step(options):
+    finish(2, options | {"micro_batch_size": 1}, count_reductions)
+    assert Path("reductions0").read_text() == "xxxx"
+
+
+def test_ranks_are_balanced_by_tokens():
+    from nibbletune.data.examples import Example
+    from nibbletune.data.steps import share_out
+
+    shares = share_out([Example([0] * length, None) for length in (10, 90, 10, 40, 30, 10)], 2)
+    assert sorted(sum(len(example.ids) for example in share) for share in shares) == [90, 100]
+
+
+def test_four_nodes_with_no_shared_disk_lose_one_restart_and_finish(run):
+    """The flags are those of h2ogpt's report of an empty adapter."""
+    base = tiny.save_model(Path("pythia").absolute(), "gpt_neox")
+    flags = [
+        f"--base_model={base}",
+        "--data_path=data.json",
+        "--prompt_type=plain",
+        "--run_id=7",
+        "--micro_batch_size=8",
+    ]
+    flags += ["--batch_size=512", "--cutoff_len=512", "--max_steps=24", "--save_steps=3"]
+    folder = Path("node0/runs/pythia.data.7")
+    for rank in range(4):
+        tiny.write_rows(f"node{rank}/data.json", tiny.sums(60))
+
+    for attempt in ("loses a node", "finishes"):
+        with contextlib.ExitStack() as stack:
+            port = processes.free_port()
+            nodes = [
+                stack.enter_context(Launched([*processes.node(rank, port), *flags], f"node{rank}")) for rank in range(4)
+            ]
+            if attempt == "loses a node":
+                processes.wait_until(lambda first=nodes[0]: processes.logged_step(folder) >= 4 or first.process.poll())
+                nodes.pop(2).kill()
+            outputs = [node.end(success=attempt == "finishes") for node in nodes]
+    assert "Resuming from" in outputs[0] and not any("loss" in output for output in outputs[1:])
+    assert [line["step"] for line in tiny.metrics(folder)] == list(range(1, 25))
+    assert [str(path) for path in Path().glob("node*/runs")] == ["node0/runs"]
+    run.export(lora_weights=folder)
+
+
+def test_ranks_that_differ_say_which_and_how(options):
+    other = tiny.write_rows("other.jsonl", tiny.sums(41)[1:])
+    for difference, named in (
+        ({"learning_rate": 0.5}, "--learning_rate"),
+        ({"data_path": other}, "the tokenized data"),
+    ):
+        with Ranks(2, options, by_rank={1: difference}) as ranks:
+            assert f"rank 1 differs from rank 0 in {named}" in ranks.end(2, 2)
+
+
+def test_bad_input_on_one_rank_ends_the_job_with_that_message(options):
+    with Ranks(2, options, by_rank={1: {"data_path": "missing.jsonl"}}) as ranks:
+        assert "on rank 1: there is no data file at missing.jsonl" in ranks.end(2, 2)
+
+
+def prepare_slowly(rank):
+    from nibbletune.data import store
+
+    write = store._write
+
+    def slow(*arguments):
+        with open("prepared", "a") as file:
+            file.write("x")
+        time.sleep(12)
+        write(*arguments)
+
+    store._write = slow
+
+
+def test_data_is_prepared_once_a_node_and_may_take_longer_than_the_timeout(options):
+    finish(2, options | {"cache_dir": "cache", "ddp_timeout": 8}, prepare_slowly)
+    assert Path("prepared").read_text() == "x"
+
+
+def fail_in_step_three(rank):
+    from nibbletune.train import loop
+
+    gradient = loop.Trainer._gradient
+    loop.Trainer._gradient = lambda self, step, examples: (
+        {}["broken"] if (rank, step) == (1, 3) else gradient(self, step, examples)
+    )
+
+
+def test_an_error_on_one_rank_ends_all_with_that_error_and_saves_the_last_step(options):
+    with Ranks(2, options, fail_in_step_three) as ranks:
+        assert "on rank 1: KeyError: 'broken'" in ranks.end(1, 1)
+    assert Path("run/checkpoint-2").is_dir()
+
+
+def test_a_frozen_peer_ends_the_job_within_the_timeout(options):
+    with Ranks(2, options | {"max_steps": 10**6, "ddp_timeout": 8}) as ranks:
+        ranks.reach(2)
+        ranks.signal(1, signal.SIGSTOP)
+        assert "The same command resumes" in ranks.end(1)
+
+
+@pytest.mark.parametrize(("number", "fsdp"), [(signal.SIGTERM, False), (signal.SIGINT, True)])
+def test_a_signal_to_one_rank_saves_and_stops_all_and_one_rank_resumes(run, options, number, fsdp):
+    options |= {"max_steps": 40, "learning_rate": 1e-4}
+    with Ranks(2, options | {"fsdp": fsdp}) as ranks:
+        ranks.reach(2)
+        ranks.signal(1, number)
+        assert "before the run finished" in ranks.end(128 + number, 128 + number)
+    assert [path.name for path in Path("run").glob("checkpoint-*")] == [f"checkpoint-{processes.logged_step()}"]
+    assert "has not finished" in run.export(status=2).err
+    assert "Resuming" in run.finetune(**options).err
+    assert_same_as_one_rank(run, options)
+
+
+def never_finish_step_three(rank):
+    from nibbletune.train import loop, watchdog
+
+    watchdog.GRACE_SECONDS, gradient = 1, loop.Trainer._gradient
+
+    def endless(self, step, examples):
+        if (rank, step) == (1, 3):
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(1000)
+        return gradient(self, step, examples)
+
+    loop.Trainer._gradient = endless
+
+
+def test_a_step_that_outlasts_the_grace_period_is_abandoned(options):
+    with Ranks(2, options, never_finish_step_three) as ranks:
+        assert "Step 2 is saved" in ranks.end(143, 143)
+    assert json.loads(Path("run/checkpoint-2/state.json").read_text())["step"] == 2
+
+
+def run_out_of_memory_once(rank):
+    """On rank 1, in the middle of a backward pass of step 2."""
+    from nibbletune.model.fused_lora import Projection
+    from nibbletune.train import loop
+
+    step, backward, calls = loop.Trainer._step, Projection.backward, []
+
+    def failing(*arguments):
+        calls.append(1)
+        if len(calls) == 5:
+            raise torch.OutOfMemoryError
+        return backward(*arguments)
+
+    def stepping(self, number):
+        Projection.backward = failing if (rank, number) == (1, 2) else backward
+        return step(self, number)
+
+    loop.Trainer._step = stepping
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_out_of_memory_on_one_rank_repeats_the_step_with_the_same_result(run, options, fsdp):
+    if fsdp and not hasattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state"):
+        pytest.skip("this torch cannot reset FSDP after a failed pass")
+    assert "out of memory in step 2" in finish(
+        2, options | {"fsdp": fsdp, "micro_batch_size": 2}, run_out_of_memory_once
+    )
+    assert_same_as_one_rank(run, options)

@@ -1,0 +1,169 @@
+"""Nothing loses a run: kills, damaged checkpoints, a full disk, a second job."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import processes
+import pytest
+import tiny
+from processes import Ranks, finish
+
+from nibbletune.train import loop
+
+KILLS = int(os.environ.get("KILLS", "2"))  # For each optimizer.
+
+
+def steps_saved(folder="run"):
+    return sorted(int(path.name.split("-")[1]) for path in Path(folder).glob("checkpoint-*"))
+
+
+def without_speed(lines):
+    return [{key: value for key, value in line.items() if key != "tokens_per_second"} for line in lines]
+
+
+@pytest.mark.parametrize("optim", ["adamw", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"])
+def test_after_kills_the_adapter_is_bit_identical(run, optim):
+    options = {"base_model": run.model, "data_path": run.data, "output_dir": "run", "optim": optim, "lora_r": 32}
+    options |= {
+        "lora_dropout": 0.1,
+        "batch_size": 6,
+        "max_steps": 5 * KILLS + 4,
+        "save_steps": 1,
+        "save_total_limit": 2,
+    }
+    options |= {"val_set_size": 2, "eval_steps": 5, "fp16": optim == "paged_adamw_32bit"}
+    finish(1, options | {"output_dir": "whole"})
+    chance, in_a_save = random.Random(optim), 0
+    for kill in range(KILLS):
+        with Ranks(1, options) as job:
+            job.reach(processes.logged_step() + 2)
+            if kill % 2:
+                processes.wait_until(lambda: any(Path("run").glob(".checkpoint-*.partial")))
+            else:
+                time.sleep(chance.uniform(0, 0.05))
+            job.signal(0, signal.SIGKILL)
+            job.end(-signal.SIGKILL)
+        in_a_save += any(Path("run").glob(".checkpoint-*.partial"))
+    finish(1, options)
+    print(f"{optim}: {KILLS} kills, {in_a_save} in the middle of a save")
+    assert Path("run/adapter_model.safetensors").read_bytes() == Path("whole/adapter_model.safetensors").read_bytes()
+    assert without_speed(tiny.metrics("run", "step")) == without_speed(tiny.metrics("whole", "step"))
+    assert not list(Path("run").glob(".*"))
+
+
+@pytest.fixture
+def interrupted(run, monkeypatch):
+    """Stops a run of six steps with SIGTERM in its fourth."""
+
+    def interrupt(**options):
+        gradient = loop.Trainer._gradient
+
+        def signalled(self, step, examples):
+            if step == 4:
+                signal.raise_signal(signal.SIGTERM)
+            return gradient(self, step, examples)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(loop.Trainer, "_gradient", signalled)
+            outcome = run.finetune(max_steps=6, status=143, **options)
+        assert "done" not in outcome.out and tiny.read_json("run/run.json")["status"] == "unfinished"
+
+    return interrupt
+
+
+@pytest.mark.parametrize("name", ["optimizer.safetensors", "state.json", "checksums.json", "adapter_model.safetensors"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-3] + b"\1\1\1")])
+def test_a_damaged_checkpoint_is_skipped_with_a_notice(run, interrupted, name, damage):
+    interrupted(save_steps=2)
+    shutil.copytree("run", "copy")
+    damage(Path("run/checkpoint-4", name))
+    assert "no whole checkpoint" in run.finetune(max_steps=6, resume_from_checkpoint="run/checkpoint-4", status=2).err
+    outcome = run.finetune(max_steps=6)
+    assert "skipping the damaged run/checkpoint-4" in outcome.err and "Resuming from run/checkpoint-2" in outcome.err
+    run.finetune(max_steps=6, output_dir="copy")
+    assert tiny.distance(tiny.adapter(), tiny.adapter("copy")) == 0
+    assert [line["step"] for line in tiny.metrics()] == [1, 2, 3, 4, 5, 6]
+
+
+def test_changes_are_refused_by_name_unless_harmless(run, interrupted):
+    interrupted(max_memory="1GiB", gradient_checkpointing=True)
+    changes = {
+        "--learning_rate (0.01 against 0.5)": {"learning_rate": 0.5},
+        "the tokenized data": {"data_path": tiny.write_rows("other.jsonl", tiny.sums(39))},
+        "the base model's weights": {"base_model": tiny.save_model("other", seed=1)},
+        "past --max_steps": {"max_steps": 2},
+    }
+    for named, change in changes.items():
+        assert named in run.finetune(status=2, **{"max_steps": 6} | change).err
+    moved = {"data_path": shutil.copy(run.data, "moved.jsonl"), "base_model": shutil.copytree(run.model, "moved")}
+    run.finetune(max_steps=8, logging_steps=4, **moved)
+    assert [line["step"] for line in tiny.metrics()] == [1, 2, 3, 4, 8]
+    assert tiny.read_json("run/run.json")["plan"]["checkpointed_layers"] == 2
+
+
+def test_a_named_checkpoint_resumes_into_another_folder_or_extends_a_finished_run(run):
+    run.finetune(save_steps=1, lora_dropout=0.2)
+    run.finetune(lora_dropout=0.2, resume_from_checkpoint="run/checkpoint-1", output_dir="other")
+    assert tiny.distance(tiny.adapter("other"), tiny.adapter()) == 0
+    run.finetune(resume_from_checkpoint="run", lora_dropout=0.2, max_steps=5)
+    assert [line["step"] for line in tiny.metrics()] == [1, 2, 3, 4, 5]
+
+
+def test_by_default_saves_come_by_the_clock_and_two_are_kept(run, monkeypatch):
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_SAVES", 0)
+    run.finetune(max_steps=5)
+    assert steps_saved() == [4, 5]
+
+
+def test_the_best_checkpoint_is_kept_and_becomes_the_result_and_patience_ends_the_run(run):
+    held_out = tiny.write_rows("held.jsonl", [{"question": "What is it?", "answer": "It is the quick brown fox."}])
+    options = {"valid_path": held_out, "val_set_size": None, "eval_steps": 1, "save_steps": 1, "save_total_limit": 2}
+    outcome = run.finetune("--load_best_model_at_end", max_steps=40, early_stopping_patience=3, **options)
+    best, results = (
+        min(tiny.metrics("run", "eval_loss")[1:], key=lambda line: line["eval_loss"]),
+        tiny.read_json("run/run.json")["results"],
+    )
+    assert steps_saved() == [best["step"], best["step"] + 3] == [results["best_step"], results["steps"]]
+    assert results["eval_loss"] == best["eval_loss"] and "stopping early" in outcome.err
+    assert tiny.distance(tiny.adapter(), tiny.adapter(f"run/checkpoint-{best['step']}")) == 0
+    run.export()
+
+
+def test_two_jobs_cannot_write_one_folder(run):
+    with Ranks(1, {"base_model": run.model, "data_path": run.data, "output_dir": "run", "max_steps": 10**6}) as job:
+        job.reach(1)
+        assert "another job is writing" in run.finetune("--overwrite_output_dir", status=2).err
+        job.reach(processes.logged_step() + 1)
+
+
+def fill_the_disk_at_step_three(rank):
+    """A file-size limit makes the kernel refuse real writes, half-way through a checkpoint."""
+    step = loop.Trainer._step
+
+    def limited(self, number):
+        if number == 3:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+        return step(self, number)
+
+    loop.Trainer._step = limited
+
+
+def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_stays_good(run):
+    options = {
+        "base_model": run.model,
+        "data_path": run.data,
+        "output_dir": "run",
+        "max_steps": 4,
+        "save_steps": 1,
+        "save_total_limit": 1,
+    }
+    with Ranks(1, options, fill_the_disk_at_step_three) as job:
+        output = job.end(1)
+    assert "the disk is full" in output and "Traceback" not in output
+    assert steps_saved() == [2] and not list(Path("run").glob(".*"))
+    assert "Resuming from run/checkpoint-2" in finish(1, options)
