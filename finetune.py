@@ -17,7 +17,7 @@ from nibbletune.train import preflight
 
 
 def finetune(argv: Sequence[str]) -> None:
-    options = flags.parse(TrainOptions, argv, __doc__, aliases.ALIASES, aliases.translate)
+    options = flags.parse(TrainOptions, argv, __doc__, aliases.ALIASES, aliases.translate, aliases.BATCH_FLAGS)
     preflight.check(options)
     program.prepare_libraries(options)
     # Imported only now, so that --help and a mistyped flag do not wait for torch.

@@ -104,13 +104,14 @@ _RENAMED = {
 }
 _PER_DEVICE = ("per_device_train_batch_size", "batch_size_training")
 _ACCUMULATION = "gradient_accumulation_steps"
+BATCH_FLAGS = (*_PER_DEVICE, _ACCUMULATION)
 _IN_BATCH_SIZE = Alias("`--batch_size` = per device x accumulation steps x ranks", lambda flag, words: {})
 _LORA_ONLY = "nibbletune trains LoRA adapters only"
 _LAUNCHER = "the launcher (torchrun or accelerate) decides the ranks"
 
 ALIASES: dict[str, Alias] = {
     **{flag: same_as(option) for option, flags in _RENAMED.items() for flag in flags.split()},
-    **dict.fromkeys((*_PER_DEVICE, _ACCUMULATION), _IN_BATCH_SIZE),
+    **dict.fromkeys(BATCH_FLAGS, _IN_BATCH_SIZE),
     **dict.fromkeys(("train_4bit", "load_in_4bit", "q_lora"), sets("bits", "4")),
     **dict.fromkeys(("train_8bit", "load_in_8bit"), sets("bits", "8")),
     "ddp": sets("split_layers", "True", when=False),
@@ -150,7 +151,7 @@ _VALUES: dict[str, dict[str, str | None]] = {
     "lora_target_modules": {"all-linear": None, "all": None},
     "resume_from_checkpoint": {"true": None, "": None},
     "val_metrics": {"sacrebleu": "bleu", "em": "exact_match"},
-    "fsdp": dict.fromkeys(("full_shard", "full_shard auto_wrap", "auto_wrap full_shard"), "True"),
+    "fsdp": {"full_shard": "True", "full_shard auto_wrap": "True", "auto_wrap full_shard": "True", "": "False"},
 }
 _LISTS = ("report_to", "lora_target_modules", "val_metrics")
 
@@ -160,11 +161,10 @@ def translate(flags: list[Flag]) -> list[Setting]:
     for flag, words in flags:
         options = ALIASES[flag].rule(flag, words) if flag in ALIASES else {flag: words}
         for option, value in options.items():
-            if option in _VALUES:
+            if option in _VALUES and (value or option != "fsdp"):
                 spelt = items(value) if option in _LISTS else [" ".join(value)]
                 value = [ours for word in spelt if (ours := _VALUES[option].get(word.lower(), word)) is not None]
-                if not value:
-                    continue
+                value = value if value or option in _LISTS else ["None"]
             settings.append((option, value, flag))
     return settings + _batch_size(dict(flags)) + _unquantized(dict(flags), settings)
 

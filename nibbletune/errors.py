@@ -2,6 +2,8 @@
 
 import signal
 
+RESUMING = "the same command, with no --overwrite_output_dir, resumes the run."
+
 
 class Failure(Exception):
     """A fault that one message explains, so no traceback is shown."""
@@ -23,7 +25,7 @@ class Stopped(Failure):
     """A signal ended the run."""
 
     def __init__(self, signal_number: int, step: int) -> None:
-        saved = f"Step {step} is saved; the same command resumes it." if step else "No step was taken."
+        saved = f"Step {step} is saved; {RESUMING}" if step else "No step was taken."
         super().__init__(f"stopped by {signal.Signals(signal_number).name} before the run finished. {saved}")
         self.status = 128 + signal_number
 

@@ -46,7 +46,9 @@ def parse(
     description: str | None,
     aliases: Collection[str] = (),
     translate: Translate = _as_typed,
+    combined: Collection[str] = (),
 ) -> Options:
+    """`combined` are flags that make one option together, so that some may be in a file and some on the line."""
     declared = {item.name: item for item in fields(kind) if item.metadata}
 
     def values(flags: list[Flag]) -> dict[str, Any]:
@@ -60,14 +62,18 @@ def parse(
     if "-h" in argv or "--help" in argv:
         print(_help(declared.values(), description))
         raise SystemExit(0)
-    chosen = values(_read_command_line(argv, [*declared, *aliases]))
-    if chosen.get("config"):
-        chosen = values(_read_yaml(Path(chosen["config"]).expanduser())) | chosen
+    typed = _read_command_line(argv, [*declared, *aliases])
+    config = _settle(declared, _as_typed([flag for flag in typed if flag[0] == "config"])).get("config")
+    in_file = _read_yaml(Path(config).expanduser()) if config else []
+    if any(name in combined for name, _ in typed):
+        typed = [flag for flag in in_file if flag[0] in combined] + typed
+        in_file = [flag for flag in in_file if flag[0] not in combined]
+    chosen = values(in_file) | values(typed)
     return kind(given=frozenset(chosen), **chosen)
 
 
 def boolean(words: list[str], flag: str) -> bool:
-    value = _BOOLEANS.get(" ".join(words).lower() or "true")
+    value = _BOOLEANS.get(" ".join(words).lower()) if words else True
     if value is None:
         raise UsageError(f"--{flag} takes True or False, not {' '.join(words)!r}.")
     return value

@@ -46,8 +46,8 @@ class TrainOptions(HubOptions):
     bits: Literal[4, 8, 16] = option(4, "How the frozen weights are held; 16 is unquantized.")
     quant_type: Literal["nf4", "fp4"] = option("nf4", "The 4-bit code.")
     double_quant: bool = option(True, "Quantize the 4-bit scales too.")
-    bf16: bool | None = option(None, "Compute in bfloat16 (default on GPUs that have it).")
-    fp16: bool | None = option(None, "Compute in float16 (default on other GPUs). CPUs default to float32.")
+    bf16: bool | None = free(None, "Compute in bfloat16 (default on GPUs that have it).")
+    fp16: bool | None = free(None, "Compute in float16 (default on other GPUs). CPUs default to float32.")
     tf32: bool = free(False, "Allow TensorFloat-32 in float32 products on a GPU.")
 
     lora_r: int = option(16, "The adapter's rank.", group="Adapter", minimum=1)

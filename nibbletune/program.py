@@ -38,10 +38,11 @@ def run(recipe: Callable[[], None]) -> int:
 
 
 def prepare_libraries(options: HubOptions) -> None:
-    """Call before the first import of transformers, which reads these settings once."""
+    """Call before the first import of torch and transformers, which read these settings once."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # Packs differ in length at every step.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # On a CPU, a new large tensor then costs far fewer page faults.
     if not (sys.stderr.isatty() and console.is_first_rank()):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")

@@ -21,6 +21,12 @@ EXPORT = "export.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _OUR_NAMES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROBE, METRICS, REPORT, EVENTS)
+_FACTS = {
+    "data_fingerprint": "the tokenized data",
+    "base_fingerprint": "the base model's weights",
+    "start_fingerprint": "the adapter in --lora_weights",
+    "compute_dtype": "the compute type (--bf16, --fp16)",
+}
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "datasets")
 
 
@@ -70,6 +76,10 @@ def newest_finished() -> Path:
     return max(found, key=lambda path: path.stat().st_mtime_ns).parent
 
 
+def is_inside(path: Path, folder: Path) -> bool:
+    return path.expanduser().resolve().is_relative_to(folder.resolve())
+
+
 def check_usable(folder: Path, options: TrainOptions) -> None:
     """Refuse a folder in which this job would destroy something that it was not told to."""
     if folder.exists() and not folder.is_dir():
@@ -83,9 +93,9 @@ def check_usable(folder: Path, options: TrainOptions) -> None:
             raise UsageError(f"{folder} holds {found[0]}, which no run of ours wrote. Choose another --output_dir.")
     elif options.overwrite_output_dir:
         for needed in filter(None, (options.lora_weights, options.resume_from_checkpoint)):
-            if Path(needed).resolve().is_relative_to(folder.resolve()):
+            if is_inside(Path(needed), folder):
                 raise UsageError(f"--overwrite_output_dir would delete {needed}. Choose another --output_dir.")
-    elif record["status"] == "finished" and not options.resume_from_checkpoint:
+    elif record["status"] == "finished" and not is_inside(Path(options.resume_from_checkpoint or "/"), folder):
         raise UsageError(
             f"{folder} holds a finished run. Choose another --run_id or --output_dir, replace it with "
             f"--overwrite_output_dir, or train it further with more steps and --resume_from_checkpoint {folder}."
@@ -110,7 +120,7 @@ def differences(before: dict[str, Any], now: dict[str, Any], names: list[str] | 
         old, new = (record["options"].get(name, getattr(TrainOptions, name)) for record in (before, now))
         if files.digest(old) != files.digest(new):
             found.append(f"--{name} ({str(old)[:60]} against {str(new)[:60]})")
-    for key, what in (("data_fingerprint", "the tokenized data"), ("base_fingerprint", "the base model's weights")):
+    for key, what in _FACTS.items():
         if key in before and key in now and before[key] != now[key]:
             found.append(what)
     return found

@@ -185,3 +185,7 @@ def test_tensorboard_events_read_back(run):
         assert {event.step: event.value for event in events.Scalars(key)} == pytest.approx(
             {line["step"]: line[key] for line in tiny.metrics("run", key)}
         )
+
+
+def test_a_whole_file_can_be_held_out_when_nothing_is_trained(run):
+    assert "40 held out" in run.finetune(do_train=False, val_set_size=1000).err

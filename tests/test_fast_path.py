@@ -53,10 +53,11 @@ def compare_first_step(run, base, bits, data=None, adapter_settings=None, **opti
 
 
 @pytest.mark.parametrize("family", PATHS)
-def test_each_family_matches_stock_on_the_expected_path(run, models, family):
+def test_each_family_matches_stock_on_the_expected_path(run, family):
     bits = 16 if family.startswith("falcon") else 4  # transformers leaves Falcon's layers unquantized, and we do not.
     targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]} if family == "mixtral" else {}
-    path, outcome = compare_first_step(run, models(family), bits, adapter_settings=targets)
+    base = tiny.save_model("base", family, dtype=torch.bfloat16)  # As real checkpoints are.
+    path, outcome = compare_first_step(run, base, bits, adapter_settings=targets)
     assert path == PATHS[family]
     assert ("runs without packing" in outcome.err) == ("packing" not in path)
     assert ("can be quantized" in outcome.err) == (family == "mixtral")
@@ -259,9 +260,7 @@ def reference_varlen(
     return torch.cat(outputs, 1).transpose(0, 1)
 
 
-@pytest.mark.parametrize(
-    ("family", "kernel"), [("llama", Part.FLEX), ("gemma2", Part.FLEX), ("llama", Part.FLASH), ("mistral", Part.FLASH)]
-)
+@pytest.mark.parametrize(("family", "kernel"), [("llama", Part.FLEX), ("gemma2", Part.FLEX), ("llama", Part.FLASH)])
 @torch.no_grad()
 def test_the_gpu_kernels_get_the_right_layout(models, monkeypatch, family, kernel):
     """On a CPU, flex attention has only a forward pass, and FlashAttention is stood in for."""

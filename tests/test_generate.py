@@ -80,3 +80,14 @@ def test_bad_input(run):
     assert "needs --lora_weights" in run.generate("--compare", base_model=run.model, prompt="x", status=2).err
     assert "context" in run.generate(base_model=run.model, prompt="x" * 5000, status=2).err
     assert "overwrite" in run.generate(prompts_file="a.jsonl", output_file="a.jsonl", status=2).err
+
+
+def test_flags_replace_the_trained_format_and_system_prompt(run):
+    for trained, flags in (
+        ({"system_prompt": "Add."}, {"system_prompt": ""}),
+        ({"prompt_type": "alpaca"}, {"prompt_type": "chat"}),
+    ):
+        run.finetune("--overwrite_output_dir", max_steps=1, **trained)
+        expected = stock_answer(tiny.stock_model(run.model, 4, "run"), "Hi") + "\n"
+        assert run.generate(lora_weights="run", prompt="Hi", max_new_tokens=8, **flags).out == expected
+        assert run.generate(lora_weights="run", prompt="Hi", max_new_tokens=8).out != expected

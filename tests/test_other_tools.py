@@ -17,7 +17,7 @@ from nibbletune.options import TrainOptions
 
 
 def parse(line):
-    return flags.parse(TrainOptions, shlex.split(line), "", aliases.ALIASES, aliases.translate)
+    return flags.parse(TrainOptions, shlex.split(line), "", aliases.ALIASES, aliases.translate, aliases.BATCH_FLAGS)
 
 
 def options_of(folder):
@@ -139,6 +139,7 @@ def test_a_flag_with_no_effect_says_so(capsys, flag):
         ("--peft_method prefix", "LoRA adapters only"),
         ("--hf_tokn=secret", "unknown flag --hf_tokn\\. "),
         ("data.json", "needs its flag"),
+        ("--overwrite_output_dir ''", "True or False"),
         ("--use_dora maybe", "True or False"),
     ],
 )
@@ -154,6 +155,11 @@ def test_a_config_file_holds_the_same_options_and_flags_win():
     options = parse("--config c.yaml --r 8")
     assert (options.learning_rate, options.lora_r, options.run_id, options.use_dora) == (1e-3, 8, "007", True)
     assert (options.lora_target_modules, options.columns) == (("a", "b"), ("prompt=q",))
+    Path("c.yaml").write_text(
+        "per_device_train_batch_size: 2\ngradient_accumulation_steps: 8\nreport_to: wandb\nmax_steps: 5"
+    )
+    options = parse("--config c.yaml --per_device_train_batch_size 1 --report_to none --max_steps -1")
+    assert (options.batch_size, options.report_to, options.max_steps) == (8, (), None)
     Path("c.yaml").write_text("lora_rr: 4")
     with pytest.raises(UsageError, match="Did you mean --lora_r"):
         parse("--config c.yaml")

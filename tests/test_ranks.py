@@ -79,6 +79,7 @@ def note_shards(rank):
         ("qwen2", {"bits": 8, "lora_bias": "all", "special_tokens": "sum"}),
         ("llama", {"qalora": True}),
         ("bloom", {}),
+        ("mixtral", {"bf16": True, "micro_batch_size": 1}),
     ],
 )
 def test_two_fsdp_ranks_each_hold_half_and_train_the_same(run, models, options, family, extra):
@@ -198,7 +199,7 @@ def test_a_frozen_peer_ends_the_job_within_the_timeout(options):
     with Ranks(2, options | {"max_steps": 10**6, "ddp_timeout": 8}) as ranks:
         ranks.reach(2)
         ranks.signal(1, signal.SIGSTOP)
-        assert "The same command resumes" in ranks.end(1)
+        assert "rank 1 has been silent" in ranks.end(1)
 
 
 @pytest.mark.parametrize(("number", "fsdp"), [(signal.SIGTERM, False), (signal.SIGINT, True)])

@@ -97,7 +97,7 @@ def test_tables_folders_and_splits(run, kind):
         options = {"dataset_config": "main", "dataset_split": "sft"}
     else:
         tiny.write_rows("set/train-0.jsonl", ROWS[:2]), tiny.write_rows("set/train-1.jsonl", ROWS[2:])
-        tiny.write_rows("set/my_test.jsonl", tiny.sums(2))
+        tiny.write_rows("set/training_data_test.jsonl", tiny.sums(2))
         path = "set/*.jsonl" if kind == "glob" else path
     examples, outcome = run.examples(path, val_set_size=None, **options)
     assert_trains(examples, [chat(*row.values()) for row in ROWS])
@@ -124,6 +124,11 @@ SHAPES = [
     ({"instruction": "q", "context": "passage", "response": "a"}, chat("q\n\npassage", "a")),
     ({"prompt": "q", "completion": "a"}, chat("q", "a")),
     ({"prompt": chat("q"), "completion": chat("q", "a")[1:]}, chat("q", "a")),
+    ({"prompt": chat("q"), "completion": chat("q", "a", "r", "b")[1:]}, chat("q", "a", "r", "b")),
+    ({"prompt": chat("q", system="s"), "chosen": chat("q", "a")}, chat("q", "a", system="s")),
+    ({"messages": chat([{"text": "q"}], "a")}, chat("q", "a")),
+    ({"input": "q", "output": [{"role": "CEO"}]}, chat("q", '[{"role": "CEO"}]')),
+    (chat("q", "a"), chat("q", "a")),
     ({"input": "q", "output": {"key": "é"}}, chat("q", '{"key": "é"}')),
     ({"prompt": "q", "chosen": "a", "rejected": "z"}, chat("q", "a")),
     ({"prompt": "q", "chosen": chat("q", "a"), "rejected": chat("q", "z")}, chat("q", "a")),
@@ -134,7 +139,7 @@ SHAPES = [
 
 @pytest.mark.parametrize(("row", "turns"), SHAPES)
 def test_shapes_are_told_from_the_columns(run, row, turns):
-    assert_trains(run.examples(tiny.write_rows("data.jsonl", [row]))[0], [turns])
+    assert_trains(run.examples(tiny.write_rows("data.jsonl", [row, row]))[0], [turns, turns])
 
 
 @pytest.mark.parametrize(
@@ -187,6 +192,7 @@ def test_text_beside_a_possible_label_asks_for_columns(run):
         ('{"question": "q", "answer": null}', "null"),
         ('{"question": "q"}', "cannot tell"),
         ('{"question": "q", "answer": "\\ud83d"}', "half of a Unicode character"),
+        ('{"prompt": "q", "completion": "bad", "label": false}', "not to learn"),
         ("7", "must be an object"),
         ('{"messages": [{"role": "narrator", "content": "x"}]}', "narrator"),
         ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "image_url"),
@@ -285,6 +291,12 @@ def test_the_cache_is_used_and_keyed_on_all_that_matters(run, monkeypatch):
         assert len(calls) == before + 1
     data.write_text(data.read_text().replace('"a"', '"b"'))
     assert tiny.trained_texts(tiny.chat_tokenizer(), run.examples(data)[0][0]) == ["b<|im_end|>"]
+
+
+def test_a_part_can_be_turned_off_and_a_dump_never_replaces_other_files(run):
+    data = tiny.write_rows("data.jsonl", [{"question": "q", "answer": "a", "system": "Linux"}])
+    assert_trains(run.examples(data, columns="system=")[0], [chat("q", "a")])
+    assert "would overwrite" in run.finetune(data_path=data, dump_examples=data, status=2).err
 
 
 def test_the_bundled_example_is_the_default(run):

@@ -96,6 +96,7 @@ def test_changes_are_refused_by_name_unless_harmless(run, interrupted):
         "--learning_rate (0.01 against 0.5)": {"learning_rate": 0.5},
         "the tokenized data": {"data_path": tiny.write_rows("other.jsonl", tiny.sums(39))},
         "the base model's weights": {"base_model": tiny.save_model("other", seed=1)},
+        "the compute type": {"fp16": True},
         "past --max_steps": {"max_steps": 2},
     }
     for named, change in changes.items():
@@ -167,3 +168,16 @@ def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_stays_good(run):
     assert "the disk is full" in output and "Traceback" not in output
     assert steps_saved() == [2] and not list(Path("run").glob(".*"))
     assert "Resuming from run/checkpoint-2" in finish(1, options)
+
+
+def test_a_launchers_restart_resumes_even_with_overwrite(run, interrupted, monkeypatch):
+    interrupted(overwrite_output_dir=True)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert "Resuming from run/checkpoint-4" in run.finetune(max_steps=6, overwrite_output_dir=True).err
+
+
+def test_another_runs_checkpoint_does_not_overwrite_a_finished_run(run):
+    run.finetune(save_steps=0)
+    assert steps_saved() == []
+    run.finetune(output_dir="other", save_steps=1)
+    assert "holds a finished run" in run.finetune(resume_from_checkpoint="other/checkpoint-1", status=2).err

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -59,7 +60,8 @@ class Examples:
         return int((self.lengths - 1 if self.train_on_inputs else self.column("answer_tokens")).sum())
 
     def dump(self, path: Path) -> None:
-        with files.staged(path) as staging, staging.open("w") as file:
+        is_stream = path.is_symlink() or (path.exists() and not path.is_file())  # Such as /dev/stdout.
+        with nullcontext(path) if is_stream else files.staged(path) as target, target.open("w") as file:
             for ids, trained in self:
                 labels = np.where(trained, ids, IGNORED)
                 file.write(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}) + "\n")
@@ -103,7 +105,7 @@ def prepare(options: TrainOptions, encoder: Encoder) -> Data:
         # Whole rows are held out, so that the parts of one document stay on one side.
         numbers = np.unique(rows)
         is_held = np.isin(rows, random.permutation(numbers)[: _held_out_rows(options, len(numbers))])
-        train, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
+        train, held = np.flatnonzero(~is_held | (is_held.all() and not options.do_train)), np.flatnonzero(is_held)
     parts = [(store, _first_rows(store, train, options.max_train_samples))]
     if options.data_mix_in_path:
         parts.append(_mix_in(options, encoder, len(parts[0][1]), random))

@@ -49,7 +49,7 @@ def read(file: TextIO, path: Path, is_column: Collection[str]) -> Iterator[Locat
     file.seek(0)
     first, _, rest = head.lstrip().partition("\n")
     wrapper = _WRAPPER.match(head)
-    if rest.lstrip().startswith("{") and not first.rstrip().endswith(("[", ",")):
+    if rest.lstrip().startswith(("{", "[{")) and not first.rstrip().endswith(("[", ",", ":")):
         return _by_line(file, path)
     if wrapper and wrapper[1].strip().lower() not in is_column:
         return _Stream(file, path).wrapped(wrapper.end(), is_column)

@@ -43,7 +43,9 @@ def as_text(value: Any) -> str:
 
 
 def is_turns(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(_role_of(turn) is not None for turn in value)
+    """A structured answer may have a `role` too, so a turn also needs something to say."""
+    said = {"content", "value", "text", "tool_calls", "function_call"}
+    return isinstance(value, list) and bool(value) and all(_role_of(t) and _fields(t).keys() & said for t in value)
 
 
 def turns(value: Any) -> list[Message]:
@@ -101,7 +103,10 @@ def _turn(raw: dict[str, Any], number: int) -> Message:
 
 
 def _content(content: Any, number: int) -> str:
-    if not (isinstance(content, list) and content and all(isinstance(p, dict) and "type" in p for p in content)):
+    def is_part(part: Any) -> bool:
+        return isinstance(part, dict) and ("type" in part or part.keys() == {"text"})
+
+    if not (isinstance(content, list) and all(map(is_part, content))):
         return as_text(content)
     if other := [part["type"] for part in content if "text" not in part]:
         raise BadRow(f"turn {number} has a part of type {other[0]!r}, and only text can be trained")

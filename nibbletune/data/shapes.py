@@ -51,7 +51,7 @@ class Shapes:
         self.told: dict[str, str] = {}
         for pair in columns:
             part, _, column = (word.strip().lower() for word in pair.partition("="))
-            if _PART_OF.get(part, part) not in _NAMES or not column:
+            if _PART_OF.get(part, part) not in _NAMES or "=" not in pair:
                 raise UsageError(f"--columns takes PART=COLUMN pairs, not {pair!r}. The parts: {', '.join(_NAMES)}.")
             self.told[_PART_OF.get(part, part)] = column
         self.known_columns = {*_PART_OF, *self.told.values()}
@@ -62,15 +62,18 @@ class Shapes:
         if columns not in self._detected:
             self._detected[columns] = self._detect(columns)
         shape = self._detected[columns]
+        if row.get("label") is False and shape.columns.get("response") == "completion" and not self.told:
+            raise BadRow("its label is false, which in unpaired preference data marks an answer not to learn")
         return shape, self._conversation({part: row[column] for part, column in shape.columns.items()})
 
     def _detect(self, columns: tuple[str, ...]) -> Shape:
         spelling = {column.strip().lower(): column for column in columns}
         listed = ", ".join(columns[:20]) or "none"
-        if missing := [name for name in self.told.values() if name not in spelling]:
+        if missing := [name for name in self.told.values() if name and name not in spelling]:
             raise BadRow(f"--columns names {missing[0]!r}, and the columns are: {listed}")
         free = [name for name in spelling if name not in self.told.values()]
         found = {part: name for part, names in _NAMES.items() for name in reversed(names) if name in free} | self.told
+        found = {part: name for part, name in found.items() if name}  # As in `system=`, which turns a part off.
 
         if self.told.keys() & {"prompt", "response", "text"} and "messages" not in self.told:
             found.pop("messages", None)
@@ -92,7 +95,7 @@ class Shapes:
                 if name not in (*(found.get(part) for part in (*parts, *_MODIFIERS)), "rejected")
                 and not _BOOKKEEPING.fullmatch(name)
             ]
-            if not parts or (others and self.answered):
+            if not parts or (others and (self.answered or parts == ["response"])):
                 raise BadRow(f"cannot tell what to train on. The columns are: {listed}. {_advice(spelling, found)}")
         chosen = {part: spelling[found[part]] for part in (*parts, *_MODIFIERS) if part in found}
         return Shape(chosen, tuple(column for column in columns if column not in chosen.values()))
@@ -113,10 +116,11 @@ class Shapes:
         elif as_text(prompt) or extra:
             row.messages = [{"role": "user", "content": as_text(prompt) or extra}]
 
-        if is_turns(response) or _role_turn(response):
+        if is_turns(response) or is_turns([response]):
             answer = turns(response if isinstance(response, list) else [response])
-            # Preference data often repeats the prompt at the start of the chosen conversation.
-            row.messages = answer if any(turn["role"] == "user" for turn in answer) else row.messages + answer
+            if answer[0]["role"] in ("system", "user"):  # Preference data often repeats the prompt there.
+                row.messages = [turn for turn in row.messages[:1] if turn["role"] == "system" != answer[0]["role"]]
+            row.messages += answer
         elif not row.messages or (self.answered and extra and not as_text(prompt) and not as_text(response)):
             row.text = as_text(parts.get("text")) or extra or as_text(response)
             row.messages = []
@@ -132,10 +136,6 @@ class Shapes:
         if (system := as_text(parts.get("system"))) and row.messages[0]["role"] != "system":
             row.messages.insert(0, {"role": "system", "content": system})
         return row
-
-
-def _role_turn(value: Any) -> bool:
-    return isinstance(value, dict) and is_turns([value]) and bool(value.keys() & {"content", "value"})
 
 
 def _history(value: Any) -> list[Message]:

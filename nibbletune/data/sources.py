@@ -22,7 +22,12 @@ SHORT_NAMES = {
     "longform": "akoksal/LongForm",
 }
 _FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
-_SPLITS = {"train": "train|training", "validation": "validation|valid|val|eval", "dev": "dev", "test": "test|testing"}
+_SPLIT_OF = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "eval"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    "dev": "dev",
+}
 
 
 @dataclass(frozen=True)
@@ -78,10 +83,9 @@ def _data_files(path: Path) -> list[Path]:
 
 
 def _split_of(file: Path) -> str:
-    for split, words in _SPLITS.items():
-        if re.search(rf"(?<![a-z])({words})(?![a-z])", file.name.lower()):
-            return split
-    return next((split for split, words in _SPLITS.items() if re.fullmatch(words, file.parent.name.lower())), "")
+    """The last word that names a split decides, as in training_data_test.jsonl."""
+    words = [file.parent.name.lower(), *re.findall("[a-z]+", file.name.lower())]
+    return next((_SPLIT_OF[word] for word in reversed(words) if word in _SPLIT_OF), "")
 
 
 def _declares_configs(folder: Path) -> bool:
@@ -110,6 +114,7 @@ def _read_file(path: Path, is_column: Collection[str]) -> Iterator[Located]:
         raise UsageError(f"cannot tell the format of {path}. Save it as one of {', '.join(_FORMATS)}.")
     with open_text(path) as file:
         if suffix == ".txt":
+            console.notice(f"each line of {path} is one document. For longer ones, use JSON Lines with a text column.")
             for number, line in enumerate(lines(file, path), 1):
                 if line.strip():
                     yield f"{path}, line {number}", {"text": line.removesuffix("\n")}

@@ -133,6 +133,7 @@ def _examples(
         tally.shapes[f"{shape}{', trained whole' if row.text is not None else ''}"] += 1
         tally.prompt_types["raw" if row.text is not None else row.prompt_type or encoder.prompt_type] += 1
         tally.counts["control_tokens"] += encoder.has_control_tokens(row)
+        tally.counts["whole"] += row.text is not None
         tally.counts["tools"] += row.uses_tools
         tally.counts["system"] += any(turn["role"] == "system" for turn in row.messages)
         yield from _split(spans, options, tally) if row.text is not None else _cut(spans, options, tally)
@@ -162,6 +163,9 @@ def _split(spans: list[Span], options: TrainOptions, tally: Tally) -> Iterator[t
     """Equal parts, so that the last is never too short to learn from."""
     ids, is_answer = _flatten(spans)
     parts = -(-len(ids) // (options.cutoff_len or len(ids)))
+    if parts > 1 and options.drop_truncations:
+        tally.counts["too_long"] += 1
+        return
     tally.counts["split"] += parts > 1
     for part in range(parts):
         window = slice(len(ids) * part // parts, len(ids) * (part + 1) // parts)

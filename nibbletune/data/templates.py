@@ -6,6 +6,7 @@ system prompt, a system role, tools) is added by a preamble that rewrites `messa
 """
 
 import json
+from typing import Any
 
 _WITH_INPUT = (
     "Below is an instruction that describes a task, paired with an input that provides further context. "
@@ -52,6 +53,11 @@ def default_system(text: str) -> str:
         f"{{% set messages = [{{'role': 'system', 'content': {_literal(text)}}}] + messages %}}"
         "{% endif %}"
     )
+
+
+def remove_default_system(tokenizer: Any, text: str | None) -> None:
+    if text and isinstance(tokenizer.chat_template, str):
+        tokenizer.chat_template = tokenizer.chat_template.removeprefix(default_system(text))
 
 
 _INPUT_ON_NEXT_LINE = "m.content + ('\\n' + m.input if m.input else '')"

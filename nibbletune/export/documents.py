@@ -32,7 +32,7 @@ def model_card(name: str, export: dict[str, Any], run: dict[str, Any], encoder: 
     rows = "\n".join(f"| {key} | {str(value).replace('|', '/')} |" for key, value in facts.items())
     prompt = _rendered(encoder, [{"role": "user", "content": "YOUR PROMPT"}])
     inputs = 'tokenizer("YOUR PROMPT", return_tensors="pt")'
-    if encoder.prompt_type != "raw":
+    if encoder.prompt_type != "raw" and encoder.tokenizer.chat_template:
         turns = '[{"role": "user", "content": "YOUR PROMPT"}]'
         inputs = f'tokenizer.apply_chat_template({turns}, add_generation_prompt=True, return_tensors="pt")'
     return f"""---

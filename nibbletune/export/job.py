@@ -38,8 +38,8 @@ class Job:
 
         self.dtype = getattr(torch, options.dtype) if options.dtype else self.base.dtype
         self.encoder = Encoder(adapter.tokenizer(self.base), *runs.prompt_format(adapter.record))
-        if not adapter.record and not self.encoder.tokenizer.chat_template:
-            self.encoder = Encoder(self.encoder.tokenizer, "raw")
+        if not self.encoder.tokenizer.chat_template:
+            console.notice("the adapter does not say how to prompt it, so the export gets no chat template.")
         self.trained = adapter.on(self.base, self._trained_precision())
         target = adapter.on(self.base, Precision()) if options.merge_into == "original" else self.trained
         self.merge = Merge(adapter, target, self.device)
@@ -50,6 +50,10 @@ class Job:
         for what, other in (("base", Path(self.base.name)), ("adapter", self.adapter.folder)):
             if other.exists() and other.resolve().is_relative_to(folder):
                 raise UsageError(f"--output_dir {self.shown_folder} would overwrite the {what}. Choose another.")
+        if os.path.ismount(folder):
+            raise UsageError(
+                f"{self.shown_folder} is a mount point, which cannot be replaced. Name a folder inside it."
+            )
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             if not (earlier := folder.is_dir() and runs.read_record(folder, runs.EXPORT)):
                 raise UsageError(f"{self.shown_folder} exists and is no export. Choose another --output_dir.")

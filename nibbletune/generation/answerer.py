@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from nibbletune import console, runs
+from nibbletune.data import templates
 from nibbletune.data.decoding import text_or_file
 from nibbletune.data.encoder import Encoder
 from nibbletune.data.messages import Conversation
@@ -34,6 +35,7 @@ class Answerer:
         if self.adapter:
             base = self.adapter.base(base_name)
             tokenizer, record, precision = self.adapter.tokenizer(base), self.adapter.record, self.adapter.precision()
+            self.adapter.restore_template(tokenizer, base)
         elif options.compare:
             raise UsageError("--compare turns an adapter off and on, so it needs --lora_weights.")
         else:
@@ -41,6 +43,7 @@ class Answerer:
             exported = base.file(runs.EXPORT)
             record = (runs.read_record(exported.parent, runs.EXPORT) if exported else None) or {}
             tokenizer, precision = load_tokenizer(base.name, options), Precision()
+            templates.remove_default_system(tokenizer, runs.prompt_format(record)[1])
         if options.bits and base.quantization and options.bits != base.quantization["bits"]:
             raise UsageError(
                 f"--bits {options.bits} conflicts with a base stored in {base.quantization['bits']} bits. Leave it out."
@@ -67,6 +70,8 @@ class Answerer:
         console.say(f"{lazy.base.name} ({held}){with_adapter}, prompt type {self.encoder.prompt_type}")
         if adapter and adapter.record.get("base_fingerprint") not in (None, lazy.weights.fingerprint()):
             console.notice("this base does not have the weights that the adapter was trained on.")
+        if self.options.compare and lazy.replacements:
+            console.notice(f"the base's answers also use {len(lazy.replacements)} tensors that were trained whole.")
         adapters.load(lazy, [self.device])
         if adapter:
             adapter_files.assign(lazy, adapter.tensors)

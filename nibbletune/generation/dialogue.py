@@ -28,7 +28,7 @@ def read_prompts(options: GenerateOptions) -> list[tuple[Conversation, str | Non
         try:
             if isinstance(raw, BadRow):
                 raise raw
-            row = shapes.read(raw)[1]
+            shape, row = shapes.read(raw)
         except BadRow as fault:
             raise UsageError(f"{where}: {fault}.") from None
         if row.text is not None:
@@ -37,6 +37,7 @@ def read_prompts(options: GenerateOptions) -> list[tuple[Conversation, str | Non
         rows.append((row, row.messages.pop()["content"] if answered else None))
     if not rows:
         raise UsageError(f"{location} has no rows. Check --prompts_file.")
+    console.say(f"{source.name}: {console.counted(len(rows), 'row')}, {shape}")
     return rows
 
 

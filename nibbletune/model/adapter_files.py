@@ -1,5 +1,6 @@
 """Adapters on disk, ours and other tools'. A key too many or too few is an error, where PEFT only warns."""
 
+import contextlib
 import copy
 import dataclasses
 import json
@@ -14,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from nibbletune import files, runs
+from nibbletune.data import templates
 from nibbletune.errors import Failure, UsageError, brief
 from nibbletune.model import adapters
 from nibbletune.model.base import Base, load_tokenizer
@@ -42,7 +44,8 @@ class SavedAdapter:
         paths = [path for n in (runs.ADAPTER_WEIGHTS, "adapter_model.bin") if (path := self.folder / n).is_file()]
         if not paths:
             raise UsageError(f"{self.folder} has no {runs.ADAPTER_WEIGHTS}. Name a finished run or a checkpoint.")
-        file = TensorFile(paths[0])
+        self.weights_path = paths[0]
+        file = TensorFile(self.weights_path)
         self.tensors = {_plain(key): file.read(key) for key in file.names if ".original_module." not in key}
         if not self.tensors:
             raise UsageError(f"{paths[0]} is an empty adapter: the run that wrote it saved nothing. Use a checkpoint.")
@@ -59,6 +62,15 @@ class SavedAdapter:
 
     def tokenizer(self, base: Base) -> Any:
         return load_tokenizer(self.tokenizer_source(base), self.options)
+
+    def restore_template(self, tokenizer: Any, base: Base) -> None:
+        """Take the trained format and system prompt out of the saved template again, so that flags can replace them."""
+        prompt_type, system_prompt = runs.prompt_format(self.record)
+        if prompt_type in ("auto", "chat"):
+            templates.remove_default_system(tokenizer, system_prompt)
+        else:
+            with contextlib.suppress(UsageError):  # A base need not have a tokenizer.
+                tokenizer.chat_template = load_tokenizer(base.name, self.options).chat_template
 
     def precision(self) -> Precision:
         """As it was trained. Another tool's adapter does not say, and gets unquantized weights."""

@@ -21,7 +21,7 @@ from nibbletune.data.batches import Batch
 IMPLEMENTATION = "nibbletune_packed"
 _BLOCK_TOKENS = 192  # Short examples share a call up to this size.
 
-Kernel = Callable[["Layout", Tensor, Tensor, Tensor, float | None, float | None], Tensor]
+Kernel = Callable[["Layout", Tensor, Tensor, Tensor, float | None, float | None], Tensor | None]
 current: ContextVar[tuple[Batch, Kernel | None]] = ContextVar("pack")
 
 
@@ -124,9 +124,8 @@ def _attend(
     if kwargs.get("s_aux") is not None or kwargs.get("position_bias") is not None:
         raise NotImplementedError("the model adds sinks or a bias to its attention scores")
     query, key = query.to(value.dtype), key.to(value.dtype)
-    if layout.kernel and not dropout:
-        return layout.kernel(layout, query, key, value, scaling, softcap), None
-    return _by_blocks(layout, query, key, value, scaling, softcap, dropout), None
+    output = layout.kernel(layout, query, key, value, scaling, softcap) if layout.kernel and not dropout else None
+    return _by_blocks(layout, query, key, value, scaling, softcap, dropout) if output is None else output, None
 
 
 def register() -> None:

@@ -23,19 +23,21 @@ def flex(layout: Layout, query: Tensor, key: Tensor, value: Tensor, scale: float
     tokens = query.shape[2]
     padded = [F.pad(x, (0, 0, 0, bucket(tokens) - tokens)).contiguous() for x in (query, key, value)]
     score_mod = (lambda score, batch, head, q, k: (score / cap).tanh() * cap) if cap else None
-    attend = _flex_attention(compiled=query.is_cuda)
+    attend = _compiled(flex_attention, query.is_cuda)
     # Buckets, with and without gradients and windows, outnumber the eight compilations that torch allows by default.
     with torch._dynamo.config.patch(recompile_limit=64):
         output = attend(*padded, score_mod, layout.prepared(_block_mask, query), scale, enable_gqa=True)
     return output[:, :, :tokens].transpose(1, 2).contiguous()
 
 
-def flash(layout: Layout, query: Tensor, key: Tensor, value: Tensor, scale: float | None, cap: float | None) -> Tensor:
+def flash(
+    layout: Layout, query: Tensor, key: Tensor, value: Tensor, scale: float | None, cap: float | None
+) -> Tensor | None:
     """Each example's own queries against its whole path of keys; the kernel aligns a causal mask at the end."""
     from flash_attn import flash_attn_varlen_func
 
-    if layout.rule:  # Only flex attention can apply the model's own rule.
-        return flex(layout, query, key, value, scale, cap)
+    if layout.rule:  # The kernel cannot apply the model's own rule.
+        return None
     key_index, *lengths = layout.prepared(_sequences, query)
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
     key, value = key.index_select(0, key_index), value.index_select(0, key_index)
@@ -45,8 +47,9 @@ def flash(layout: Layout, query: Tensor, key: Tensor, value: Tensor, scale: floa
 
 
 @functools.cache
-def _flex_attention(compiled: bool) -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=False, disable=not compiled)
+def _compiled(function: Callable[..., Any], on_gpu: bool) -> Callable[..., Any]:
+    """Uncompiled, both flex attention and its mask take memory quadratic in the pack."""
+    return torch.compile(function, dynamic=False, disable=not on_gpu)
 
 
 def _block_mask(layout: Layout, like: Tensor) -> Any:
@@ -59,7 +62,7 @@ def _block_mask(layout: Layout, like: Tensor) -> Any:
         in_path = (k <= q) & (q < reach[k])
         return in_path & rule(batch, head, positions[q], positions[k]) if rule else in_path
 
-    return create_block_mask(visible, None, None, size, size, device=like.device)
+    return _compiled(create_block_mask, like.is_cuda)(visible, None, None, size, size, device=like.device)
 
 
 def _sequences(layout: Layout, like: Tensor) -> tuple[Tensor, Tensor, Tensor, int, int]:

@@ -40,6 +40,6 @@ def norm_forward(norm: Any, liger: bool = False) -> Callable[[Tensor], Tensor] |
         from liger_kernel.transformers.functional import liger_rms_norm
 
         return lambda x: liger_rms_norm(x, gain, eps, casting_mode="gemma", in_place=False)
-    if weight.is_cuda and not offset:  # torch has a fused kernel there.
-        return lambda x: F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
+    if weight.is_cuda and not offset:  # torch has a fused kernel there, which autocast would run in float32.
+        return torch.autocast("cuda", enabled=False)(lambda x: F.rms_norm(x, weight.shape, weight.to(x.dtype), eps))
     return lambda x: _RMSNorm.apply(x, gain, eps)

@@ -22,6 +22,7 @@ from nibbletune.model.base import Base
 from nibbletune.model.codecs import QALORA_GROUP, Codec, Dense, EightBit, FourBit, Grouped, Parts
 from nibbletune.model.precision import TRAINED, Precision
 from nibbletune.model.quantized import QuantizedLinear, is_plain_linear
+from nibbletune.model.tables import NarrowEmbedding, NarrowHead
 from nibbletune.model.weights import Weights
 
 
@@ -46,6 +47,7 @@ class LazyModel:
             for name, tensor in self.model.named_parameters(remove_duplicate=False)
             if first_name.setdefault(tensor, name) != name
         }
+        self._narrow: set[str] = set()
         self._float32 = list(self.model._get_dtype_plan(precision.dtype))
         if base.quantization or precision.bits < 16:
             self._quantize_layers(modules)
@@ -75,6 +77,13 @@ class LazyModel:
     @property
     def layers(self) -> list[nn.Module]:
         return [self.model.get_submodule(name) for name in self.layer_names]
+
+    def keep_tables_narrow(self) -> None:
+        """Where the embedding and the head are plain and frozen, and computing in float32 would double their size."""
+        embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        if self.precision.dtype == torch.float32 and (type(embedding), type(head)) == (nn.Embedding, nn.Linear):
+            embedding.__class__, head.__class__ = NarrowEmbedding, NarrowHead
+            self._narrow = {f"{self.embedding_name}.weight", f"{self.head_name}.weight"}
 
     def is_quantized(self, name: str) -> bool:
         return isinstance(self.owners[name], QuantizedLinear) and name.endswith(".weight")
@@ -112,9 +121,13 @@ class LazyModel:
             twins = (other for pair in self.twin_of.items() if name in pair for other in pair)
             stored = next(other for other in (name, *twins) if other in self.weights.origins)
             tensor = self._fitted(name, self.weights.read(stored)["weight"])
+            if tensor.dtype != self.base.dtype:  # The config's word for the type is wrong, and narrowing would round.
+                self._narrow.discard(name)
         return tensor.to(device, self.dtype_of(name) if tensor.is_floating_point() else None)
 
     def dtype_of(self, name: str) -> torch.dtype:
+        if name in self._narrow:
+            return self.base.dtype
         return torch.float32 if any(re.search(pattern, name) for pattern in self._float32) else self.precision.dtype
 
     def stored_names(self, unit: str) -> list[str]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nibbletune.model.adapters import trained_rows
 from nibbletune.model.quantized import is_plain_linear
+from nibbletune.model.tables import NarrowHead
 
 TILE_ELEMENTS = {"cpu": 2**20, "cuda": 2**25}
 
@@ -48,7 +49,7 @@ class _OtherLogits(torch.autograd.Function):
         top, total = hidden.new_full((count, 1), -1e30, dtype=torch.float32), hidden.new_zeros(count, 1).float()
         mean_row = torch.zeros_like(hidden, dtype=torch.float32)
         for start in range(0, vocabulary, width):
-            rows = head.weight[start : start + width]
+            rows = head.weight[start : start + width].to(hidden.dtype)
             logits = transform(F.linear(hidden, rows, None if head.bias is None else head.bias[start : start + width]))
             slope = 1 - (logits / transform.cap).square() if transform.cap else None
             place = (labels - start)[:, None]
@@ -75,7 +76,7 @@ class _OtherLogits(torch.autograd.Function):
 def token_losses(hidden: Tensor, head: Any, labels: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
     """Each label's loss, and whether it was the likeliest token."""
     frozen, ids, rows = _plain_head(head)
-    hidden = hidden.to(frozen.weight.dtype)
+    hidden = hidden.float() if isinstance(frozen, NarrowHead) else hidden.to(frozen.weight.dtype)
     others, top = _OtherLogits.apply(hidden, frozen, labels, ids, transform)
     own = (hidden.float() * frozen.weight[labels]).sum(1)
     own = transform(own if frozen.bias is None else own + frozen.bias[labels])
@@ -103,6 +104,8 @@ def _on(values: list[int], like: Tensor) -> Tensor:
 
 def _plain_head(head: Any) -> tuple[Any, list[int], Tensor | None]:
     frozen, ids, rows = trained_rows(head)
-    if not is_plain_linear(frozen) or any(parameter.requires_grad for parameter in frozen.parameters()):
+    if not (is_plain_linear(frozen) or isinstance(frozen, NarrowHead)) or any(
+        parameter.requires_grad for parameter in frozen.parameters()
+    ):
         raise NotImplementedError("the head is not a frozen linear layer")
     return frozen, ids, rows

@@ -16,6 +16,7 @@ _ALIGNMENT = 256
 class QuantizedLinear(nn.Linear):
     """Codes and scales share one buffer, `qweight`, typed as floating point so that FSDP shards all of it.
 
+    The type must be float32: CUDA copies 16-bit floats by way of float32, which rewrites bytes that look like NaN.
     `weight` dequantizes, so PEFT and any model code that reads it see the true values.
     """
 
@@ -24,7 +25,8 @@ class QuantizedLinear(nn.Linear):
         self.out_features, self.in_features = dense_weight(layer).shape
         self.was_transposed = isinstance(layer, Conv1D)
         self.bias = layer.bias  # type: ignore[assignment]
-        self.qweight = nn.Parameter(torch.empty(0, dtype=dtype, device="meta"), requires_grad=False)
+        self.qweight = nn.Parameter(torch.empty(0, dtype=torch.float32, device="meta"), requires_grad=False)
+        self.compute_dtype = dtype
         self.codec: Codec = Dense()
         self._places: dict[str, tuple[slice, torch.dtype, torch.Size]] = {}
 
@@ -46,11 +48,11 @@ class QuantizedLinear(nn.Linear):
     def weight(self) -> Tensor:  # type: ignore[override]
         shape = (self.out_features, self.in_features)
         if self.qweight.is_meta:
-            return self.qweight.new_empty(shape)
-        return self.codec.decode(self.parts(), shape, self.qweight.dtype)
+            return self.qweight.new_empty(shape, dtype=self.compute_dtype)
+        return self.codec.decode(self.parts(), shape, self.compute_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        x = input.to(self.qweight.dtype)
+        x = input.to(self.compute_dtype)
         if isinstance(self.codec, FourBit):
             parts = self.parts()
             state = self.codec.state(parts, (self.out_features, self.in_features), x.dtype)

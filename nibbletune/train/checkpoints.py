@@ -69,8 +69,13 @@ def prune(folder: Path, newest: int, keep: int, best: int | None) -> None:
     steps = [step for step in runs.checkpoints(folder) if step <= newest]
     others = [step for step in steps if step not in (newest, best)]
     for step in others[: max(0, len(steps) - keep)]:
-        # Renamed first, so that a kill leaves no half of a checkpoint under its name.
-        files.remove((folder / f"checkpoint-{step}").rename(folder / f".pruned-{step}{files.PARTIAL}"))
+        discard(folder, step)
+
+
+def discard(folder: Path, step: int) -> None:
+    """Renamed first, so that a kill leaves no half of a checkpoint under its name."""
+    if (path := folder / f"checkpoint-{step}").exists():
+        files.remove(path.rename(folder / f".discarded-{step}{files.PARTIAL}"))
 
 
 def damage(path: Path) -> str | None:

@@ -62,7 +62,7 @@ class Evaluator:
         """Under FSDP every token takes all ranks, so all of them answer everything. Otherwise they share the work."""
         ranks, rank = (1, 0) if self.job.parallel.is_sharded else (self.world.size, self.world.rank)
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
-        at_once = max(1, min(_PROMPTS_AT_ONCE, self.token_budget * 4 // max((len(p.ids) for p in prompts), default=1)))
+        at_once = max(1, min(_PROMPTS_AT_ONCE, self.token_budget // max((len(p.ids) for p in prompts), default=1)))
         groups = [order[start : start + at_once] for start in range(0, len(order), at_once)]
         texts: dict[int, str] = {}
         with self.scorer.stock() as model:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -62,10 +63,21 @@ class RunFolder(contextlib.ExitStack):
             self.callback(self._leave)
         self.enter_context(files.exclusive(self.path, self.path / _LOCK))
         runs.check_usable(self.path, self.options)
-        if named := self.options.resume_from_checkpoint:
-            path = Path(named).expanduser()
-            return checkpoints.load_newest(path) if runs.checkpoints(path) else checkpoints.load(path)
-        return None if self.options.overwrite_output_dir else checkpoints.load_newest(self.path)
+        named = Path(self.options.resume_from_checkpoint).expanduser() if self.options.resume_from_checkpoint else None
+        if self._is_restart():
+            self.options.overwrite_output_dir, named = False, None
+        own = None if self.options.overwrite_output_dir else checkpoints.load_newest(self.path)
+        # A checkpoint from elsewhere only starts a folder. Once that has its own, those are further on.
+        if named and (own is None or runs.is_inside(named, self.path)):
+            return checkpoints.load_newest(named) if runs.checkpoints(named) else checkpoints.load(named)
+        return own
+
+    def _is_restart(self) -> bool:
+        """A launcher that repeats the command means to go on, whatever the command said about starting."""
+        counts = (os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+        before = runs.read_record(self.path)
+        unfinished = before and before["status"] == "unfinished" and not runs.differences(before, self.record)
+        return bool(unfinished and runs.checkpoints(self.path) and any(count != "0" for count in counts))
 
     def _leave(self) -> None:
         """A job that never began leaves no folder behind."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from nibbletune import console, runs
+from nibbletune import console, files, runs
 from nibbletune.data import examples, summary
 from nibbletune.data.decoding import text_or_file
 from nibbletune.data.encoder import Encoder
@@ -48,6 +48,11 @@ class Job:
                 "Use the model's own tokenizer, or add the token with --special_tokens."
             )
         summary.warn(self.data, self.encoder)
+        for name in ("system_prompt", "source_max_len", "target_max_len"):
+            if getattr(options, name) and self.data.rows_with("whole"):
+                console.notice(f"--{name} has no effect on the rows that are trained whole.")
+        if self.data.rows_with("whole") == sum(store.tally.prompt_types.total() for store in self.data.stores):
+            options.system_prompt = None
         self.encoder = Encoder(self.tokenizer, self.data.prompt_type, options.system_prompt)
         self.steps = Steps(self.data.train, options)
         self.warmup_steps = resolve.warmup_steps(options, self.steps.total)
@@ -70,6 +75,7 @@ class Job:
             "prompt_type": self.encoder.prompt_type,
             "stop_token_ids": self.encoder.stop_ids(),
             "data_fingerprint": self.data.fingerprint(),
+            "start_fingerprint": files.checksum(self.start.weights_path) if self.start else None,
             "training_examples": len(self.data.train),
         }
 
@@ -107,6 +113,8 @@ class Job:
         options = self.options
         source = options.tokenizer or (self.start.tokenizer_source(self.base) if self.start else self.base.name)
         tokenizer = load_tokenizer(source, options)
+        if self.start and not options.tokenizer:
+            self.start.restore_template(tokenizer, self.base)
         if options.chat_template:
             tokenizer.chat_template = text_or_file(f"@{options.chat_template}")
         if options.special_tokens:
@@ -133,6 +141,8 @@ class Job:
                 console.notice(f"this base never learnt to stop at {marker}, so the template's tokens are trained too.")
             lazy = LazyModel(self.base, self.precision, max(token_ids, default=-1) + 1)
             adapters.attach(lazy, adapters.new_config(options, lazy, sorted(set(token_ids))))
+        if not options.fsdp:  # A tied pair's shards share a group with weights of the compute type.
+            lazy.keep_tables_narrow()
         body = {name: lazy.shapes[name].numel() for layer in lazy.layer_names for name in lazy.units[layer]}
         share = sum(count for name, count in body.items() if lazy.is_quantized(name)) / sum(body.values())
         if options.bits < 16 and share < 0.8:

@@ -80,6 +80,7 @@ class Trainer:
                         raise Stopped(stop_signal, self.world.from_main(self._save))
                     self._evaluate_if_due()
                     self._save_if_due()
+            self.optimizer.release()
             if not state.updates:
                 raise Failure("no step had a finite loss and gradient. Lower --learning_rate, or try --bf16.")
             if self._out_of_patience():
@@ -203,7 +204,7 @@ class Trainer:
             due = time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES
         else:
             due = self.save_every > 0 and step % self.save_every == 0
-        is_last = (step == self.steps.total or self._out_of_patience()) and self.save_every != 0
+        is_last = step == self.steps.total or self._out_of_patience()
         # While steps are being skipped, a save would push out a checkpoint from before the trouble.
         if (due and not self.state.skipped_in_a_row) or is_last or step == self._best_step():
             self._save()
@@ -213,7 +214,8 @@ class Trainer:
         with self._between_steps:
             if self.world.is_main and self.state.step != self._saved_step:
                 self._saved_step = self.state.step  # A full disk is not tried twice.
-                checkpoints.save(self.run.path, self.run.record, self.state, self.job.lazy, self.optimizer.state())
+                with self.optimizer.readable():
+                    checkpoints.save(self.run.path, self.run.record, self.state, self.job.lazy, self.optimizer.state())
                 if keep := self.options.save_total_limit or (_TIMED_CHECKPOINTS_KEPT if self.save_every is None else 0):
                     checkpoints.prune(self.run.path, self.state.step, keep, self._best_step())
                 self._saved_at = time.monotonic()

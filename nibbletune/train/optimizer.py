@@ -1,5 +1,6 @@
 """The update: one flat gradient, its reduction, unscaling, clipping, the schedule, and the optimizer's state."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import bitsandbytes
@@ -29,6 +30,7 @@ class Optimizer:
             self.gradients.append(torch.zeros(sum(sizes) + _NOTES, device=device))
             for parameter, gradient in zip(members, self.gradients[-1][:-_NOTES].split(sizes), strict=True):
                 parameter.grad = gradient.view_as(parameter)
+        self._updated: Any = None
         self.inner = _adamw(parameters, options)
         self.scaler = torch.amp.GradScaler(world.device.type, init_scale=2.0**14, enabled=fp16)
         self.scaler.scale(self.gradients[0][:1])  # It sets itself up at the first loss, and a rank may have none.
@@ -61,6 +63,21 @@ class Optimizer:
         for group in self.inner.param_groups:
             group["lr"] = learning_rate
         self.inner.step()
+        if self.world.device.type == "cuda":
+            self._updated = torch.cuda.current_stream(self.world.device).record_event()
+
+    def readable(self) -> AbstractContextManager[Any]:
+        """Copy out on a stream of its own. The main one may be waiting on a collective that will never end."""
+        if self._updated is None:
+            return nullcontext()
+        stream = torch.cuda.Stream(self.world.device)
+        stream.wait_event(self._updated)
+        return torch.cuda.stream(stream)
+
+    def release(self) -> None:
+        self.inner.state.clear()
+        self.inner.zero_grad()
+        self.gradients.clear()
 
     def state(self) -> dict[str, Tensor]:
         return {

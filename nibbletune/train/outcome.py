@@ -63,6 +63,8 @@ def finish(trainer: Trainer) -> None:
         probe.save(run.path / runs.PROBE)
         trainer.report.write(state, final=after)
         run.finish(results)
+        if trainer.save_every == 0:  # None was asked for. It only insured the run until now.
+            checkpoints.discard(run.path, state.step)
         _summarize(run, results, before, after, findings(state))
 
 

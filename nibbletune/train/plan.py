@@ -18,7 +18,7 @@ from nibbletune.train import memory
 from nibbletune.train.world import World
 
 # Beyond these, a larger pass is no faster: dequantizing and launching kernels have become a small share of it.
-_FULL_SPEED_TOKENS = {"cpu": 1024, "cuda": 4096}
+_FULL_SPEED_TOKENS = {"cpu": 2048, "cuda": 4096}
 _SMALLEST_BUDGET = 64
 _RUNTIME_BYTES = {"cpu": 560 << 20, "cuda": 512 << 20}  # Python and the libraries; on a GPU, kernels' workspaces.
 _ALLOCATOR_SLACK = {"cpu": 1.15, "cuda": 1.1}
@@ -162,7 +162,7 @@ class Planner:
         if name in lazy.twin_of:
             return 0
         if not lazy.is_quantized(name):
-            return lazy.shapes[name].numel() * precision.dtype.itemsize
+            return lazy.shapes[name].numel() * lazy.dtype_of(name).itemsize
         grouped = precision.qalora or lazy.base.quantization.get("quant_method") == "gptq"
         scales = 3 / 32 if grouped else 0 if precision.bits == 8 else 1 / 63 if precision.double_quant else 1 / 16
         return lazy.shapes[name].numel() * (precision.bits / 8 + scales)

@@ -34,6 +34,12 @@ def check(options: TrainOptions) -> None:
     for first, second in _EXCLUSIVE:
         if all(name in options.given and getattr(options, name) for name in (first, second)):
             raise UsageError(f"--{first} and --{second} conflict. Keep one.")
+    if options.valid_path and options.val_set_size == 0:
+        raise UsageError("--valid_path conflicts with --val_set_size 0, which turns evaluation off. Keep one.")
+    if options.dump_examples and (dump := Path(options.dump_examples).expanduser()).is_file() and dump.stat().st_size:
+        with dump.open("rb") as file:
+            if file.read(14) != b'{"input_ids": ' and not dump.is_symlink():
+                raise UsageError(f"--dump_examples would overwrite {dump}, which is no earlier dump. Choose another.")
     if options.chat_template and options.prompt_type not in ("auto", "chat"):
         raise UsageError(f"--chat_template and --prompt_type {options.prompt_type} conflict. Keep one.")
     if options.val_set_size and options.val_set_size > 1 and not options.val_set_size.is_integer():

@@ -28,7 +28,7 @@ def follow_adapter(options: TrainOptions, start: SavedAdapter) -> None:
     fixed["lora_target_modules"] = (targets,) if isinstance(targets, str) else tuple(sorted(targets))
     options.lora_target_modules = tuple(sorted(options.lora_target_modules))
     for name, value in fixed.items():
-        if name in options.given and getattr(options, name) != value:
+        if name in options.given and getattr(options, name) not in (value, ()):
             raise UsageError(f"--{name} conflicts with the adapter in {start.folder}, which has {value}. Leave it out.")
         setattr(options, name, value)
     inherited = {"lora_dropout": start.config.lora_dropout}

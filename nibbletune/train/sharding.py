@@ -51,13 +51,11 @@ class Shards(Replicas):
             self._shard(lazy.model)
 
     def _shard(self, module: nn.Module) -> None:
-        replicated = {
-            parameter
-            for name, parameter in module.named_parameters()
-            if parameter.requires_grad
-            or parameter.dtype != self.lazy.precision.dtype
-            or (parameter.ndim < 2 and not name.endswith("qweight"))
-        }
+        def is_sharded(name: str, parameter: nn.Parameter) -> bool:
+            is_frozen_matrix = parameter.ndim > 1 and not parameter.requires_grad
+            return name.endswith("qweight") or (is_frozen_matrix and parameter.dtype == self.lazy.precision.dtype)
+
+        replicated = {parameter for name, parameter in module.named_parameters() if not is_sharded(name, parameter)}
         fully_shard(module, mesh=self.mesh, ignored_params=replicated).set_custom_all_gather(self.gathers)  # type: ignore[arg-type]
 
     def in_step(self, batches: list[Batch], filler: Batch) -> list[Batch]:

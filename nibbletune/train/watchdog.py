@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from nibbletune import console
-from nibbletune.errors import Failure, Stopped
+from nibbletune.errors import RESUMING, Failure, Stopped
 
 GRACE_SECONDS = 10  # For the step in flight. torchrun kills 30 seconds after SIGTERM, and the save needs the rest.
 POLL_SECONDS = 0.25
@@ -86,14 +86,12 @@ class Watchdog:
                     if (latest := self._exchange()) != beat:
                         beat, beat_at = latest, now
                 except RuntimeError:
-                    self._end(Failure("lost contact with the first node. The same command resumes the run."))
-                if now - beat_at > self.timeout:
-                    silent = (
-                        f"rank {(self.rank + 1) % self.size} has been silent for {self.timeout:g} s (--ddp_timeout)"
-                    )
-                    self._end(Failure(f"{silent}. The same command resumes the run."))
+                    self._end(Failure(f"lost contact with the first node; {RESUMING}"))
+                if now - beat_at > 0.9 * self.timeout:  # Leaves time to save before NCCL aborts the process.
+                    silent = f"rank {(self.rank + 1) % self.size} has been silent for too long (--ddp_timeout)"
+                    self._end(Failure(f"{silent}; {RESUMING}"))
             stop_at = stop_at or (now + GRACE_SECONDS if self.stop_signal else None)
-            if stop_at and now > stop_at and self.rank == 0:
+            if stop_at and now > stop_at and self.rank == 0 and self._rescue:
                 self._end(None)
 
     def _exchange(self) -> int:
@@ -119,6 +117,8 @@ class Watchdog:
         with self._ending:
             if self._closed.is_set():
                 return
+            if failure:  # Should the save hang too, the job still has to end.
+                threading.Timer(self.timeout, _exit, [failure]).start()
             step = self._try_rescue()
             failure = failure or Stopped(self.stop_signal, step)
             if self.store:

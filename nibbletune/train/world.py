@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from accelerate import PartialState
 
-from nibbletune.errors import Failure, Stopped, UsageError, brief
+from nibbletune.errors import RESUMING, Failure, Stopped, UsageError, brief
 from nibbletune.model.precision import default_device
 from nibbletune.options import TrainOptions
 from nibbletune.train.watchdog import Watchdog
@@ -45,7 +45,7 @@ class World:
                     f"WORLD_SIZE is {self.size}, but the ranks formed no such group. Start them with torchrun."
                 )
             self.rank, self.device = state.process_index, state.device
-            # Downloads, tokenizing and saves may take any time. There, only the watchdog's heartbeat judges a peer.
+            # Downloading, tokenizing and loading may take any time. There, only the watchdog's heartbeat judges a peer.
             self._patient = dist.new_group(backend="gloo", timeout=timedelta(days=7))
             store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
         except RuntimeError as error:
@@ -70,7 +70,7 @@ class World:
         elif failure := self.watchdog.first_failure(error):
             raise failure from None
         elif isinstance(error, RuntimeError) and (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
-            raise Failure(f"lost contact with another rank: {brief(error)} The same command resumes the run.") from None
+            raise Failure(f"lost contact with another rank ({brief(error)}); {RESUMING}") from None
 
     def gather(self, value: Value) -> list[Value]:
         values: list[Any] = [value] * self.size
