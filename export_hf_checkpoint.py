@@ -42,7 +42,7 @@ def export(argv: Sequence[str]) -> None:
             distance = verifier.measure(merged)
             if options.merge_into == "trained":
                 verifier.judge(distance, job.dtype)
-            record |= vars(distance) | {"kl_of_fine_tune": verifier.effect}
+            record |= distance.figures() | {"kl_of_fine_tune": verifier.effect}
             results["verified"] = (
                 f"{distance} against the trained model, which is KL {verifier.effect:.2g} from its base"
             )
@@ -57,7 +57,7 @@ def export(argv: Sequence[str]) -> None:
                 distance = verifier.measure(merged, gguf.reader(path))
                 if options.merge_into == "trained":
                     verifier.judge_gguf(distance)
-                record |= {f"gguf_{name}": value for name, value in vars(distance).items()}
+                record |= distance.figures("gguf_")
                 results["gguf"] += f": {distance}"
 
         card = documents.model_card(job.folder.name, record, job.adapter.record, job.encoder)

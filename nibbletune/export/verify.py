@@ -15,7 +15,7 @@ from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.model.base import Base
 from nibbletune.model.loader import LazyModel
 from nibbletune.model.precision import Precision, dtype_name
-from nibbletune.model.probe import Probe, divergence
+from nibbletune.model.probe import Probe, divergences
 
 Reader = Callable[[str], Tensor]
 
@@ -26,8 +26,15 @@ _MOST_KL = 0.1  # but never more than this.
 
 @dataclass
 class Distance:
-    kl: float
+    by_position: Tensor
     top1_agreement: float
+
+    @property
+    def kl(self) -> float:
+        return float(self.by_position.mean())
+
+    def figures(self, prefix: str = "") -> dict[str, float]:
+        return {f"{prefix}kl": self.kl, f"{prefix}top1_agreement": self.top1_agreement}
 
     def __str__(self) -> str:
         return f"KL {self.kl:.2g}, top-1 agreement {self.top1_agreement:.1%}"
@@ -43,22 +50,23 @@ class Verifier:
             console.notice("this adapter has no record of its outputs, so it is run unmerged for the comparison.")
             with self._unmerged(torch.float32) as lazy:
                 self.probe = Probe.take(lazy.model, lazy.peft, encoder, device, trained.base.context_length)
-        self.effect = divergence(self.probe.trained, self.probe.untuned)
+        self._effects = divergences(self.probe.trained, self.probe.untuned)
+        self.effect = float(self._effects.mean())
 
     def measure(self, export: Base, reader: Reader | None = None) -> Distance:
         lazy = LazyModel(export, Precision())
         lazy.reader = reader
         with lazy.streaming(self.device) as model:
             log_probabilities, agreement = self.probe.measure(model, self.device)
-        return Distance(divergence(self.probe.trained, log_probabilities), agreement)
+        return Distance(divergences(self.probe.trained, log_probabilities), agreement)
 
     def judge(self, distance: Distance, dtype: torch.dtype) -> None:
-        allowed = _SHARE_OF_EFFECT * self.effect
-        if distance.kl <= min(allowed, _MOST_KL):
+        if distance.kl <= min(_SHARE_OF_EFFECT * self.effect, _MOST_KL):
             return
         with self._unmerged(dtype) as lazy, lazy.peft.disable_adapter():
-            rounding = divergence(self.probe.untuned, self.probe.measure(lazy.model, self.device)[0])
-        explained = distance.kl <= allowed + _TIMES_ROUNDING * rounding
+            rounding = divergences(self.probe.untuned, self.probe.measure(lazy.model, self.device)[0])
+        allowed = _SHARE_OF_EFFECT * _typical(self._effects) + _TIMES_ROUNDING * _typical(rounding)
+        explained = _typical(distance.by_position) <= allowed
         wider = " --dtype float32 rounds less." if dtype != torch.float32 else ""
         if not (explained and distance.kl <= _MOST_KL):
             cause = (
@@ -88,3 +96,8 @@ class Verifier:
         self.adapter.load_alone(lazy, self.device)
         with lazy.streaming(self.device):
             yield lazy
+
+
+def _typical(by_position: Tensor) -> float:
+    """The mean without the worst tenth. In a mixture, rounding sends a few tokens to other experts."""
+    return float(by_position.sort().values[: len(by_position) * 9 // 10].mean())

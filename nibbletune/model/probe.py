@@ -64,12 +64,13 @@ class Probe:
         return everything.gather(1, self.top_ids), float((everything.argmax(1) == self.top_ids[:, 0]).float().mean())
 
 
-def divergence(reference: Tensor, other: Tensor) -> float:
-    """KL divergence per position, with all unlisted tokens as one outcome: a lower bound on the full figure."""
+def divergences(reference: Tensor, other: Tensor) -> Tensor:
+    """KL divergence at each position, with all unlisted tokens as one outcome: a lower bound on the full figure."""
     p, q = (torch.cat([x, (1 - x.sum(1, keepdim=True))], 1) for x in (reference.double().exp(), other.double().exp()))
-    p[:, -1].clamp_(min=1e-5), q[:, -1].clamp_(min=1e-5)  # Below this, the remainder is float32's rounding.
-    p, q = p.clamp(min=1e-300), q.clamp(min=1e-300)
-    return float((p * (p / q).log() - p + q).sum(1).mean())
+    floor = torch.full_like(p[0], 1e-300)
+    floor[-1] = 1e-5  # Below this, the remainder is float32's rounding.
+    p, q = p.maximum(floor), q.maximum(floor)
+    return (p * (p / q).log() - p + q).sum(1)
 
 
 @torch.no_grad()
