@@ -1,6 +1,7 @@
 """What the three scripts share: exit statuses, and quiet libraries that fetch no code and report nothing home."""
 
 import errno
+import io
 import logging
 import os
 import sys
@@ -16,6 +17,8 @@ from nibbletune.options import HubOptions
 
 def run(recipe: Callable[[], None]) -> int:
     """Run a script's recipe and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that knows only ASCII must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         recipe()
     except Failure as failure:

@@ -76,6 +76,11 @@ def test_a_tsv_file_with_no_quoting(run):
     assert_trains(run.examples("raw.tsv")[0], [chat('"Hi" he said', '"ok"')])
 
 
+def test_a_space_after_every_comma_belongs_to_the_separator(run):
+    Path("typed.csv").write_text('prompt, response\nHi, ok\nSo, "a, b"\n')
+    assert_trains(run.examples("typed.csv")[0], [chat("Hi", "ok"), chat("So", "a, b")])
+
+
 def test_a_list_larger_than_the_readers_window(run):
     rows = [{"question": str(index), "answer": "b", "id": "é" * 70_000} for index in range(20)]
     Path("large.json").write_text(json.dumps({"data": rows}))
@@ -193,6 +198,8 @@ def test_text_beside_a_possible_label_asks_for_columns(run):
         ('{"question": "q"}', "cannot tell"),
         ('{"question": "q", "answer": "\\ud83d"}', "half of a Unicode character"),
         ('{"prompt": "q", "completion": "bad", "label": false}', "not to learn"),
+        ('{"question": "", "answer": "a"}', "question is empty"),
+        ('{"answer": "a"}', "cannot tell"),
         ("7", "must be an object"),
         ('{"messages": [{"role": "narrator", "content": "x"}]}', "narrator"),
         ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "image_url"),

@@ -64,7 +64,11 @@ class Shapes:
         shape = self._detected[columns]
         if row.get("label") is False and shape.columns.get("response") == "completion" and not self.told:
             raise BadRow("its label is false, which in unpaired preference data marks an answer not to learn")
-        return shape, self._conversation({part: row[column] for part, column in shape.columns.items()})
+        conversation = self._conversation({part: row[column] for part, column in shape.columns.items()})
+        asked_in = shape.columns.get("prompt", "instruction")  # Only h2ogpt's rows may leave it empty.
+        if conversation.text and asked_in.strip().lower() != "instruction" and "input" not in shape.columns:
+            raise BadRow(f"its {asked_in} is empty")
+        return shape, conversation
 
     def _detect(self, columns: tuple[str, ...]) -> Shape:
         spelling = {column.strip().lower(): column for column in columns}
@@ -95,7 +99,8 @@ class Shapes:
                 if name not in (*(found.get(part) for part in (*parts, *_MODIFIERS)), "rejected")
                 and not _BOOKKEEPING.fullmatch(name)
             ]
-            if not parts or (others and (self.answered or parts == ["response"])):
+            is_lone_answer = parts == ["response"] and (others or found["response"] not in ("output", "chosen"))
+            if not parts or is_lone_answer or (others and self.answered):
                 raise BadRow(f"cannot tell what to train on. The columns are: {listed}. {_advice(spelling, found)}")
         chosen = {part: spelling[found[part]] for part in (*parts, *_MODIFIERS) if part in found}
         return Shape(chosen, tuple(column for column in columns if column not in chosen.values()))

@@ -29,9 +29,12 @@ def read(file: TextIO, path: Path, is_column: Collection[str]) -> Iterator[Locat
 
     # Many TSV files use no quoting, and there a cell may begin with a quotation mark.
     quoted = delimiter != "\t" or _is_quoted(body())
-    reader = csv.reader(
-        body(), delimiter=delimiter, strict=True, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    )
+    first_rows = list(itertools.islice(csv.reader(head[skipped:], delimiter=delimiter), 2))
+    spaced = all(len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]) for cells in first_rows)
+    if spaced:
+        console.notice(f"{path}: the space after each {delimiter!r} is read as part of the separator.")
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(body(), delimiter=delimiter, strict=True, quoting=quoting, skipinitialspace=spaced)
     header: list[str] = []
     while True:
         where = f"{path}, line {skipped + reader.line_num + 1}"
