@@ -22,7 +22,7 @@ def finetune(argv: Sequence[str]) -> None:
     program.prepare_libraries(options)
     # Imported only now, so that --help and a mistyped flag do not wait for torch.
     from nibbletune.data import summary
-    from nibbletune.train import outcome
+    from nibbletune.train import memory, outcome
     from nibbletune.train.checkpoints import State
     from nibbletune.train.description import describe
     from nibbletune.train.evaluation import Evaluator
@@ -59,6 +59,7 @@ def finetune(argv: Sequence[str]) -> None:
                 planner.refuse_if_too_large(plan)
 
             run.agree(base_fingerprint=job.lazy.weights.fingerprint())
+            memory.tune_allocator(planner.keeps_freed_memory)
             scorer = job.load(plan.checkpointed_layers)
             if not run.resumed:
                 plan = planner.adapt_to(scorer, plan)

@@ -72,7 +72,6 @@ class Trainer:
             if not state.step:
                 self._record_evaluation(self.evaluator.held_out_loss() | self.evaluator.benchmarks())
             memory.return_freed_memory()
-            memory.reuse_freed_memory()
             with self.world.watchdog.guarding(rescue=self._save):
                 self._evaluate_if_due()  # A run may have been saved between a step and its evaluation.
                 while state.step < self.steps.total and not self._out_of_patience():
@@ -81,6 +80,7 @@ class Trainer:
                     self._evaluate_if_due()
                     self._save_if_due()
             self.optimizer.release()
+            memory.return_freed_memory()
             if not state.updates:
                 raise Failure("no step had a finite loss and gradient. Lower --learning_rate, or try --bf16.")
             if self._out_of_patience():

@@ -43,12 +43,12 @@ def peak(devices: list[torch.device]) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def reuse_freed_memory() -> None:
-    """glibc hands large blocks back to the system when they are freed, so every new tensor starts with page faults."""
+def tune_allocator(keep_freed: bool) -> None:
+    """Choose whether glibc keeps freed tensors for reuse, which saves page faults and leaves holes in the heap."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         trim_threshold, mmap_threshold = -1, -3
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_threshold, 32 << 20 if keep_freed else 1 << 20)
+        mallopt(trim_threshold, 2**31 - 1 if keep_freed else 64 << 20)
 
 
 def return_freed_memory() -> None:

@@ -81,7 +81,7 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         return {
-            f"{key}/{name}": torch.as_tensor(value).to("cpu", copy=True)
+            f"{key}/{name}": torch.as_tensor(value).to("cpu", copy=name.startswith("qmap"))  # Those are shared.
             for key, parameter in self.parameters.items()
             for name, value in self.inner.state.get(parameter, {}).items()
             if value is not None

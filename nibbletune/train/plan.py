@@ -21,7 +21,7 @@ from nibbletune.train.world import World
 _FULL_SPEED_TOKENS = {"cpu": 2048, "cuda": 4096}
 _SMALLEST_BUDGET = 64
 _RUNTIME_BYTES = {"cpu": 560 << 20, "cuda": 512 << 20}  # Python and the libraries; on a GPU, kernels' workspaces.
-_ALLOCATOR_SLACK = {"cpu": 1.15, "cuda": 1.1}
+_SLACK, _HEAP_SLACK = 1.05, 1.25
 _USABLE_SHARE = 0.92  # Of the free memory, since the estimate is not exact. --max_memory is taken as given.
 _SAMPLED_STEPS = 16
 
@@ -40,6 +40,9 @@ class Planner:
         free = min(memory.available(device, world.local_size) for device in world.devices) * _USABLE_SHARE
         self.limit = min(world.gather(memory.parse_size(options.max_memory) if options.max_memory else int(free)))
         self.parts: Collection[Part] = list(Part) if options.fast else []
+        self.hidden = lazy.shapes[f"{lazy.embedding_name}.weight"][1]
+        # Page faults slow a narrow model down. A wide one does enough work on each page to hide them.
+        self.keeps_freed_memory = self.kind == "cpu" and self.hidden < 2048
         self._sample = [
             share
             for step in range(1, min(steps.total, _SAMPLED_STEPS) + 1)
@@ -130,7 +133,7 @@ class Planner:
         weights = sum(self._unit_bytes.values()) / spread
         if self.options.fsdp:  # Its shard, and what is gathered: the unit in use and the next, each with its buffer.
             weights = weights / self.world.size + 2 * (max(self._unit_bytes.values()) + layer_bytes)
-        saved, hidden = self._saved_per_token(), lazy.shapes[f"{lazy.embedding_name}.weight"][1]
+        saved, hidden = self._saved_per_token(), self.hidden
         kept = self.layers - plan.checkpointed_layers
         # The backward pass of one layer holds about as much again as it saved, and a recomputed one holds both.
         per_token = (kept * saved + plan.checkpointed_layers * hidden) / spread + (1.5 if kept else 2.5) * saved
@@ -139,7 +142,7 @@ class Planner:
         return {
             "weights": int(weights),
             "adapter": self._trained * (10 if "8bit" in self.options.optim else 16) // spread,
-            "activations": int(tokens * per_token * size * _ALLOCATOR_SLACK[self.kind]),
+            "activations": int(tokens * per_token * size * (_HEAP_SLACK if self.keeps_freed_memory else _SLACK)),
             "workspace": largest * size + logits,
             "runtime": _RUNTIME_BYTES[self.kind],
         }
@@ -170,7 +173,7 @@ class Planner:
     def _saved_per_token(self) -> float:
         """Numbers that one layer keeps for the backward pass."""
         lazy, config = self.lazy, self.lazy.base.text_config
-        hidden, heads = lazy.shapes[f"{lazy.embedding_name}.weight"][1], getattr(config, "num_attention_heads", 1)
+        hidden, heads = self.hidden, getattr(config, "num_attention_heads", 1)
         queries = heads * (getattr(config, "head_dim", None) or hidden // heads)
         keys = queries * (getattr(config, "num_key_value_heads", None) or heads) // heads
         layer = lazy.layers[-1]
