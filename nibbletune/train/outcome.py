@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from nibbletune import console, files, program, runs
+from nibbletune import console, program, runs
 from nibbletune.errors import Failure
 from nibbletune.model import adapter_files, adapters
 from nibbletune.model.probe import Probe
@@ -76,7 +76,7 @@ def evaluate_only(evaluator: Evaluator, run: RunFolder) -> None:
             "\n".join(f"  {subject:<40} {share:.3f}" for subject, share in results["mmlu_by_subject"].items())
         )
     if "output_dir" in run.options.given and run.world.is_main:
-        files.write_text(run.path / runs.METRICS, "")
+        runs.clear(run.path)
         run.log({"step": 0} | results)
         run.finish({"steps": 0} | results, status="evaluated")
 
