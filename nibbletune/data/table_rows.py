@@ -4,7 +4,7 @@ import csv
 import itertools
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from nibbletune import console
 from nibbletune.data.decoding import MAX_ROW_CHARACTERS, Located, lines
@@ -33,7 +33,7 @@ def read(file: TextIO, path: Path, is_column: Collection[str]) -> Iterator[Locat
     spaced = all(len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]) for cells in first_rows)
     if spaced:
         console.notice(f"{path}: the space after each {delimiter!r} is read as part of the separator.")
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(body(), delimiter=delimiter, strict=True, quoting=quoting, skipinitialspace=spaced)
     header: list[str] = []
     while True:

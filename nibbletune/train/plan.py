@@ -41,8 +41,9 @@ class Planner:
         self.limit = min(world.gather(memory.parse_size(options.max_memory) if options.max_memory else int(free)))
         self.parts: Collection[Part] = list(Part) if options.fast else []
         self.hidden = lazy.shapes[f"{lazy.embedding_name}.weight"][1]
-        # Page faults slow a narrow model down. A wide one does enough work on each page to hide them.
-        self.keeps_freed_memory = self.kind == "cpu" and self.hidden < 2048
+        # Page faults slow a narrow model down. A wide one does enough work on each page to hide them,
+        # and gathered shards would leave holes as large as the memory that sharding saves.
+        self.keeps_freed_memory = self.kind == "cpu" and self.hidden < 2048 and not options.fsdp
         self._sample = [
             share
             for step in range(1, min(steps.total, _SAMPLED_STEPS) + 1)
