@@ -140,9 +140,10 @@ def launch(command, success=True):
         return job.end(success)
 
 
-def torchrun(ranks):
+def torchrun(ranks, *flags):
     return [
         *TORCHRUN,
+        *flags,
         f"--nproc_per_node={ranks}",
         "--master_addr=127.0.0.1",
         f"--master_port={free_port()}",

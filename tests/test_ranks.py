@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import processes
+import psutil
 import pytest
 import tiny
 import torch
@@ -34,6 +35,15 @@ def test_three_ranks_under_torchrun(run, options):
     output = launch([*torchrun(3), *tiny.as_flags(options)])
     assert output.count("world size 3") == output.count("step 4/4  loss") == 1
     assert_same_as_one_rank(run, options)
+
+
+def test_torchrun_restarts_a_killed_rank_and_the_run_resumes(options):
+    command = [*torchrun(2, "--max-restarts=1"), *tiny.as_flags(options | {"max_steps": 60, "save_steps": 2})]
+    with Launched(command) as job:
+        processes.wait_until(lambda: processes.logged_step() >= 3 or job.process.poll())
+        psutil.Process(job.process.pid).children()[-1].kill()
+        assert "Resuming from" in job.end()
+    assert [line["step"] for line in tiny.metrics()] == list(range(1, 61))
 
 
 def test_accelerate_launch_with_an_fsdp_config(run, options):

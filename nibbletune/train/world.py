@@ -1,6 +1,7 @@
 """The processes of a job. One code path serves NCCL on GPUs and gloo on CPUs, and a single process too."""
 
 import os
+import time
 import uuid
 from collections.abc import Callable
 from datetime import timedelta
@@ -39,11 +40,13 @@ class World:
         if "MASTER_ADDR" not in os.environ:
             raise UsageError(f"WORLD_SIZE is {self.size}, but no launcher set the rest. Use torchrun, or unset it.")
         try:
-            state = PartialState(cpu=not torch.cuda.is_available(), timeout=timeout)
-            if not dist.is_initialized() or dist.get_world_size() != self.size:
-                raise Failure(
-                    f"WORLD_SIZE is {self.size}, but the ranks formed no such group. Start them with torchrun."
-                )
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+            attempt, on_gpu = _name_attempt(store, rank, size, timeout), torch.cuda.is_available()
+            backend, store = "nccl" if on_gpu else "gloo", dist.PrefixStore(attempt, store)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+            state = PartialState(cpu=not on_gpu)
+            if state.num_processes != self.size:
+                raise Failure(f"WORLD_SIZE is {self.size}, but the ranks formed no such group. Use torchrun.")
             self.rank, self.device = state.process_index, state.device
             # Downloading, tokenizing and loading may take any time. There, only the watchdog's heartbeat judges a peer.
             self._patient = dist.new_group(backend="gloo", timeout=timedelta(days=7))
@@ -52,7 +55,7 @@ class World:
             raise Failure(
                 f"the ranks could not reach each other: {brief(error)} Check the launcher's address."
             ) from error
-        return dist.PrefixStore(self.gather(uuid.uuid4().hex)[0], store)  # torchrun's store outlives a restart.
+        return dist.PrefixStore(attempt, store)  # A connection of its own, for the watchdog.
 
     def __enter__(self) -> "World":
         return self
@@ -95,3 +98,25 @@ class World:
 
     def any(self, flag: bool) -> bool:
         return bool(self.add_up(torch.tensor(float(flag), device=self.device)))
+
+
+def _name_attempt(store: Any, rank: int, size: int, timeout: timedelta) -> str:
+    """A new prefix for this job's keys. torchrun's store outlives a restart, and its old addresses would hang gloo.
+
+    Every rank makes up a name, and rank 0 answers under that name, so no answer can be an old one.
+    """
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"hello{rank}", own)
+        attempt = store.get(f"answer{own}").decode()
+        store.add(f"joined{attempt}", 1)
+        return attempt
+    deadline = time.monotonic() + timeout.total_seconds()
+    while store.add(f"joined{own}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise Failure("not every rank started within --ddp_timeout. Look at the other nodes' output.")
+        for other in range(1, size):
+            if store.check([f"hello{other}"]):
+                store.set(f"answer{store.get(f'hello{other}').decode()}", own)
+        time.sleep(0.05)
+    return own
