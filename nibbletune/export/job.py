@@ -15,7 +15,8 @@ from nibbletune.errors import UsageError
 from nibbletune.export import documents, gguf_model
 from nibbletune.export.merge import Merge
 from nibbletune.model.adapter_files import SavedAdapter
-from nibbletune.model.precision import Precision, default_device, dtype_name
+from nibbletune.model.devices import default_device
+from nibbletune.model.precision import Precision, dtype_name
 from nibbletune.options import ExportOptions
 
 

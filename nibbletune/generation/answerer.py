@@ -14,12 +14,13 @@ from nibbletune.data.decoding import text_or_file
 from nibbletune.data.encoder import Encoder
 from nibbletune.data.messages import Conversation
 from nibbletune.errors import BadRow, UsageError
-from nibbletune.model import adapter_files, adapters
+from nibbletune.model import adapter_files, adapters, selfcheck
 from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.model.base import Base, load_tokenizer
 from nibbletune.model.decoding import Answer, Decoder
+from nibbletune.model.devices import default_device
 from nibbletune.model.loader import LazyModel
-from nibbletune.model.precision import Precision, default_device, default_dtype
+from nibbletune.model.precision import Precision, default_dtype
 from nibbletune.options import GenerateOptions
 
 
@@ -48,8 +49,11 @@ class Answerer:
             raise UsageError(
                 f"--bits {options.bits} conflicts with a base stored in {base.quantization['bits']} bits. Leave it out."
             )
-        if self.device.type == "cpu" or precision.dtype == torch.float32:
-            precision = replace(precision, dtype=default_dtype(self.device))
+        native = default_dtype(self.device)
+        if (precision.dtype, native) == (torch.bfloat16, torch.float16):
+            console.notice("the run was trained in bfloat16, which this GPU lacks, so it answers in float16.")
+        if precision.dtype != torch.float16 or self.device.type == "cpu":
+            precision = replace(precision, dtype=native)
         if options.bits and options.bits != precision.bits:
             precision = replace(precision, bits=options.bits, qalora=False)
         self.lazy = self.adapter.on(base, precision) if self.adapter else LazyModel(base, precision)
@@ -75,6 +79,9 @@ class Answerer:
         adapters.load(lazy, [self.device])
         if adapter:
             adapter_files.assign(lazy, adapter.tensors)
+        if self.device.type == "cuda":
+            with lazy.precision.autocast(self.device):
+                selfcheck.compile_dequantizing(lazy.model)
         torch.seed() if self.options.seed is None else torch.manual_seed(self.options.seed)
 
     def answer(self, rows: list[Conversation], show: Callable[[str], None] | None = None) -> list[dict[str, Any]]:

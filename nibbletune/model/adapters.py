@@ -4,9 +4,11 @@ import copy
 import math
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from peft.tuners.lora.variants import QALoraLinearVariant
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 
 from nibbletune.errors import UsageError, brief
 from nibbletune.model.codecs import QALORA_GROUP
+from nibbletune.model.devices import beside
 from nibbletune.model.loader import LazyModel
 from nibbletune.model.precision import TRAINED
 from nibbletune.model.quantized import dense_weight, is_plain_linear
@@ -53,7 +56,27 @@ def attach(lazy: LazyModel, config: Any) -> None:
                 layer.lora_variant[NAME] = QALoraLinearVariant()
     except ValueError as error:
         raise UsageError(f"the adapter does not fit {lazy.base.name}: {brief(error)} Check --base_model.") from None
+    for table in lazy.model.modules():
+        if isinstance(table, TrainableTokensLayer):
+            table.forward = partial(_with_trained_rows, table)
     lazy.model.eval()
+
+
+def _with_trained_rows(table: Any, x: Tensor) -> Tensor:
+    """PEFT's result, without its copy of the whole embedding or head at every call."""
+    frozen = table.base_layer
+    if table.disable_adapters:
+        return frozen(x)
+    rows, ids = table.trainable_tokens_delta[NAME].to(frozen.weight.dtype), beside(x, table.token_indices[NAME])
+    if isinstance(frozen, nn.Linear):
+        logits = frozen(x)
+        own = F.linear(x, rows, None if frozen.bias is None else frozen.bias[ids])
+        return logits.index_copy(-1, ids, own.to(logits.dtype))
+    is_trained, place = (x[..., None] == ids).max(-1)
+    own = F.embedding(place, rows)
+    if (scale := getattr(frozen, "embed_scale", None)) is not None:  # Gemma's.
+        own = own * torch.as_tensor(scale, dtype=own.dtype)
+    return torch.where(is_trained[..., None], own, frozen(x))
 
 
 def lora_layers(module: nn.Module) -> list[Any]:

@@ -7,6 +7,8 @@ import bitsandbytes.functional as bnb
 import torch
 from torch import Tensor
 
+from nibbletune.model.fusion import Fuse, eager
+
 Parts = dict[str, Tensor]
 Shape = tuple[int, int]  # Outputs, inputs.
 QALORA_GROUP = 32
@@ -16,7 +18,7 @@ QALORA_GROUP = 32
 class Dense:
     """A layer that a quantized checkpoint left unquantized."""
 
-    def decode(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> Tensor:
+    def decode(self, parts: Parts, shape: Shape, dtype: torch.dtype, fuse: Fuse = eager) -> Tensor:
         return parts["weight"].to(dtype)
 
 
@@ -52,7 +54,7 @@ class FourBit:
             parts["absmax"], shape, parts["code"], self.blocksize, self.quant_type, dtype, parts.get("offset"), nested
         )
 
-    def decode(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> Tensor:
+    def decode(self, parts: Parts, shape: Shape, dtype: torch.dtype, fuse: Fuse = eager) -> Tensor:
         return bnb.dequantize_4bit(parts["codes"], self.state(parts, shape, dtype))
 
 
@@ -65,8 +67,8 @@ class EightBit:
         codes, absmax, _ = bnb.int8_vectorwise_quant(weight.half())
         return cls(), {"codes": codes, "absmax": absmax}
 
-    def decode(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> Tensor:
-        return parts["codes"].float().mul_(parts["absmax"][:, None] / 127).to(dtype)
+    def decode(self, parts: Parts, shape: Shape, dtype: torch.dtype, fuse: Fuse = eager) -> Tensor:
+        return fuse(decode_int8)(parts["codes"], parts["absmax"][:, None], dtype)
 
 
 @dataclass(frozen=True)
@@ -101,17 +103,31 @@ class Grouped:
     def unpack(self, packed: Tensor) -> Tensor:
         if self.bits == 8:
             return packed
+        if torch.compiler.is_compiling():  # A change of type by `view` would be a kernel of its own.
+            shifts = torch.arange(0, 8, 4, dtype=torch.uint8, device=packed.device)
+            return (packed[..., None] >> shifts & 15).flatten(1)
         wide = packed.to(torch.int16)  # Spreading each byte over two is much faster than interleaving two tensors.
         return (wide | wide << 4).bitwise_and_(0x0F0F).view(torch.uint8)
 
-    def decode(self, parts: Parts, shape: Shape, dtype: torch.dtype) -> Tensor:
-        codes, scales, zeros = self.unpack(parts["codes"]).float(), parts["scales"].float(), parts["zeros"].float()
-        if (groups := parts.get("group_of_input")) is not None:
-            return codes.sub_(zeros.index_select(1, groups)).mul_(scales.index_select(1, groups)).to(dtype)
-        return codes.view(*scales.shape, -1).sub_(zeros[..., None]).mul_(scales[..., None]).view(shape).to(dtype)
+    def decode(self, parts: Parts, shape: Shape, dtype: torch.dtype, fuse: Fuse = eager) -> Tensor:
+        tensors = parts["codes"], parts["scales"], parts["zeros"], parts.get("group_of_input")
+        return fuse(decode_groups)(*tensors, self.bits, dtype)
 
 
 Codec = Dense | FourBit | EightBit | Grouped
+
+
+def decode_int8(codes: Tensor, absmax: Tensor, dtype: torch.dtype) -> Tensor:
+    return codes.float().mul_(absmax / 127).to(dtype)
+
+
+def decode_groups(
+    packed: Tensor, scales: Tensor, zeros: Tensor, group_of_input: Tensor | None, bits: int, dtype: torch.dtype
+) -> Tensor:
+    codes, scales, zeros = Grouped(bits).unpack(packed).float(), scales.float(), zeros.float()
+    if group_of_input is not None:
+        return codes.sub_(zeros.index_select(1, group_of_input)).mul_(scales.index_select(1, group_of_input)).to(dtype)
+    return codes.view(*scales.shape, -1).sub_(zeros[..., None]).mul_(scales[..., None]).flatten(1).to(dtype)
 
 
 def _search(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:

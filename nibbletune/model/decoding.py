@@ -12,6 +12,10 @@ from nibbletune.data.encoder import Encoder
 from nibbletune.errors import UsageError
 from nibbletune.model.base import Base
 
+Agreement = Callable[
+    [list[bool]], list[bool]
+]  # From the answers that have stopped here, to those that stop on all ranks.
+
 
 @dataclass
 class Answer:
@@ -31,7 +35,12 @@ class Decoder:
         self.sampling = sampling
 
     def answer(
-        self, model: Any, prompts: list[list[int]], max_new_tokens: int, show: Callable[[str], None] | None = None
+        self,
+        model: Any,
+        prompts: list[list[int]],
+        max_new_tokens: int,
+        show: Callable[[str], None] | None = None,
+        agree: Agreement | None = None,
     ) -> list[Answer]:
         """`show` gets the first answer's text as it becomes final."""
         width = max(map(len, prompts))
@@ -40,7 +49,7 @@ class Decoder:
         padding = self.stop_ids[0]
         ids = torch.tensor([[padding] * (width - len(prompt)) + prompt for prompt in prompts], device=self.device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=self.device)
-        watcher = _Watcher(self, width, len(prompts), show)
+        watcher = _Watcher(self, width, len(prompts), show, agree)
         # The model's own settings would fill in whatever ours leave open, such as a repetition penalty.
         model.generation_config = GenerationConfig(
             max_new_tokens=min(max_new_tokens, (self.context or 2**31) - width),
@@ -60,8 +69,10 @@ class Decoder:
 class _Watcher(StoppingCriteria):
     """Decodes each answer as it grows, ends it at a stop token or string, and streams the first."""
 
-    def __init__(self, decoder: Decoder, start: int, count: int, show: Callable[[str], None] | None) -> None:
-        self.decoder, self.start, self.show, self.shown = decoder, start, show, 0
+    def __init__(
+        self, decoder: Decoder, start: int, count: int, show: Callable[[str], None] | None, agree: Agreement | None
+    ) -> None:
+        self.decoder, self.start, self.show, self.shown, self.agree = decoder, start, show, 0, agree
         self.answers = [Answer() for _ in range(count)]
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
@@ -76,7 +87,8 @@ class _Watcher(StoppingCriteria):
         text = self.answers[0].text.rstrip("\ufffd")
         pending = [size for string in strings for size in range(1, len(string)) if text.endswith(string[:size])]
         self.show_up_to(len(text) - max(pending, default=0))
-        return torch.tensor([answer.stopped for answer in self.answers], device=input_ids.device)
+        stopped = [answer.stopped for answer in self.answers]
+        return torch.tensor(self.agree(stopped) if self.agree else stopped, device=input_ids.device)
 
     def show_up_to(self, end: int) -> None:
         if self.show and end > self.shown:

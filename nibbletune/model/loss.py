@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nibbletune.model.adapters import trained_rows
+from nibbletune.model.devices import beside
 from nibbletune.model.quantized import is_plain_linear
 from nibbletune.model.tables import NarrowHead
 
@@ -82,7 +83,7 @@ def token_losses(hidden: Tensor, head: Any, labels: Tensor, transform: LogitTran
     own = transform(own if frozen.bias is None else own + frozen.bias[labels])
     if rows is not None:
         logits = chosen_logits(hidden, head, ids, transform)
-        is_label = labels[:, None] == _on(ids, labels)
+        is_label = labels[:, None] == beside(labels, ids)
         own = torch.where(is_label.any(1), (logits * is_label).sum(1), own)
         logits = logits.masked_fill(is_label, -torch.inf)
         others, top = torch.cat([others[:, None], logits], 1).logsumexp(1), torch.maximum(top, logits.amax(1))
@@ -95,11 +96,7 @@ def chosen_logits(hidden: Tensor, head: Any, tokens: list[int], transform: Logit
         [rows[ids.index(t)] if rows is not None and t in ids else frozen.weight[t].float() for t in tokens]
     )
     logits = hidden.float() @ weight.T
-    return transform(logits if frozen.bias is None else logits + frozen.bias[_on(tokens, hidden)])
-
-
-def _on(values: list[int], like: Tensor) -> Tensor:
-    return torch.tensor(values).to(like.device, non_blocking=True)
+    return transform(logits if frozen.bias is None else logits + frozen.bias[beside(hidden, tokens)])
 
 
 def _plain_head(head: Any) -> tuple[Any, list[int], Tensor | None]:

@@ -37,10 +37,6 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def default_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
-
 def default_dtype(device: torch.device) -> torch.dtype:
     if device.type != "cuda":
         return torch.float32
@@ -53,6 +49,8 @@ def compute_dtype(options: TrainOptions, device: torch.device) -> torch.dtype:
             console.notice(
                 "half-precision products are very slow on many CPUs; without --bf16 or --fp16 it is float32."
             )
+        elif options.bf16 and default_dtype(device) != torch.bfloat16:
+            console.notice("this GPU only emulates bfloat16, which is very slow; without --bf16 it is float16.")
         return torch.bfloat16 if options.bf16 else torch.float16
     dtype = default_dtype(device)
     if dtype == torch.bfloat16 and options.bf16 is False:

@@ -6,8 +6,10 @@ import bitsandbytes
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 from transformers.pytorch_utils import Conv1D
 
+from nibbletune.model import fusion
 from nibbletune.model.codecs import Codec, Dense, FourBit, Parts
 
 _ALIGNMENT = 256
@@ -28,7 +30,9 @@ class QuantizedLinear(nn.Linear):
         self.qweight = nn.Parameter(torch.empty(0, dtype=torch.float32, device="meta"), requires_grad=False)
         self.compute_dtype = dtype
         self.codec: Codec = Dense()
+        self.fuse: fusion.Fuse = fusion.eager
         self._places: dict[str, tuple[slice, torch.dtype, torch.Size]] = {}
+        self._views = WeakTensorKeyDictionary()  # FSDP and the export replace `qweight`, and its views go with it.
 
     def hold(self, codec: Codec, parts: Parts) -> None:
         self.codec, self._places, end = codec, {}, 0
@@ -41,15 +45,20 @@ class QuantizedLinear(nn.Linear):
             view.copy_(parts[name])
 
     def parts(self) -> Parts:
-        buffer = self.qweight.detach().view(torch.uint8)
-        return {name: buffer[place].view(dtype).view(shape) for name, (place, dtype, shape) in self._places.items()}
+        if (views := self._views.get(self.qweight)) is None:
+            buffer = self.qweight.detach().view(torch.uint8)
+            views = {
+                name: buffer[place].view(dtype).view(shape) for name, (place, dtype, shape) in self._places.items()
+            }
+            self._views[self.qweight] = views
+        return views
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         shape = (self.out_features, self.in_features)
         if self.qweight.is_meta:
             return self.qweight.new_empty(shape, dtype=self.compute_dtype)
-        return self.codec.decode(self.parts(), shape, self.compute_dtype)
+        return self.codec.decode(self.parts(), shape, self.compute_dtype, self.fuse)
 
     def forward(self, input: Tensor) -> Tensor:
         x = input.to(self.compute_dtype)
@@ -73,6 +82,12 @@ class FrozenProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad @ dense_weight(ctx.layer), None
+
+
+def dequantize_with(model: nn.Module, fuse: fusion.Fuse) -> None:
+    for module in model.modules():
+        if isinstance(module, QuantizedLinear):
+            module.fuse = fuse
 
 
 def dense_weight(layer: Any) -> Tensor:
