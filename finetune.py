@@ -42,6 +42,8 @@ def finetune(argv: Sequence[str]) -> None:
             job.data.train.dump(Path(options.dump_examples).expanduser())
         planner = Planner(job.lazy, job.steps, options, world)
         plan = planner.choose()
+        if options.do_train:
+            planner.warn_of_idle_ranks()
         if options.dry_run:
             console.result(console.table(describe(job) | planner.describe(plan)))
             console.result(summary.long(job.data, job.encoder))
@@ -60,7 +62,7 @@ def finetune(argv: Sequence[str]) -> None:
 
             run.agree(base_fingerprint=job.lazy.weights.fingerprint())
             memory.tune_allocator(planner.keeps_freed_memory)
-            scorer = job.load(plan.checkpointed_layers)
+            scorer = job.load(planner, plan)
             if not run.resumed:
                 plan = planner.adapt_to(scorer, plan)
             evaluator = Evaluator(job, scorer, questions, plan.token_budget)

@@ -4,6 +4,7 @@ import errno
 import io
 import logging
 import os
+import platform
 import sys
 import time
 import warnings
@@ -44,7 +45,9 @@ def prepare_libraries(options: HubOptions) -> None:
     """Call before the first import of torch and transformers, which read these settings once."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # Packs differ in length at every step.
+    # Packs differ in length at every step. WSL's driver cannot map memory as expandable segments need.
+    if "microsoft" not in platform.release().lower() and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # On a CPU, a new large tensor then costs far fewer page faults.
     if not (sys.stderr.isatty() and console.is_first_rank()):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -15,9 +15,10 @@ from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.model.base import Base, load_tokenizer
 from nibbletune.model.loader import LazyModel
 from nibbletune.model.precision import Precision, compute_dtype, dtype_name
-from nibbletune.model.scorer import Scorer
+from nibbletune.model.scorer import Part, Scorer
 from nibbletune.options import TrainOptions
 from nibbletune.train import memory, resolve
+from nibbletune.train.plan import Plan, Planner
 from nibbletune.train.sharding import Replicas, Shards
 from nibbletune.train.world import World
 
@@ -56,7 +57,7 @@ class Job:
         self.encoder = Encoder(self.tokenizer, self.data.prompt_type, options.system_prompt)
         self.steps = Steps(self.data.train, options)
         self.warmup_steps = resolve.warmup_steps(options, self.steps.total)
-        self.parallel = Shards(self.lazy, world) if options.fsdp else Replicas()
+        self.parallel = Replicas()  # Until the plan says how to shard.
         needs = [
             f"--{name}"
             for name in ("val_metrics", "early_stopping_patience", "load_best_model_at_end")
@@ -79,25 +80,25 @@ class Job:
             "training_examples": len(self.data.train),
         }
 
-    def load(self, checkpointed_layers: int) -> Scorer:
+    def load(self, planner: Planner, plan: Plan) -> Scorer:
         """Read the weights, and turn on the parts of the fast path that pass the self-check."""
         options, world = self.options, self.world
         torch.set_float32_matmul_precision("high" if options.tf32 and world.device.type == "cuda" else "highest")
+        if options.fsdp:
+            self.parallel = Shards(self.lazy, world, planner.shards, planner.has_room_for_whole_model())
         adapters.load(self.lazy, world.devices, options.seed, then=self.parallel.shard)
         if self.start:
             adapter_files.assign(self.lazy, self.start.tensors)
         scorer = Scorer(self.lazy, world.device)
-        scorer.checkpoint_layers(checkpointed_layers)
         memory.return_freed_memory()
         world.wait()
         if options.fast:
+            has_room = planner.pass_tokens(plan) >= selfcheck.PACK_TOKENS
+            scorer.checkpoint_layers(plan.checkpointed_layers if has_room else planner.layers)
             text_ids = self.tokenizer(selfcheck.TEXT).input_ids
             selfcheck.choose_parts(scorer, text_ids, world.any, self.parallel.recover)
-        console.say(
-            console.table(
-                {"fast path": ", ".join(part for part in scorer.candidates() if part in scorer.parts) or "off"}
-            )
-        )
+        scorer.checkpoint_layers(plan.checkpointed_layers)
+        console.say(console.table({"fast path": ", ".join(part for part in Part if part in scorer.parts) or "off"}))
         return scorer
 
     def tokenizer_to_save(self) -> Any:

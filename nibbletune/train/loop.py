@@ -149,7 +149,9 @@ class Trainer:
         if not (lower := self.planner.lower(plan)):
             raise Failure(f"out of memory in step {step}, even with the smallest plan. {self.planner.advice(plan)}")
         console.notice(f"out of memory in step {step}; repeating it with {self.planner.describe(lower)['plan']}.")
-        self.state.plan, self.evaluator.token_budget = asdict(lower), lower.token_budget
+        self.state.plan = asdict(lower)
+        self.evaluator.token_budget = min(self.evaluator.token_budget, lower.token_budget)
+        self.scorer.use(self.scorer.parts)  # Fused layers may still hold tensors of the failed pass.
         self.scorer.checkpoint_layers(lower.checkpointed_layers)
         memory.return_freed_memory()
 

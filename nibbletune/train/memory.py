@@ -4,7 +4,9 @@ import ctypes
 import re
 import resource
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -12,6 +14,8 @@ import torch
 from nibbletune.errors import UsageError
 
 _CGROUP_FILES = (("memory.max", "memory.stat"), ("memory/memory.limit_in_bytes", "memory/memory.stat"))
+# Only torch's own allocator raises OutOfMemoryError. cuBLAS says NOT_INITIALIZED when it has no room for its handle.
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|STATUS_ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED")
 
 
 def parse_size(text: str) -> int:
@@ -41,6 +45,17 @@ def peak(devices: list[torch.device]) -> int:
     if sys.platform == "linux":  # ru_maxrss would start at the peak of the process that launched us.
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def fits(function: Callable[..., object], *arguments: Any) -> bool:
+    """Call it. False if memory ran out."""
+    try:
+        function(*arguments)
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            return False
+        raise
+    return True
 
 
 def tune_allocator(keep_freed: bool) -> None:

@@ -17,8 +17,10 @@ from nibbletune.train.report import findings
 
 def samples_before(evaluator: Evaluator) -> dict[str, list[str]]:
     prompts, job = evaluator.sample_prompts(), evaluator.job
+    if len(evaluator.held_out) and not prompts:
+        console.notice("the report has no sample answers: no rank can hold the whole model, which each token needs.")
     with job.lazy.peft.disable_adapter():
-        answers = evaluator.answers(prompts)
+        answers = evaluator.sample_answers()
     return {
         "Prompt": [_ending(job.tokenizer.decode(prompt.ids)) for prompt in prompts],
         "Reference": [evaluator.decoder.text(prompt.reference) for prompt in prompts],
@@ -44,7 +46,7 @@ def finish(trainer: Trainer) -> None:
         raise Failure("training left the adapter at zero, so it changes nothing. Raise --learning_rate.")
 
     after = after | evaluator.benchmarks()
-    trainer.report.samples["After"] = evaluator.answers(evaluator.sample_prompts())
+    trainer.report.samples["After"] = evaluator.sample_answers()
     with evaluator.scorer.stock() as model:
         probe = Probe.take(model, job.lazy.peft, job.encoder, job.world.device, job.base.context_length)
     if not probe.trained.isfinite().all():

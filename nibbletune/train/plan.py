@@ -1,5 +1,6 @@
 """The memory plan: how many tokens go into a pass and how many layers are recomputed. It needs no weights."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache
@@ -53,9 +54,42 @@ class Planner:
         self._largest_pass = cache(self._simulate)
         self._unit_bytes = {unit: sum(map(self._bytes, names)) for unit, names in lazy.units.items()}
         self._trained = sum(parameter.numel() for parameter in adapters.parameters(lazy.model).values())
+        self.shards = self._choose_shards()
 
     def choose(self) -> Plan:
-        """Half the full-speed budget costs less than recomputing layers does; a smaller one costs more."""
+        plans = self._plans()
+        return next((plan for plan in plans if sum(self.estimate(plan).values()) <= self.limit), plans[-1])
+
+    def has_room_for_whole_model(self) -> bool:
+        """Beside its own shard, which a rank keeps."""
+        return self._least_needed(self.shards) + sum(self._unit_bytes.values()) <= self.limit
+
+    def _least_needed(self, shards: int) -> int:
+        return sum(self.estimate(self._plans()[-1], shards).values())
+
+    def warn_of_idle_ranks(self) -> None:
+        ranks, rows, full = self.world.size, len(self.steps.examples), _FULL_SPEED_TOKENS[self.kind]
+        batch, length = min(self.steps.batch_size, rows), float(self.steps.examples.lengths.mean())
+        if batch < ranks:
+            problem = f"with {console.counted(batch, 'example')} a step, {ranks - batch} of {ranks} ranks are idle"
+        elif ranks > 1 and (share := batch * length / ranks) < full / 4:
+            problem = f"the {ranks} ranks are underfed, with about {share:,.0f} tokens each a step"
+        else:
+            return
+        filling = ranks * math.ceil(full / 2 / length)
+        remedy = f"--batch_size {filling} would fill them" if filling <= rows else "Add data"
+        console.notice(f"{problem}. {remedy}, or use fewer ranks.")
+
+    def _choose_shards(self) -> int:
+        """Within a node if it can hold the model, so that no layer crosses the network."""
+        if not self.options.fsdp:
+            return 1
+        node = self.world.local_size
+        is_even = set(self.world.gather(node)) == {node}
+        return node if is_even and node > 1 and self._least_needed(node) <= self.limit else self.world.size
+
+    def _plans(self) -> list[Plan]:
+        """Fastest first. Half the full-speed budget costs less than recomputing layers; a smaller one costs more."""
         forced = self.options.gradient_checkpointing
         counts = range(self.layers + 1) if forced is None else [self.layers * forced]
         full = _FULL_SPEED_TOKENS[self.kind]
@@ -65,7 +99,7 @@ class Planner:
         plans = [Plan(full + prefix, counts[0]), *(Plan(full // 2 + prefix, count) for count in counts)]
         while lower := self._smaller_budget(plans[-1]):
             plans.append(lower)
-        return next((plan for plan in plans if sum(self.estimate(plan).values()) <= self.limit), plans[-1])
+        return plans
 
     def resume(self, saved: Plan) -> Plan:
         """A resumed run keeps its plan, which dropout's masks depend on, unless it is told to or no longer fits."""
@@ -102,7 +136,7 @@ class Planner:
     def advice(self, plan: Plan) -> str:
         parts, options = self.estimate(plan), self.options
         room = self.limit - sum(parts.values()) + parts["activations"]
-        fitting = int(self._tokens(plan) * room / parts["activations"]) // 16 * 16
+        fitting = int(self.pass_tokens(plan) * room / parts["activations"]) // 16 * 16
         remedies = {
             f"--cutoff_len {fitting}": 32 <= fitting < self.longest,
             "a smaller --cutoff_len": fitting >= self.longest,
@@ -112,6 +146,7 @@ class Planner:
             f"a smaller --lora_r or --optim adamw_8bit (the adapter takes {console.size(parts['adapter'])})": (
                 parts["adapter"] > self.limit / 20
             ),
+            "a lower --max_memory, to shard over all nodes": 1 < self.shards < self.world.size,
             f"--fsdp on more devices (the weights take {console.size(parts['weights'])})": True,
         }
         return (
@@ -120,29 +155,33 @@ class Planner:
 
     def describe(self, plan: Plan) -> dict[str, str]:
         parts = self.estimate(plan)
+        in_nodes = f", weights sharded within each node of {self.shards}" if 1 < self.shards < self.world.size else ""
         return {
             "plan": f"up to {plan.token_budget:,} tokens a pass, "
-            f"{plan.checkpointed_layers} of {self.layers} layers recomputed",
+            f"{plan.checkpointed_layers} of {self.layers} layers recomputed{in_nodes}",
             "memory": f"about {console.size(sum(parts.values()))} of {console.size(self.limit)}: "
             + ", ".join(f"{name} {console.size(count)}" for name, count in parts.items()),
         }
 
-    def estimate(self, plan: Plan) -> dict[str, int]:
+    def estimate(self, plan: Plan, shards: int | None = None) -> dict[str, int]:
         """Bytes on one device at the peak of a step."""
         lazy, size, spread = self.lazy, self.lazy.precision.dtype.itemsize, len(self.world.devices)
-        tokens, layer_bytes = self._tokens(plan), self._unit_bytes[lazy.layer_names[0]]
+        tokens, layer_bytes = self.pass_tokens(plan), self._unit_bytes[lazy.layer_names[0]]
         weights = sum(self._unit_bytes.values()) / spread
-        if self.options.fsdp:  # Its shard, and what is gathered: the unit in use and the next, each with its buffer.
-            weights = weights / self.world.size + 2 * (max(self._unit_bytes.values()) + layer_bytes)
+        if (shards := shards or self.shards) > 1:
+            # Its shard, and what is gathered: the unit in use and the next, each with its buffer.
+            weights = weights / shards + 2 * (max(self._unit_bytes.values()) + layer_bytes)
         saved, hidden = self._saved_per_token(), self.hidden
         kept = self.layers - plan.checkpointed_layers
         # The backward pass of one layer holds about as much again as it saved, and a recomputed one holds both.
         per_token = (kept * saved + plan.checkpointed_layers * hidden) / spread + (1.5 if kept else 2.5) * saved
         largest = max((lazy.shapes[name].numel() for name in lazy.shapes if lazy.is_quantized(name)), default=0)
         logits = 3 * 4 * (loss.TILE_ELEMENTS[self.kind] if Part.LOSS in self.parts else tokens * lazy.vocab_size)
+        # A weight, its gradient and two moments; and its copy in the compute type, in the layers that save theirs.
+        per_trained = (10 if "8bit" in self.options.optim else 16) + size * kept / self.layers
         return {
             "weights": int(weights),
-            "adapter": self._trained * (10 if "8bit" in self.options.optim else 16) // spread,
+            "adapter": int(self._trained * per_trained / spread),
             "activations": int(tokens * per_token * size * (_HEAP_SLACK if self.keeps_freed_memory else _SLACK)),
             "workspace": largest * size + logits,
             "runtime": _RUNTIME_BYTES[self.kind],
@@ -150,10 +189,10 @@ class Planner:
 
     def _smaller_budget(self, plan: Plan) -> Plan | None:
         """No budget makes a pass shorter than the longest example."""
-        smaller = max(min(plan.token_budget, self._tokens(plan)) // 2, self.longest, _SMALLEST_BUDGET)
-        return replace(plan, token_budget=smaller) if smaller < min(plan.token_budget, self._tokens(plan)) else None
+        smaller = max(min(plan.token_budget, self.pass_tokens(plan)) // 2, self.longest, _SMALLEST_BUDGET)
+        return replace(plan, token_budget=smaller) if smaller < min(plan.token_budget, self.pass_tokens(plan)) else None
 
-    def _tokens(self, plan: Plan) -> int:
+    def pass_tokens(self, plan: Plan) -> int:
         return self._largest_pass(plan.token_budget, Part.PACKING in self.parts)
 
     def _simulate(self, budget: int, packed: bool) -> int:

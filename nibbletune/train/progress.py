@@ -1,8 +1,10 @@
 """Where each line of metrics goes while training: the terminal, and any trackers."""
 
 import contextlib
+import os
 import sys
 import time
+import uuid
 from datetime import timedelta
 from typing import Any
 
@@ -75,8 +77,23 @@ def _tracker(name: str, run: RunFolder) -> Any:
             first_step = run.resumed.state.step + 1 if run.resumed else 0
             tracker = tracking.TensorBoardTracker(runs.EVENTS, run.path, purge_step=first_step)
         else:
-            tracker = tracking.WandBTracker("nibbletune", name=run.path.name, config=run.record["options"])
+            tracker = _wandb(run)
         tracker.start()
     except Exception as error:  # Each service has errors of its own.
         raise UsageError(f"--report_to {name} cannot start: {brief(error)} Set it up, or leave it out.") from None
     return tracker
+
+
+def _wandb(run: RunFolder) -> Any:
+    """The id is saved with every checkpoint, so that a resume goes on with the same run there."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    earlier = run.resumed.record if run.resumed and runs.is_inside(run.resumed.path, run.path) else {}
+    run.record["wandb_id"] = os.environ.get("WANDB_RUN_ID") or earlier.get("wandb_id") or uuid.uuid4().hex
+    return tracking.WandBTracker(
+        os.environ.get("WANDB_PROJECT") or "nibbletune",
+        name=os.environ.get("WANDB_NAME") or run.path.name,
+        id=run.record["wandb_id"],
+        resume="allow",
+        config=run.record["options"],
+        allow_val_change=True,
+    )

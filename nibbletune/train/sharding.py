@@ -1,45 +1,49 @@
 """FSDP2 for the frozen weights. Adapters stay replicated, so optimizers and checkpoints never see a shard."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from nibbletune.data.batches import Batch
 from nibbletune.errors import Failure
 from nibbletune.model.loader import LazyModel
+from nibbletune.train import memory
 from nibbletune.train.world import World
 
 
 class Replicas:
     """Plain data parallelism: no collective runs inside a pass, so ranks need not keep in step."""
 
-    is_sharded = False
+    can_hold_model = True  # Whether one rank can run the model without the others.
 
     def shard(self, unit: str) -> None:
         pass
 
-    def in_step(self, batches: list[Batch], filler: Batch) -> list[Batch]:
-        return batches
+    @contextmanager
+    def whole_model(self) -> Iterator[None]:
+        yield
 
     def recover(self) -> None:
         pass
 
     def run_passes(self, batches: list[Batch], filler: Batch, run: Callable[[Batch], None]) -> bool:
         """False if memory ran out."""
-        return all(_fits(run, batch) for batch in batches)
+        return all(memory.fits(run, batch) for batch in batches)
 
 
 class Shards(Replicas):
-    is_sharded = True
+    """Each run of `ranks` neighbours holds one copy of the frozen weights."""
 
-    def __init__(self, lazy: LazyModel, world: World) -> None:
-        self.lazy, self.world = lazy, world
-        self.mesh = init_device_mesh(world.device.type, (world.size,))
+    def __init__(self, lazy: LazyModel, world: World, ranks: int, can_hold_model: bool) -> None:
+        self.lazy, self.world, self.can_hold_model = lazy, world, can_hold_model
+        group = dist.group.WORLD if ranks == world.size else dist.new_subgroups(ranks, timeout=world.timeout)[0]
+        self.mesh = DeviceMesh.from_group(group, world.device.type)  # type: ignore[arg-type]
         self.gathers = _CountedGathers()
 
     def shard(self, unit: str) -> None:
@@ -58,7 +62,22 @@ class Shards(Replicas):
         replicated = {parameter for name, parameter in module.named_parameters() if not is_sharded(name, parameter)}
         fully_shard(module, mesh=self.mesh, ignored_params=replicated).set_custom_all_gather(self.gathers)  # type: ignore[arg-type]
 
-    def in_step(self, batches: list[Batch], filler: Batch) -> list[Batch]:
+    @contextmanager
+    def whole_model(self) -> Iterator[None]:
+        """Gather the weights once, where generation would gather them for every token."""
+        root, *units = (module for module in self.lazy.model.modules() if isinstance(module, FSDPModule))
+        for unit in units:
+            unit.set_reshard_after_forward(False)
+        try:
+            for module in (root, *units):
+                module.unshard()
+            yield
+        finally:
+            for unit in units:
+                unit.set_reshard_after_forward(True)
+                unit.reshard()
+
+    def _in_step(self, batches: list[Batch], filler: Batch) -> list[Batch]:
         """Every pass gathers weights from all ranks, so all must make as many."""
         return batches + [filler] * (max(self.world.gather(len(batches))) - len(batches))
 
@@ -72,11 +91,13 @@ class Shards(Replicas):
     def run_passes(self, batches: list[Batch], filler: Batch, run: Callable[[Batch], None]) -> bool:
         """A rank that runs out of memory still owes its shards to the others. It pays with filler."""
         fitted = True
-        for batch in self.in_step(batches, filler):
+        for batch in self._in_step(batches, filler):
+            # A pass with no gradient leaves the root gathered, and a repeated one fills it with zeros.
+            self.lazy.model.reshard()
             self.gathers.count = 0
             if not fitted:
                 run(filler)
-            elif not (fitted := _fits(run, batch)):
+            elif not (fitted := memory.fits(run, batch)):
                 self.recover()
                 self.gathers.already_done = self.gathers.count
                 run(filler)
@@ -100,13 +121,3 @@ class _CountedGathers:
             return None
         self.count += 1
         return dist.all_gather_into_tensor(output_tensor, input_tensor, group=group, async_op=async_op)
-
-
-def _fits(run: Callable[[Batch], None], batch: Batch) -> bool:
-    try:
-        run(batch)
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            return False
-        raise
-    return True

@@ -12,8 +12,9 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from nibbletune.errors import RESUMING, Failure, Stopped, UsageError, brief
-from nibbletune.model.precision import default_device
+from nibbletune.model.devices import default_device
 from nibbletune.options import TrainOptions
+from nibbletune.train import network
 from nibbletune.train.watchdog import Watchdog
 
 Value = TypeVar("Value")
@@ -23,9 +24,10 @@ class World:
     def __init__(self, options: TrainOptions) -> None:
         self.rank, self.size = 0, int(os.environ.get("WORLD_SIZE", "1"))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        self.device, store = default_device(), None
+        self.timeout = timedelta(seconds=options.ddp_timeout)
+        self.device, store = default_device(None if options.split_layers else self.local_size), None
         if self.size > 1:
-            store = self._join(timedelta(seconds=options.ddp_timeout))
+            store = self._join(self.timeout)
         self.devices = [self.device]
         if options.split_layers and torch.cuda.device_count() > 1:
             self.devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
@@ -43,17 +45,20 @@ class World:
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
             attempt, on_gpu = _name_attempt(store, rank, size, timeout), torch.cuda.is_available()
             backend, store = "nccl" if on_gpu else "gloo", dist.PrefixStore(attempt, store)
+            network.choose_interface(store, rank, size)
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
             state = PartialState(cpu=not on_gpu)
             if state.num_processes != self.size:
                 raise Failure(f"WORLD_SIZE is {self.size}, but the ranks formed no such group. Use torchrun.")
             self.rank, self.device = state.process_index, state.device
+            self._patient: Any = dist.new_group(backend="gloo", timeout=timeout)
             # Downloading, tokenizing and loading may take any time. There, only the watchdog's heartbeat judges a peer.
-            self._patient = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+            self._patient.set_timeout(timedelta(days=7))
             store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             raise Failure(
-                f"the ranks could not reach each other: {brief(error)} Check the launcher's address."
+                f"the ranks could not reach each other: {brief(error)} Check the launcher's address, or name the "
+                "network interface in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
             ) from error
         return dist.PrefixStore(attempt, store)  # A connection of its own, for the watchdog.
 

@@ -1,0 +1,39 @@
+"""The network interface for gloo. Left alone, it takes that of the host's name, which on many machines is loopback."""
+
+import ipaddress
+import os
+import socket
+from typing import Any
+
+import psutil
+
+_SETTING = "GLOO_SOCKET_IFNAME"
+
+
+def choose_interface(store: Any, rank: int, size: int) -> None:
+    """The one that reaches the first node. That node may know itself as loopback, and takes the way to the others."""
+    is_chosen = _SETTING in os.environ
+    address = "127.0.0.1" if is_chosen else _address_towards(os.environ["MASTER_ADDR"])
+    store.set(f"address{rank}", address)  # Another rank may be waiting for it.
+    if is_chosen:
+        return
+    if _is_loopback(address):
+        peers = (store.get(f"address{other}").decode() for other in range(size))
+        if remote := next((peer for peer in peers if not _is_loopback(peer)), None):
+            address = _address_towards(remote)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            os.environ[_SETTING] = name
+
+
+def _address_towards(host: str) -> str:
+    """Connecting a datagram socket sends nothing, and only looks up the route."""
+    routes = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
+    family, kind, _, _, target = min(routes, key=lambda route: route[0] != socket.AF_INET)
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)
+        return probe.getsockname()[0]
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
