@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
 
-.PHONY: setup lint test demo docs
+.PHONY: setup lint test gpu gpu-quick demo docs
 
 setup: .venv/.installed
 
@@ -18,6 +18,13 @@ lint: setup
 
 test: lint
 	$(BIN)/pytest --numprocesses 2
+
+# For a machine with a GPU. They print the tables for docs/performance.md.
+gpu: setup
+	$(BIN)/python benchmarks/gpu.py
+
+gpu-quick: setup
+	$(BIN)/python benchmarks/gpu.py --quick
 
 demo: setup
 	$(BIN)/python finetune.py --output_dir $(DEMO) --overwrite_output_dir --num_epochs 1 --batch_size 8 --learning_rate 1e-3

@@ -1,7 +1,7 @@
-"""Run nibbletune and its peers on the same tokens, one after another, and print a table.
+"""Run nibbletune and its peers on the same tokens, in turns, and print a table of the medians.
 
     python benchmarks/compare.py gsm8k banking77 chats --data_dir DIR
-    python benchmarks/compare.py --data my.jsonl --rows 64 --random_model meta-llama/Llama-3.1-8B
+    python benchmarks/compare.py --data my.jsonl --batch 16 --random_model meta-llama/Llama-3.1-8B
 
 Throughput counts the examples' own tokens, never padding, and leaves out the first step.
 """
@@ -12,24 +12,39 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 HERE = Path(__file__).parent
+OURS = "nibbletune"
+PEERS = {
+    "trl": "TRL as it comes",
+    "trl_tuned": "TRL, tuned",
+    "trl_liger": "TRL, tuned, with Liger",
+    "unsloth": "Unsloth",
+}
+
+Result = dict[str, Any]
 
 
-class Job(NamedTuple):
-    data: str
-    rows: int
+@dataclass(frozen=True)
+class Job:
+    data: Path
     batch: int
     peer_accumulates: int = 1  # The peers need smaller passes to fit into 24 GiB.
-    system: str | None = None
+    system: Path | None = None
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    bits: int = 4
+    timed_steps: int = 5
 
 
 JOBS = {
-    "gsm8k": Job("gsm8k_train.jsonl", 32, 8),
-    "banking77": Job("banking77_qa.jsonl", 24, 8, 2, "banking77_system.txt"),
-    "chats": Job("oasst1_messages.jsonl", 24, 8, 4),
+    "gsm8k": Job(Path("gsm8k_train.jsonl"), 8),
+    "banking77": Job(Path("banking77_qa.jsonl"), 8, 2, Path("banking77_system.txt")),
+    "chats": Job(Path("oasst1_messages.jsonl"), 4, 2),
 }
 
 
@@ -37,61 +52,93 @@ def run(script: Path, *arguments: object) -> str:
     """Each contender has a process of its own, and this one imports no torch, so that peaks are their own."""
     done = subprocess.run([sys.executable, script, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
-        raise ChildProcessError(f"exit status {done.returncode}: {done.stderr.strip()[-300:]}")
+        last_line = done.stderr.strip().rpartition("\n")[2][:200]
+        raise ChildProcessError(f"{script.name} ended with status {done.returncode}: {last_line}")
     return done.stdout.splitlines()[-1]
 
 
-def compare(job: Job, model: str, args: argparse.Namespace, scratch: Path) -> None:
-    examples, folder = scratch / "examples.jsonl", scratch / "run"
-    flags = [f"--base_model={model}", f"--data_path={args.data_dir / job.data}", f"--max_train_samples={job.rows}"]
-    flags += [f"--batch_size={job.batch}", f"--bits={args.bits}", "--num_epochs=1", "--val_set_size=0"]
+def train(job: Job, scratch: Path, *more: str, checkout: Path = HERE.parent) -> Result:
+    """Leaves the tokens that it trained on in `scratch`, for the peers."""
+    folder = scratch / "run"
+    flags = [f"--base_model={job.model}", f"--data_path={job.data}", f"--bits={job.bits}", f"--batch_size={job.batch}"]
+    flags += [f"--max_train_samples={job.batch * (job.timed_steps + 1)}", "--num_epochs=1", "--val_set_size=0"]
     flags += ["--lr_scheduler_type=linear", "--warmup_steps=0"]  # Trainer's schedule, so that the losses compare.
-    flags += [f"--system_prompt=@{args.data_dir / job.system}"] if job.system else []
-    run(
-        HERE.parent / "finetune.py",
-        *flags,
-        f"--dump_examples={examples}",
-        f"--output_dir={folder}",
-        "--overwrite_output_dir",
-    )
+    flags += [f"--system_prompt=@{job.system}"] if job.system else []
+    flags += [f"--dump_examples={scratch / 'examples.jsonl'}", f"--output_dir={folder}", "--overwrite_output_dir"]
+    run(checkout / "finetune.py", *flags, *more)
     losses = [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    ours = json.loads((folder / "run.json").read_text())["results"] | {"loss": statistics.mean(losses)}
-    limit = float(run(HERE / "product_limit.py", model, examples))
+    record = json.loads((folder / "run.json").read_text())
+    return record | record["results"] | {"loss": statistics.mean(losses)}
 
-    def show(name: str, result: dict[str, Any]) -> None:
-        speed, memory = result["tokens_per_second"], result["peak_memory_bytes"]
-        ratios = f"{ours['tokens_per_second'] / speed:.2f}x, {ours['peak_memory_bytes'] / memory:.0%}"
-        print(
-            f"| {name} | {speed:,.0f} | {memory / 2**30:.2f} | {result['loss']:.3f} | {speed / limit:.0%} | {ratios} |",
-            flush=True,
-        )
 
+def train_peer(job: Job, scratch: Path, recipe: str) -> Result:
+    sizes = f"--batch={job.batch}", f"--accumulate={job.peer_accumulates}", f"--bits={job.bits}"
+    return json.loads(run(HERE / "peer.py", recipe, job.model, scratch / "examples.jsonl", *sizes))
+
+
+def compare(job: Job, peers: Sequence[str], rounds: int, scratch: Path, baseline: Path | None = None) -> list[Result]:
+    """Prints the table, and returns our own runs. Taking turns spreads a machine's drift over all contenders."""
+    contenders: dict[str, Callable[[], Result]] = {OURS: partial(train, job, scratch)}
+    if baseline:
+        contenders[f"{OURS} in {baseline.name}"] = partial(train, job, scratch, checkout=baseline)
+    contenders |= {PEERS[recipe]: partial(train_peer, job, scratch, recipe) for recipe in peers}
+    results: dict[str, list[Result]] = {name: [] for name in contenders}
+    failures: dict[str, str] = {}
+    for _ in range(rounds):
+        for name in [name for name in contenders if name not in failures]:
+            try:
+                results[name].append(contenders[name]())
+                print(f"{name}: {results[name][-1]['tokens_per_second']:,.0f} tokens/s", file=sys.stderr)
+            except ChildProcessError as error:
+                if name == OURS:
+                    raise
+                failures[name] = str(error)
+
+    limit = float(run(HERE / "product_limit.py", job.model, scratch / "examples.jsonl"))
     print(
-        f"\n{job.data}, {job.rows} rows, {job.batch} a step, {args.bits} bits; products alone: {limit:,.0f} tokens/s\n"
+        f"\n{job.data.name}, {job.bits} bits, {job.timed_steps} timed steps of {job.batch}, median of {rounds}; "
+        f"products alone: {limit:,.0f} tokens/s\n"
     )
-    print("| | tokens/s | peak GiB | mean loss | of the limit | our speed, memory |\n|---|---|---|---|---|---|")
-    show("nibbletune", ours)
-    for peer in args.peers:
-        sizes = f"--batch={job.batch}", f"--accumulate={job.peer_accumulates}", f"--bits={args.bits}"
-        try:
-            show(peer, json.loads(run(HERE / "peer.py", peer, model, examples, *sizes)))
-        except ChildProcessError as error:
-            print(f"{peer} failed with {error}")
+    print(
+        "| | Tokens/s (range) | Peak GiB | Mean loss | Of the limit | Our speed | Our memory |"
+        + "\n"
+        + "|---" * 7
+        + "|"
+    )
+    for name, runs in results.items():
+        print(f"| {name} | {f'failed: {failures[name]}' if name in failures else _cells(runs, results[OURS], limit)} |")
+    sys.stdout.flush()
+    return results[OURS]
+
+
+def _cells(runs: list[Result], ours: list[Result], limit: float) -> str:
+    def medians(results: list[Result]) -> list[float]:
+        keys = "tokens_per_second", "peak_memory_bytes", "loss"
+        return [statistics.median(result[key] for result in results) for key in keys]
+
+    (speed, memory, loss), (our_speed, our_memory, _) = medians(runs), medians(ours)
+    speeds = sorted(result["tokens_per_second"] for result in runs)
+    return (
+        f"{speed:,.0f} ({speeds[0]:,.0f} to {speeds[-1]:,.0f}) | {memory / 2**30:.2f} | {loss:.3f} | "
+        f"{speed / limit:.0%} | {our_speed / speed:.2f}x | {our_memory / memory:.0%}"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)} (default: all)")
     parser.add_argument("--data_dir", type=Path, default=Path(), help="where the jobs' files are")
-    parser.add_argument("--data", help="your own data, in place of the jobs")
-    parser.add_argument("--rows", type=int)
+    parser.add_argument("--data", type=Path, help="your own data, in place of the jobs")
     parser.add_argument("--batch", type=int)
+    parser.add_argument("--steps", type=int, default=Job.timed_steps, help="timed steps, after one that warms up")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--bits", type=int, default=4, choices=[4, 8, 16])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=Job.model)
     parser.add_argument(
         "--random_model", metavar="CONFIG", help="random weights in this shape, with --model's tokenizer"
     )
-    parser.add_argument("--peers", nargs="*", default=["trl_tuned"], choices=["trl", "trl_tuned", "trl_liger"])
+    parser.add_argument("--peers", nargs="*", default=["trl", "trl_tuned"], choices=PEERS)
+    parser.add_argument("--baseline", type=Path, help="another checkout of nibbletune, to run beside this one")
     args = parser.parse_args()
     if unknown := set(args.jobs) - JOBS.keys():
         parser.error(f"no such job: {unknown.pop()}")
@@ -99,11 +146,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = args.model
         if args.random_model:
-            model = run(
-                HERE / "random_model.py", args.random_model, Path(scratch, "model"), f"--tokenizer={args.model}"
-            )
-        for job in [Job(args.data, 32, 8)] if args.data else [JOBS[name] for name in args.jobs or JOBS]:
-            compare(job._replace(rows=args.rows or job.rows, batch=args.batch or job.batch), model, args, Path(scratch))
+            model = run(HERE / "random_model.py", args.random_model, Path(scratch, "model"), f"--tokenizer={model}")
+        for job in [Job(args.data, 8)] if args.data else [JOBS[name] for name in args.jobs or JOBS]:
+            job = replace(job, data=args.data_dir / job.data, system=job.system and args.data_dir / job.system)
+            job = replace(job, batch=args.batch or job.batch, model=model, bits=args.bits, timed_steps=args.steps)
+            compare(job, args.peers, args.rounds, Path(scratch), args.baseline)
 
 
 if __name__ == "__main__":

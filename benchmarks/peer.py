@@ -4,57 +4,68 @@ All recipes use NF4 with double quantization, rank 16 on every linear layer, and
     trl         TRL's SFTTrainer as it comes: padded batches, gradient checkpointing
     trl_tuned   the fastest TRL setting that we found: batches grouped by length, no checkpointing
     trl_liger   trl_tuned with Liger's kernels, for a GPU
+    unsloth     Unsloth's model under trl_tuned's settings, for a GPU
 """
 
 import argparse
 import json
+import os
 import resource
 import tempfile
 import time
 from typing import Any
 
-import torch
-import transformers
-from datasets import Dataset
-from peft import LoraConfig, get_peft_model
-from trl import SFTConfig, SFTTrainer
+from compare import PEERS
+
+_LORA = {"r": 16, "lora_alpha": 32}
 
 
-class StepClock(transformers.TrainerCallback):
-    def __init__(self) -> None:
-        self.ends: list[float] = []
+def unsloth_model(name: str, bits: int) -> Any:
+    os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
+    from unsloth import FastLanguageModel
 
-    def on_step_end(self, *args: object, **kwargs: object) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        self.ends.append(time.perf_counter())
+    model, _ = FastLanguageModel.from_pretrained(name, load_in_4bit=bits == 4, load_in_8bit=bits == 8)
+    return FastLanguageModel.get_peft_model(model, use_gradient_checkpointing=False, **_LORA)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("recipe", choices=["trl", "trl_tuned", "trl_liger"])
-    parser.add_argument("model")
-    parser.add_argument("examples")
-    parser.add_argument("--batch", type=int, required=True)
-    parser.add_argument("--accumulate", type=int, default=1)
-    parser.add_argument("--bits", type=int, default=4)
-    args = parser.parse_args()
+def stock_model(name: str, bits: int) -> Any:
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-    gpu, tuned = torch.cuda.is_available(), args.recipe != "trl"
-    dtype = torch.bfloat16 if gpu else torch.float32
+    device, dtype = _device_and_dtype()
     four_bit = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
-    quantization = transformers.BitsAndBytesConfig(load_in_4bit=args.bits == 4, load_in_8bit=args.bits == 8, **four_bit)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        args.model,
-        quantization_config=quantization if args.bits < 16 else None,
-        dtype=dtype,
-        device_map={"": 0 if gpu else "cpu"},
+    quantization = BitsAndBytesConfig(load_in_4bit=bits == 4, load_in_8bit=bits == 8, **four_bit) if bits < 16 else None
+    model = AutoModelForCausalLM.from_pretrained(
+        name, quantization_config=quantization, dtype=dtype, device_map={"": device}
     )
-    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
+    return get_peft_model(model, LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", **_LORA))
+
+
+def _device_and_dtype() -> tuple[str, Any]:
+    import torch
+
+    if not torch.cuda.is_available():
+        return "cpu", torch.float32
+    return "cuda:0", torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def train(model: Any, args: argparse.Namespace) -> dict[str, float]:
+    import torch
+    import transformers
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    (device, dtype), tuned = _device_and_dtype(), args.recipe != "trl"
+    step_ends, batch_tokens = [], []
+
+    class StepClock(transformers.TrainerCallback):
+        def on_step_end(self, *args: object, **kwargs: object) -> None:
+            if device != "cpu":
+                torch.cuda.synchronize()
+            step_ends.append(time.perf_counter())
+
     with open(args.examples) as file:
         data = Dataset.from_list([json.loads(line) for line in file])
-
-    clock, batch_tokens = StepClock(), []
     with tempfile.TemporaryDirectory() as scratch:
         config = SFTConfig(
             output_dir=scratch,
@@ -66,14 +77,17 @@ def main() -> None:
             activation_checkpointing=not tuned,
             train_sampling_strategy="group_by_length" if tuned else "random",
             use_liger_kernel=args.recipe == "trl_liger",
-            bf16=gpu,
-            use_cpu=not gpu,
+            bf16=dtype == torch.bfloat16,
+            fp16=dtype == torch.float16,
+            use_cpu=device == "cpu",
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-        trainer = SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer, callbacks=[clock])
+        trainer = SFTTrainer(
+            model, args=config, train_dataset=data, processing_class=tokenizer, callbacks=[StepClock()]
+        )
         collate = trainer.data_collator
 
         def counting(examples: list[dict[str, list[int]]]) -> Any:
@@ -83,9 +97,26 @@ def main() -> None:
         trainer.data_collator = counting
         loss = trainer.train().training_loss
 
-    peak = torch.cuda.max_memory_allocated() if gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    speed = sum(batch_tokens[args.accumulate :]) / (clock.ends[-1] - clock.ends[0])
-    print(json.dumps({"tokens_per_second": speed, "peak_memory_bytes": peak, "loss": loss}))
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return {
+        "tokens_per_second": sum(batch_tokens[args.accumulate :]) / (step_ends[-1] - step_ends[0]),
+        "peak_memory_bytes": resident if device == "cpu" else torch.cuda.max_memory_allocated(),
+        "loss": loss,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("recipe", choices=PEERS)
+    parser.add_argument("model")
+    parser.add_argument("examples")
+    parser.add_argument("--batch", type=int, required=True)
+    parser.add_argument("--accumulate", type=int, default=1)
+    parser.add_argument("--bits", type=int, default=4)
+    args = parser.parse_args()
+    # The libraries are imported late because Unsloth patches them, and has to come first.
+    model = (unsloth_model if args.recipe == "unsloth" else stock_model)(args.model, args.bits)
+    print(json.dumps(train(model, args)))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ import time
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from nibbletune.model.precision import default_device, default_dtype
+from nibbletune.model.devices import default_device
+from nibbletune.model.precision import default_dtype
 from nibbletune.model.quantized import dense_weight, is_plain_linear
 
 

@@ -1,25 +1,55 @@
 """Write a model of real size with random weights, to measure speed and memory without a download."""
 
 import argparse
+import json
 from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from tokenizers import ByteLevelBPETokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
+import nibbletune
 from nibbletune.export import shards
 
+_LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+SHAPES = {
+    "llama-2-7b": LlamaConfig(),
+    "llama-3-8b": LlamaConfig(intermediate_size=14336, **_LLAMA_3),
+    "llama-3-1b": LlamaConfig(
+        hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, tie_word_embeddings=True, **_LLAMA_3
+    ),
+    "toy": LlamaConfig(
+        vocab_size=1024, hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2
+    ),
+}
+_END = "<|end|>"
+_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}\n{{ m.content }}" + _END + "\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant\n{% endif %}"
+)
 
-def main() -> None:
+
+def own_tokenizer() -> Any:
+    """A small one, learnt from the bundled example."""
+    lines = (Path(nibbletune.__file__).parent / "data/example.jsonl").read_text().splitlines()
+    raw = ByteLevelBPETokenizer()
+    texts = (str(text) for line in lines for text in json.loads(line).values())
+    raw.train_from_iterator(texts, vocab_size=1024, special_tokens=[_END], show_progress=False)
+    return PreTrainedTokenizerFast(tokenizer_object=raw, eos_token=_END, pad_token=_END, chat_template=_TEMPLATE)
+
+
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", help="a config.json, a folder, a hub name, or llama-2-7b")
+    parser.add_argument("config", help=f"a config.json, a folder, a hub name, or one of {', '.join(SHAPES)}")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int, help="another depth")
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    args = parser.parse_args()
+    parser.add_argument("--tokenizer", help="a folder or a hub name (default: a small one that needs no download)")
+    args = parser.parse_args(argv)
 
-    config = LlamaConfig() if args.config == "llama-2-7b" else AutoConfig.from_pretrained(args.config)
+    config = SHAPES.get(args.config) or AutoConfig.from_pretrained(args.config)
     config.num_hidden_layers, config.dtype = args.layers or config.num_hidden_layers, torch.bfloat16
-    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer) if args.tokenizer else own_tokenizer()
     if len(tokenizer) > config.vocab_size:  # Keep the model's shape, with a smaller vocabulary of the same kind.
         tokenizer = tokenizer.train_new_from_iterator(
             [Path(__file__).read_text()], config.vocab_size, show_progress=False
