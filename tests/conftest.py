@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import tempfile
@@ -7,8 +8,10 @@ from pathlib import Path
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "USE_HUB_KERNELS": "NO"}
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
 
+import pretend_cuda
 import pytest
 import tiny
+import torch
 
 import export_hf_checkpoint
 import finetune
@@ -89,6 +92,21 @@ class Scripts:
 @pytest.fixture
 def run(capsys, models, data):
     return Scripts(capsys, models(), data)
+
+
+@pytest.fixture
+def gpu():
+    with pretend_cuda.unless_real():
+        yield
+
+
+@pytest.fixture
+def pretend():
+    """pretend(count, capability) puts in cards until the test ends."""
+    if torch.cuda.is_available():
+        pytest.skip("a pretend CUDA cannot run beside a real one")
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **kwargs: stack.enter_context(pretend_cuda.cards(*args, **kwargs))
 
 
 @pytest.fixture

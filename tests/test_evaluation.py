@@ -187,5 +187,29 @@ def test_tensorboard_events_read_back(run):
         )
 
 
+def test_wandb_keeps_the_users_project_and_a_resume_goes_on_with_its_run(run, monkeypatch):
+    import wandb
+
+    for name, value in {"MODE": "offline", "PROJECT": "mine", "CACHE_DIR": "cache", "CONFIG_DIR": "config"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    init, started = wandb.init, []
+
+    def noting(**settings):
+        tracked = init(**settings)
+        started.append((tracked.project, tracked.id))
+        return tracked
+
+    monkeypatch.setattr(wandb, "init", noting)
+    try:
+        run.finetune(report_to="wandb", max_steps=2)
+        run.finetune(report_to="wandb", max_steps=4, resume_from_checkpoint="run")
+        run.finetune(report_to="wandb", max_steps=5, resume_from_checkpoint="run", output_dir="branch")
+    finally:
+        wandb.teardown()
+    first, resumed, branch = started
+    assert first == resumed != branch and first[0] == branch[0] == "mine"
+    assert b"grad_norm" in next(Path("wandb").glob(f"*/run-{first[1]}.wandb")).read_bytes()
+
+
 def test_a_whole_file_can_be_held_out_when_nothing_is_trained(run):
     assert "40 held out" in run.finetune(do_train=False, val_set_size=1000).err

@@ -1,7 +1,6 @@
 """The fast path gives the loss and the gradient of stock transformers and PEFT, and says which parts it used."""
 
-import sys
-import types
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -16,30 +15,33 @@ from nibbletune.data.examples import Example
 from nibbletune.model import adapter_files, adapters, attention, fused_lora, fused_norm, loss
 from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.model.precision import Precision
-from nibbletune.model.scorer import Part, Scorer
+from nibbletune.model.scorer import GPU_PARTS, Scorer
 from nibbletune.options import HubOptions
 
 CPU = torch.device("cpu")
-CUDA_PARTS = {Part.FLEX, Part.FLASH, Part.LIGER}
 PACKED = {"packing", "shared prefixes", "tiled loss", "fused LoRA"}
-EVERYTHING = PACKED | {"fused MLP", "fused norms"}
+EVERYTHING = PACKED | {"fused MLP", "fused norms", "fused rotary"}
 UNPACKED = {"tiled loss", "fused LoRA"}
 PATHS = {
     **dict.fromkeys(("llama", "llama_tied", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "granite"), EVERYTHING),
-    **dict.fromkeys(("phi3", "mixtral"), PACKED | {"fused norms"}),
-    **dict.fromkeys(("phi", "gpt_neox", "falcon", "gpt2"), PACKED),
+    **dict.fromkeys(("phi3", "mixtral"), PACKED | {"fused norms", "fused rotary"}),
+    **dict.fromkeys(("phi", "gpt_neox", "falcon"), PACKED | {"fused rotary"}),
+    "gpt2": PACKED,
     **dict.fromkeys(("bloom", "falcon_alibi"), UNPACKED),
     "lfm2": UNPACKED | {"fused norms"},
 }
 FLOAT32 = {"bf16": False, "fp16": False}
 
 
-def compare_first_step(run, base, bits, data=None, adapter_settings=None, **options):
+def compare_first_step(
+    run, base, bits, data=None, adapter_settings=None, tolerance=1e-4, device=nullcontext, **options
+):
     """After one step, Adam's first moment is a tenth of the gradient: that shows what the real loop computed."""
     tiny.stock_adapter(base, "start", **adapter_settings or {})
-    options |= {"base_model": base, "bits": bits, "lora_weights": "start", "max_train_samples": 12, **FLOAT32}
+    options = FLOAT32 | options | {"base_model": base, "bits": bits, "lora_weights": "start", "max_train_samples": 12}
     examples, _ = run.examples(data or run.data, **options)
-    outcome = run.finetune(data_path=data or run.data, max_steps=1, batch_size=12, max_grad_norm=0, **options)
+    with device():
+        outcome = run.finetune(data_path=data or run.data, max_steps=1, batch_size=12, max_grad_norm=0, **options)
 
     reference = tiny.stock_model(base, bits, "start")
     expected = tiny.stock_loss(reference, examples)
@@ -47,9 +49,9 @@ def compare_first_step(run, base, bits, data=None, adapter_settings=None, **opti
     moments = load_file("run/checkpoint-1/optimizer.safetensors")
     ours = {key.split("/")[0]: 10 * value for key, value in moments.items() if key.endswith("/exp_avg")}
     theirs = {key: p.grad for key, p in adapters.parameters(reference.base_model.model).items()}
-    assert tiny.metrics()[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
-    assert tiny.distance(ours, theirs) < 1e-4
-    return set(tiny.read_json("run/run.json")["fast_path"]) - CUDA_PARTS, outcome
+    assert tiny.metrics()[0]["loss"] == pytest.approx(expected.item(), rel=tolerance / 10)
+    assert tiny.distance(ours, theirs) < tolerance
+    return set(tiny.read_json("run/run.json")["fast_path"]) - set(GPU_PARTS), outcome
 
 
 @pytest.mark.parametrize("family", PATHS)
@@ -101,10 +103,10 @@ def random_examples(count, prefix=0, seed=0):
     return [Example(ids.astype(np.int32), np.arange(len(ids)) >= prefix) for ids in sequences]
 
 
-def scorer_for(base, bits=4, **settings):
+def scorer_for(base, bits=4, dtype=torch.float32, **settings):
     tiny.stock_adapter(base, "start", **settings)
     saved = SavedAdapter("start", HubOptions())
-    lazy = saved.on(saved.base(None), Precision(bits=bits))
+    lazy = saved.on(saved.base(None), Precision(dtype, bits))
     adapters.load(lazy, [CPU])
     adapter_files.assign(lazy, saved.tensors)
     scorer = Scorer(lazy, CPU)
@@ -136,9 +138,7 @@ def test_changing_one_packed_example_leaves_the_others_alone(models):
 def test_attention_cost_is_linear_in_the_number_of_examples():
     def scores(count):
         (batch,) = batches.pack(random_examples(count, prefix=30), 10**6)
-        blocks = attention._blocks(
-            attention.Layout(batch.reach, batch.positions, batch.starts, None, None), torch.empty(0)
-        )
+        blocks = attention._blocks(attention.Layout(batch.reach, batch.positions, batch.starts), torch.empty(0))
         return np.dot(blocks.query_sizes, blocks.key_sizes)
 
     assert scores(800) < 9 * scores(100)
@@ -183,22 +183,26 @@ def test_the_fast_path_and_checkpointing_each_save_memory(models):
     assert fast < 0.6 * kept()
 
 
+class Sizes(TorchDispatchMode):
+    largest = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not function.is_view:
+            self.largest = max(self.largest, result.numel())
+        return result
+
+
 def test_the_loss_never_holds_a_tokens_by_vocabulary_tensor():
     head, hidden = torch.nn.Linear(16, 50_000).requires_grad_(False), torch.randn(300, 16, requires_grad=True)
-    labels, sizes = torch.randint(50_000, (300,)), []
+    labels = torch.randint(50_000, (300,))
     labels[:100] = head(hidden)[:100].argmax(1)
 
-    class Sizes(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
-
-    with Sizes():
+    with Sizes() as sizes:
         losses, correct = loss.token_losses(hidden, head, labels, loss.LogitTransform(1, None))
         (gradient,) = torch.autograd.grad(losses.sum(), hidden)
     expected = torch.nn.functional.cross_entropy(head(hidden), labels, reduction="none")
-    assert max(sizes) < 300 * 50_000 / 10
+    assert sizes.largest < 300 * 50_000 / 10
     assert torch.equal(correct, head(hidden).argmax(1) == labels)
     torch.testing.assert_close(losses, expected)
     torch.testing.assert_close(gradient, torch.autograd.grad(expected.sum(), hidden)[0])
@@ -215,22 +219,21 @@ class FixedDropout(torch.nn.Module):
 
 @pytest.mark.parametrize("use_dora", [False, True])
 def test_fused_dropout_is_pefts_dropout_given_the_same_mask(models, use_dora):
-    layer = scorer_for(models(), lora_dropout=0.3, use_dora=use_dora).lazy.layers[0].self_attn.q_proj.train()
+    attention = scorer_for(models(), lora_dropout=0.3, use_dora=use_dora).lazy.layers[0].self_attn.train()
+    layer = attention.q_proj
     x, inputs = torch.randn(9, 64, requires_grad=True), [p for p in layer.parameters() if p.requires_grad]
     torch.manual_seed(0)
     layer.lora_dropout["default"] = FixedDropout(torch.empty(9, 64, dtype=torch.bool).bernoulli_(0.7), 0.3)
     torch.manual_seed(0)
-    fused, stock = fused_lora.linear_forward(layer, torch.float32)(x), type(layer).forward(layer, x)
+    fused, stock = fused_lora.forwards(attention, torch.float32)[layer](x), type(layer).forward(layer, x)
     torch.testing.assert_close(fused, stock)
-    for ours, theirs in zip(
-        *(torch.autograd.grad(y.square().sum(), [x, *inputs]) for y in (fused, stock)), strict=True
-    ):
-        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    fused.square().sum().backward()
+    for leaf, theirs in zip([x, *inputs], torch.autograd.grad(stock.square().sum(), [x, *inputs]), strict=True):
+        torch.testing.assert_close(leaf.grad, theirs, rtol=1e-4, atol=1e-4)
 
 
 def test_a_part_with_a_wrong_gradient_is_turned_off_with_a_notice(run, monkeypatch):
-    monkeypatch.setattr(fused_norm._RMSNorm, "backward", lambda ctx, dy: (dy, None, None))
-    monkeypatch.setattr(fused_norm.F, "rms_norm", lambda x, *rest: x)
+    monkeypatch.setattr(fused_norm._RMSNorm, "backward", lambda ctx, dy: (dy, None, None, None))
     path, outcome = compare_first_step(run, run.model, 4)
     assert path == EVERYTHING - {"fused norms"}
     assert "runs without fused norms" in outcome.err
@@ -241,36 +244,34 @@ def test_an_unknown_logit_transform_turns_the_tiled_loss_off(run, models, monkey
     assert compare_first_step(run, models("granite"), 4)[0] == EVERYTHING - {"tiled loss"}
 
 
-def reference_varlen(
-    query, key, value, query_edges, key_edges, most_queries, most_keys, softmax_scale, causal, softcap
-):
-    """FlashAttention's documented contract: sequences apart, and a causal mask aligned at the bottom right."""
-    outputs = []
-    for q, k, v in zip(
-        query.split(query_edges.diff().tolist()),
-        *(x.split(key_edges.diff().tolist()) for x in (key, value)),
-        strict=True,
-    ):
-        assert causal and len(q) <= most_queries and len(k) <= most_keys and not softcap
-        mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
-        heads = (x.transpose(0, 1) for x in (q, k, v))
-        outputs.append(
-            torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=softmax_scale, enable_gqa=True)
-        )
-    return torch.cat(outputs, 1).transpose(0, 1)
+@pytest.mark.parametrize("family", ["llama", "llama_tied", "gemma3"])
+def test_trained_tokens_match_peft_and_copy_no_table(models, family):
+    scorer, ids = scorer_for(models(family), 16, trainable_token_indices=[7, 5]), torch.tensor([[5, 6, 7, 5]])
+    table = scorer.model.get_input_embeddings().token_adapter.base_layer.weight
+    with Sizes() as sizes:
+        scorer.losses(scorer.batches(random_examples(1), 64)[0])[0].sum().backward()
+        with scorer.stock() as model:
+            logits = model(input_ids=ids).logits
+    assert sizes.largest < table.numel()
+    torch.testing.assert_close(logits, tiny.stock_model(models(family), adapter="start")(input_ids=ids).logits)
 
 
-@pytest.mark.parametrize(("family", "kernel"), [("llama", Part.FLEX), ("gemma2", Part.FLEX), ("llama", Part.FLASH)])
-@torch.no_grad()
-def test_the_gpu_kernels_get_the_right_layout(models, monkeypatch, family, kernel):
-    """On a CPU, flex attention has only a forward pass, and FlashAttention is stood in for."""
-    scorer = scorer_for(models(family))
-    (batch,) = scorer.batches(random_examples(4, prefix=20) + random_examples(2, seed=1), 4096)
-    expected = scorer.losses(batch)[0]
-    monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=reference_varlen))
-    monkeypatch.setattr(attention, "_by_blocks", None)
-    scorer.use({*scorer.parts, kernel})
-    torch.testing.assert_close(scorer.losses(batch)[0], expected)
+@pytest.mark.parametrize(("family", "skipped"), [("llama", 1), ("gemma2", 0)])
+def test_recomputing_a_layer_skips_the_last_product_unless_a_norm_needs_it(models, monkeypatch, family, skipped):
+    scorer, add, calls = scorer_for(models(family)), fused_lora.Projections.add_frozen_products, []
+    monkeypatch.setattr(fused_lora.Projections, "add_frozen_products", lambda *both: calls.append(add(*both)))
+    scorer.checkpoint_layers(2)
+    total = scorer.losses(scorer.batches(random_examples(2), 4096)[0])[0].sum()
+    assert len(calls) == 2 * 4  # Queries, keys and values go together, and so do the gate and its partner.
+    total.backward()
+    assert len(calls) == 2 * (4 + 4 - skipped)
+
+
+def test_siblings_that_get_different_inputs_each_use_their_own(models):
+    attention = scorer_for(models()).lazy.layers[0].self_attn
+    for layer in (attention.q_proj, attention.k_proj, attention.k_proj, attention.v_proj):
+        x = torch.randn(1, 5, 64)
+        torch.testing.assert_close(layer(x), type(layer).forward(layer, x))
 
 
 def test_layers_spread_over_two_devices_get_their_inputs_there(models):

@@ -1,15 +1,23 @@
 """The memory plan."""
 
+import os
+import platform
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import tiny
 import torch
 import transformers
 
+from nibbletune import program
+from nibbletune.model.decoding import Decoder
 from nibbletune.model.scorer import Scorer
+from nibbletune.options import HubOptions, TrainOptions
 from nibbletune.train import memory
+from nibbletune.train.job import Job
+from nibbletune.train.plan import Planner
 
 
 @pytest.fixture
@@ -35,6 +43,21 @@ def test_less_memory_means_more_recomputed_layers_and_then_a_refusal_that_helps(
     error = run.finetune("--dry_run", max_memory="5.3GiB", status=2, **seven_billion).err
     assert recomputed("5.3GiB", cutoff_len=re.search(r"--cutoff_len (\d+)", error)[1])[0] > more
     assert "--bits 4" in run.finetune("--dry_run", max_memory="8GiB", bits=16, status=2, **seven_billion).err
+
+
+@pytest.mark.parametrize(
+    ("limit", "in_nodes", "whole"), [("40GiB", True, True), ("18GiB", True, False), ("6.5GiB", False, False)]
+)
+def test_fsdp_stays_within_a_node_and_gathers_the_model_only_where_there_is_room(seven_billion, limit, in_nodes, whole):
+    """The weights take 12.6 GiB. A rank that gathers them keeps its own shard too."""
+    options = TrainOptions(
+        **seven_billion | {"data_path": str(seven_billion["data_path"])}, bits=16, fsdp=True, max_memory=limit
+    )
+    device = torch.device("cpu")
+    world = Mock(size=8, local_size=2, device=device, devices=[device], gather=lambda value: [value])
+    job = Job(options, world)
+    planner = Planner(job.lazy, job.steps, options, world)
+    assert (planner.shards, planner.has_room_for_whole_model()) == (2 if in_nodes else 8, whole)
 
 
 def test_a_containers_limit_counts():
@@ -65,6 +88,60 @@ def test_out_of_memory_lowers_the_plan_and_gives_the_same_result(run, monkeypatc
     assert tiny.distance(tiny.adapter(), tiny.adapter("roomy")) < 1e-4
     plan = tiny.read_json("run/checkpoint-3/state.json")["plan"]
     assert plan["token_budget"] < 256 and plan["checkpointed_layers"] == layers
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
+        "Triton Error [CUDA]: out of memory",
+    ],
+)
+def test_other_libraries_words_for_out_of_memory_count(message):
+    assert not memory.fits(Mock(side_effect=RuntimeError(message)))
+    with pytest.raises(RuntimeError):
+        memory.fits(Mock(side_effect=RuntimeError("CUDA error: an illegal memory access was encountered")))
+
+
+def test_evaluation_that_runs_out_of_memory_takes_less_at_once(run, monkeypatch):
+    options = {"val_set_size": 4, "val_metrics": "bleu", "max_steps": 1, "bf16": False, "fp16": False}
+    run.finetune(output_dir="roomy", **options)
+    losses, answer, most = Scorer.losses, Decoder.answer, {"tokens": 100, "prompts": 1}
+
+    def short_of(what, count):
+        if count > most[what] and not torch.is_grad_enabled():
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(
+        Scorer, "losses", lambda self, batch: short_of("tokens", batch.input_ids.size) or losses(self, batch)
+    )
+    monkeypatch.setattr(Decoder, "answer", lambda *a, **k: short_of("prompts", len(a[2])) or answer(*a, **k))
+    notices = run.finetune(**options).err
+    assert "out of memory in evaluation" in notices and "answering fewer at a time" in notices
+    ours, roomy = (tiny.read_json(f"{folder}/run.json")["results"] for folder in ("run", "roomy"))
+    assert all(ours[name] == pytest.approx(roomy[name], rel=1e-4) for name in ("eval_loss", "eval_bleu"))
+    most["prompts"] = 0
+    assert "no memory to answer 3 prompts" in run.finetune(output_dir="mute", **options | {"val_metrics": None}).err
+    assert "no memory to answer" in run.finetune(output_dir="unscored", status=1, **options).err
+    most["tokens"] = 1
+    options |= {"val_metrics": None, "fast": False}
+    assert "even on one example" in run.finetune(output_dir="full", status=1, **options).err
+
+
+@pytest.mark.parametrize(
+    ("kernel", "own", "expected"),
+    [
+        ("6.8.0-generic", None, "expandable_segments:True"),
+        ("5.15.167.4-microsoft-standard-WSL2", None, None),
+        ("6.8.0", "x", None),
+    ],
+)
+def test_expandable_segments_are_left_off_under_wsl_and_beside_a_users_setting(monkeypatch, kernel, own, expected):
+    monkeypatch.setattr(platform, "release", lambda: kernel)
+    monkeypatch.setattr(os, "environ", {"PYTORCH_CUDA_ALLOC_CONF": own} if own else {})
+    program.prepare_libraries(HubOptions(verbose=True))
+    assert os.environ.get("PYTORCH_ALLOC_CONF") == expected
 
 
 def test_out_of_memory_at_the_smallest_plan_says_what_would_help(run, monkeypatch):

@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import processes
@@ -34,6 +36,7 @@ def assert_same_as_one_rank(run, options):
 def test_three_ranks_under_torchrun(run, options):
     output = launch([*torchrun(3), *tiny.as_flags(options)])
     assert output.count("world size 3") == output.count("step 4/4  loss") == 1
+    assert "the 3 ranks are underfed" in output
     assert_same_as_one_rank(run, options)
 
 
@@ -101,6 +104,115 @@ def test_two_fsdp_ranks_each_hold_half_and_train_the_same(run, models, options, 
     run.export()
 
 
+def note_gathers(rank):
+    """The size of the group that each gather of weights runs in, and the rank's share of the weights."""
+    note_shards(rank)
+    gather = torch.distributed.all_gather_into_tensor
+
+    def noting(output, shard, group, async_op):
+        with open(f"gathers{rank}", "a") as file:
+            file.write(str(group.size()))
+        return gather(output, shard, group=group, async_op=async_op)
+
+    torch.distributed.all_gather_into_tensor = noting
+
+
+def leave_room_for(shards, rank):
+    """As if the model only just fitted when it is divided among this many."""
+    from nibbletune.train.plan import Planner
+
+    note_gathers(rank)
+    Planner._least_needed = lambda self, count: self.limit * shards // count
+
+
+@pytest.mark.parametrize("shards", [2, 4])
+def test_fsdp_shards_within_a_node_that_can_hold_the_model(run, options, monkeypatch, shards):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    output = finish(4, options | {"fsdp": True}, note_gathers if shards == 2 else partial(leave_room_for, 4))
+    assert ("within each node of 2" in output) == (shards == 2)
+    for rank in range(4):
+        assert set(Path(f"gathers{rank}").read_text()) == {str(shards)}
+        assert float(Path(f"share{rank}").read_text()) == pytest.approx(1 / shards, abs=0.02)
+    assert_same_as_one_rank(run, options)
+
+
+def test_the_reports_samples_gather_the_weights_once_or_are_left_out(run, options):
+    def gathers(prepare):
+        Path("gathers0").write_text("")
+        output = finish(2, options | {"fsdp": True, "overwrite_output_dir": True}, prepare)
+        return len(Path("gathers0").read_text()), output, Path("run/report.html").read_text()
+
+    without, output, report = gathers(partial(leave_room_for, 2))
+    assert "no sample answers" in output and "Held-out prompts" not in report
+    with_samples, _, report = gathers(note_gathers)
+    units = 4  # The embedding, two layers and the head, before training and after.
+    assert without < with_samples <= without + 2 * units
+    run.finetune(**options | {"output_dir": "alone"})
+    tables = (
+        re.search("Held-out prompts.*?</table>", page, re.DOTALL)[0]
+        for page in (report, Path("alone/report.html").read_text())
+    )
+    assert len(set(tables)) == 1
+
+
+def stop_at_once_on_rank_one(rank):
+    from nibbletune.model.decoding import Decoder
+
+    leave_room_for(2, rank)
+    start = Decoder.__init__
+
+    def stopping(self, *arguments):
+        start(self, *arguments)
+        self.stop_ids += range(1000 * rank)
+
+    Decoder.__init__ = stopping
+
+
+def test_fsdp_ranks_that_would_stop_at_different_tokens_finish(options):
+    output = finish(
+        2, options | {"fsdp": True, "val_metrics": "exact_match", "ddp_timeout": 30}, stop_at_once_on_rank_one
+    )
+    assert "exact match" in output
+
+
+def run_out_of_memory_in_evaluation(failing_rank, failing_passes, rank):
+    """In the middle of a held-out pass, or of an answer."""
+    from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+    from nibbletune.train.evaluation import Evaluator
+
+    forward, start, passes_left = LlamaDecoderLayer.forward, Evaluator.__init__, {}
+
+    def arming(*arguments):
+        start(*arguments)
+        passes_left.update(failing_passes if rank == failing_rank else {})
+
+    def failing(self, hidden, **kwargs):
+        kind = "answer" if kwargs.get("use_cache") else "loss"
+        if self.self_attn.layer_idx == 1 and kind in passes_left:
+            passes_left[kind] -= 1
+            if passes_left[kind] == 0:
+                raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+        return forward(self, hidden, **kwargs)
+
+    LlamaDecoderLayer.forward, Evaluator.__init__ = failing, arming
+
+
+@pytest.mark.parametrize(
+    ("fsdp", "rank", "passes"),
+    [(False, 1, {"loss": 1}), (True, 1, {"loss": 1}), (True, 1, {"loss": 2}), (True, 0, {"answer": 1})],
+)
+def test_out_of_memory_on_one_rank_in_evaluation_gives_the_same_scores(run, models, options, fsdp, rank, passes):
+    if fsdp and not hasattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state"):
+        pytest.skip("this torch cannot reset FSDP after a failed pass")
+    options |= {"base_model": models("llama_tied"), "val_set_size": 10, "val_metrics": "bleu", "micro_batch_size": 2}
+    output = finish(
+        2, options | {"fsdp": fsdp, "ddp_timeout": 60}, partial(run_out_of_memory_in_evaluation, rank, passes)
+    )
+    assert ("in evaluation; repeating" if "loss" in passes else "answering fewer at a time") in output
+    assert_same_as_one_rank(run, options)
+
+
 def count_reductions(rank):
     reduce = torch.distributed.all_reduce
 
@@ -154,6 +266,13 @@ def test_four_nodes_with_no_shared_disk_lose_one_restart_and_finish(run):
     assert [line["step"] for line in tiny.metrics(folder)] == list(range(1, 25))
     assert [str(path) for path in Path().glob("node*/runs")] == ["node0/runs"]
     run.export(lora_weights=folder)
+
+
+def test_idle_ranks_are_told_the_batch_size_that_fills_them(options):
+    options |= {"data_path": tiny.write_rows("many.jsonl", tiny.sums(300)), "max_train_samples": None, "dry_run": True}
+    output = finish(3, options | {"batch_size": 2})
+    assert "1 of 3 ranks are idle" in output
+    assert "ranks are" not in finish(3, options | {"batch_size": re.search(r"--batch_size (\d+)", output)[1]})
 
 
 def test_ranks_that_differ_say_which_and_how(options):
@@ -247,10 +366,10 @@ def test_a_step_that_outlasts_the_grace_period_is_abandoned(options):
 
 def run_out_of_memory_once(rank):
     """On rank 1, in the middle of a backward pass of step 2."""
-    from nibbletune.model.fused_lora import Projection
+    from nibbletune.model.fused_lora import Projections
     from nibbletune.train import loop
 
-    step, backward, calls = loop.Trainer._step, Projection.backward, []
+    step, backward, calls = loop.Trainer._step, Projections.input_gradient, []
 
     def failing(*arguments):
         calls.append(1)
@@ -259,7 +378,7 @@ def run_out_of_memory_once(rank):
         return backward(*arguments)
 
     def stepping(self, number):
-        Projection.backward = failing if (rank, number) == (1, 2) else backward
+        Projections.input_gradient = failing if (rank, number) == (1, 2) else backward
         return step(self, number)
 
     loop.Trainer._step = stepping

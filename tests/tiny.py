@@ -169,9 +169,10 @@ def stock_model(folder, bits=16, adapter=None, quant_type="nf4", double_quant=Tr
     quantization = (
         {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, **settings)} if bits == 4 else {}
     )
+    device = "cuda" if torch.cuda.is_available() else "cpu"  # Where we quantize: the two round some scales apart.
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", device_map={"": "cpu"}, **quantization
-    )
+        folder, dtype=torch.float32, attn_implementation="eager", device_map={"": device}, **quantization
+    ).to("cpu")
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # Its repacking would make the reference inexact.

@@ -1,0 +1,56 @@
+"""The benchmarks' own code, and the counts that they give. Nothing here is timed."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+from test_fast_path import random_examples, scorer_for
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def benchmark(script, *flags):
+    done = subprocess.run([sys.executable, tiny.ROOT / "benchmarks" / script, *flags], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_model_of_an_8b_pass_stays_within_its_budget():
+    figures = json.loads(benchmark("roofline.py", "--json"))
+    layers, head = 32 * 218_103_808, 128_256 * 4096
+    products_alone = 4 * (4096 * layers + 2048 * head) / 650e12 * 1e3
+    assert products_alone < figures["nf4_ms"] <= 255
+    assert max(figures["int8_ms"], figures["gptq_ms"]) <= 1.1 * figures["nf4_ms"]
+    assert figures["kernels_per_layer"] <= 130
+
+
+def test_a_bfloat16_layer_dispatches_few_operations_on_a_cpu():
+    class Count(TorchDispatchMode):
+        operations = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.operations += 1
+            return function(*args, **kwargs or {})
+
+    def operations(layers):
+        scorer = scorer_for(tiny.save_model(f"base{layers}", num_hidden_layers=layers), 4, torch.bfloat16)
+        (batch,) = scorer.batches(random_examples(4), 4096)
+        for _ in range(2):  # The first pass makes the gradients' tensors.
+            with Count() as count:
+                scorer.losses(batch)[0].sum().backward()
+        return count.operations
+
+    assert operations(3) - operations(2) <= 360  # Views and allocations too.
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run `make gpu` itself")
+def test_make_gpu_at_toy_size():
+    output = benchmark("gpu.py", "--quick", "--toy")
+    rows = {cells[0]: cells[1:] for line in output.splitlines() if (cells := re.findall(r"\| (.*?) (?=\|)", line))}
+    assert "The tests passed" in output and "Unsloth" in output
+    for peer in ("TRL as it comes", "TRL, tuned"):  # The same model, trained on the same tokens.
+        assert float(rows[peer][2]) == pytest.approx(float(rows["nibbletune"][2]), rel=0.01)
+    assert (rows["none"][1], rows["--gradient_checkpointing"][1]) == ("0", "2")

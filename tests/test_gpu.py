@@ -1,0 +1,214 @@
+"""The scripts through their CUDA branches: on the machine's GPU, or else on a pretend one."""
+
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import tiny
+import torch
+from pretend_cuda import unless_real
+from test_fast_path import EVERYTHING, compare_first_step
+from test_gptq import write_gptq
+
+from nibbletune.model import fusion
+from nibbletune.train import loop
+
+FORMATS = {"nf4": {}, "fp4": {"quant_type": "fp4"}, "int8": {"bits": 8}, "16": {"bits": 16}, "qalora": {"qalora": True}}
+
+
+def whole_journey(run, **options):
+    """Train, resume, export and generate. Returns the fast path, in which nothing may have failed its check."""
+    data = tiny.write_rows("data.jsonl", [row | {"answer": "So."} for row in tiny.sums(12)])  # Samples are slow here.
+    options |= {"data_path": data, "val_set_size": 2, "lr_scheduler_type": "constant"}
+    first = run.finetune(max_steps=2, **options)
+    assert "on cuda:0" in first.err and "runs without" not in first.err
+    assert "Resuming" in run.finetune(max_steps=4, resume_from_checkpoint="run", **options).err
+    losses = [line["eval_loss"] for line in tiny.metrics(key="eval_loss")]
+    assert losses[-1] < losses[0]
+    run.export()
+    assert tiny.read_json("export/export.json")["top1_agreement"] > 0.8
+    answer = run.generate(lora_weights="run", prompt="What is it?", max_new_tokens=3)
+    assert "tokens/s" in answer.err and "without" not in answer.err
+    return set(tiny.read_json("run/run.json")["fast_path"])
+
+
+def attention_kernels():
+    return {part for part in tiny.read_json("run/run.json")["fast_path"] if "attention" in part}
+
+
+def tuned_path():
+    is_recent = torch.cuda.get_device_capability() >= (8, 0)
+    return EVERYTHING | {"compiled kernels"} | ({"varlen attention"} if is_recent else set())
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("weights", [*FORMATS, "gptq"])
+def test_each_weight_format_in_each_precision(run, gpu, weights, precision):
+    if weights == "gptq":
+        write_gptq(run.model, act_order=precision == "fp16")
+    assert whole_journey(run, **FORMATS.get(weights, {"base_model": "gptq"}), **{precision: True}) == tuned_path()
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"lora_dropout": 0.1, "gradient_checkpointing": True, "optim": "adamw_8bit"}),
+        ("qwen2", {"use_dora": True, "lora_bias": "all"}),
+        ("llama_tied", {"special_tokens": "<new>", "val_metrics": "exact_match"}),
+    ],
+)
+def test_adapter_variants(run, models, gpu, family, options):
+    assert whole_journey(run, base_model=models(family), **options) >= tuned_path() - {"fused MLP"}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"fp16": True, "special_tokens": "<new>", "gradient_checkpointing": True}),
+        ("llama_tied", {"special_tokens": "<new>", "optim": "adamw_8bit"}),
+        ("gemma3", {"bits": 8}),
+    ],
+)
+def test_layers_split_over_two_cards(run, models, request, family, options):
+    if torch.cuda.device_count() < 2:
+        request.getfixturevalue("pretend")(count=2)
+    assert "on cuda:0, cuda:1" in run.finetune("--dry_run", split_layers=True).out
+    assert whole_journey(run, base_model=models(family), split_layers=True, **options) == tuned_path()
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gemma2", "gemma3", "gpt_neox"])
+def test_the_gradient_is_that_of_stock_peft_on_a_cpu(run, models, family):
+    systems = ["Add the numbers. " * 9, "No"]
+    data = tiny.write_rows("data.jsonl", [row | {"system": systems[n % 2]} for n, row in enumerate(tiny.sums(12))])
+    compare_first_step(run, models(family), 16, data, tolerance=2e-2, device=unless_real, fp16=True, bf16=None)
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (8, 0):
+        assert attention_kernels() == {"flex attention" if family == "gemma2" else "varlen attention"}
+
+
+@pytest.mark.parametrize(
+    ("capability", "family", "head_dim", "options", "kernels"),
+    [
+        (75, "llama", 16, {}, set()),
+        (75, "gemma2", 16, {}, set()),
+        (89, "llama", 16, {"bf16": False, "fp16": False}, set()),
+        (89, "gpt2", 16, {}, set()),  # It has dropout in its attention.
+        (89, "gemma3", 256, {}, {"varlen attention"}),
+        (89, "gemma2", 256, {}, set()),
+        (90, "gemma2", 256, {}, {"flex attention"}),
+    ],
+)
+def test_only_the_attention_kernel_that_ran_is_listed(run, pretend, capability, family, head_dim, options, kernels):
+    base = tiny.save_model("base", family, **{"attn_pdrop": 0.1} if family == "gpt2" else {"head_dim": head_dim})
+    pretend(capability=capability)
+    assert "runs without" not in run.finetune(base_model=base, max_steps=1, **options).err
+    assert attention_kernels() == kernels
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "waits"),
+    [
+        ("llama", {"micro_batch_size": 1, "special_tokens": "<new>"}, 1),
+        ("gemma2", {"gradient_checkpointing": True, "bits": 8}, 1),
+        ("gemma2", {"special_tokens": "<new>", "bf16": False, "fp16": False}, 1),
+        ("llama", {"fp16": True}, 3),  # The loss scale and its age are read too.
+    ],
+)
+def test_a_step_waits_for_the_gpu_only_at_its_end(run, models, pretend, monkeypatch, family, options, waits):
+    base, cuda, step, seen = models(family), pretend(), loop.Trainer._step, []
+
+    def watched(self, number):
+        cuda.waits.clear()
+        result = step(self, number)
+        seen[:] = cuda.waits
+        return result
+
+    monkeypatch.setattr(loop.Trainer, "_step", watched)
+    run.finetune(base_model=base, **options)
+    assert len(seen) == waits, seen
+
+
+def test_the_pretend_cuda_refuses_what_cuda_refuses(pretend):
+    cuda = pretend(count=2)
+    first, second = (torch.ones(2, device=f"cuda:{index}") for index in range(2))
+    for other in (second, torch.ones(2)):
+        with pytest.raises(RuntimeError, match="same device"):
+            first + other
+    assert (first * torch.tensor(2.0)).device == torch.device("cuda:0") and not cuda.waits
+    assert first.sum().item() == 2 and len(cuda.waits) == 1
+
+
+def test_without_a_compiler_the_kernels_run_eagerly_and_say_so(run, gpu, monkeypatch):
+    def broken(function):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(fusion, "compiled", broken)
+    assert "runs without compiled kernels: Failed to find C" in run.finetune(bits=8).err
+    assert set(tiny.read_json("run/run.json")["fast_path"]) == tuned_path() - {"compiled kernels"}
+    assert "without compiled kernels" in run.generate(lora_weights="run", prompt="Hi", max_new_tokens=2).err
+
+
+def test_a_bfloat16_run_answers_in_float16_on_a_t4(run, pretend):
+    run.finetune(bf16=True)
+    pretend(capability=75)
+    types = set()
+    with torch.nn.modules.module.register_module_forward_hook(lambda m, x, y: types.add(getattr(y, "dtype", None))):
+        assert "answers in float16" in run.generate(lora_weights="run", prompt="Hi", max_new_tokens=2).err
+    assert torch.float16 in types and torch.bfloat16 not in types
+    assert "emulates bfloat16" in run.finetune("--dry_run", bf16=True).err
+
+
+@pytest.fixture
+def nvidia_smi(monkeypatch):
+    """nvidia_smi(line) is a driver that lists this card, beside a torch that sees none."""
+
+    def install(line):
+        Path("nvidia-smi").write_text(f"#!/bin/sh\necho '{line}'\n")
+        Path("nvidia-smi").chmod(0o755)
+        monkeypatch.setenv("PATH", str(Path.cwd()), prepend=":")
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.13.0+cpu"))
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("card", "advice"),
+    [
+        ("NVIDIA A100-SXM4-80GB, 8.0, 535.183.01", "pip install torch==2.13.0+cu126"),
+        ("NVIDIA GeForce RTX 4090, 8.9, 580.65.06", "pip install torch==2.13.0+cu130"),
+        ("Tesla V100-SXM2-16GB, 7.0, 580.65.06", "pip install torch==2.13.0+cu126"),
+        ("NVIDIA GeForce RTX 5090, 12.0, 570.86.10", "driver, of version 580"),
+        ("Tesla T4, 7.5, 515.65.01", "driver, of version 525"),
+    ],
+)
+def test_a_card_that_torch_cannot_reach_stops_the_run(run, nvidia_smi, monkeypatch, card, advice):
+    nvidia_smi(card)
+    for error in (run.finetune(status=2).err, run.generate(base_model=run.model, prompt="Hi", status=2).err):
+        assert card.partition(",")[0] in error and advice in error
+    assert not Path("run").exists()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "on cpu" in run.finetune("--dry_run").out
+
+
+def test_torchs_own_word_on_an_old_driver_is_shown(run, nvidia_smi, monkeypatch):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020). Please update it.")
+
+    nvidia_smi("")
+    monkeypatch.setattr(torch.cuda, "init", init)
+    assert "too old (found version 12020)" in run.finetune(status=2).err
+
+
+def test_an_old_card_beside_the_one_in_use_is_no_obstacle(run, pretend):
+    pretend(count=2)
+    with mock.patch.object(torch.cuda, "get_device_capability", lambda index: (6, 1) if index else (8, 9)):
+        assert "on cuda:0" in run.finetune("--dry_run").out
+        assert "no kernels for GPU 1" in run.finetune("--dry_run", split_layers=True, status=2).err
+
+
+def test_a_v100_is_told_the_wheel_that_has_its_kernels(run, pretend):
+    pretend(capability=70)
+    error = run.finetune(status=2).err
+    assert "compute capability 7.0" in error and "+cu126" in error
