@@ -82,6 +82,14 @@ def test_other_four_bit_settings_match_stock(run, options):
     assert expected != pytest.approx(tiny.stock_loss(tiny.stock_model(run.model, 4), examples).item(), rel=1e-5)
 
 
+@pytest.mark.parametrize("fast", [True, False])
+def test_four_bit_layers_whose_width_is_no_multiple_of_a_block(run, fast):
+    base, (examples, _) = tiny.save_model("base", hidden_size=96, intermediate_size=160), run.examples(run.data)
+    run.finetune(base_model=base, max_steps=1, batch_size=40, fast=fast, **FLOAT32)
+    expected = tiny.stock_loss(tiny.rounded_to_nf4(base), examples).item()
+    assert tiny.metrics()[0]["loss"] == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.mark.parametrize("options", [{"fast": False}, {"micro_batch_size": 1}, {"gradient_checkpointing": True}])
 def test_the_gradient_does_not_depend_on_how_a_step_is_split(run, options):
     assert compare_first_step(run, run.model, 4, **options)[0] == (EVERYTHING if options.get("fast", True) else set())

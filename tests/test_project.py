@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from peft import PeftModel
 
 from nibbletune import aliases, options
 
@@ -92,7 +93,9 @@ def version_1():
 
 def test_a_finished_run_of_format_1_exports_and_answers(run, version_1):
     run.export(lora_weights="finished", dtype="float32")
-    assert tiny.kl(tiny.stock_model("base", 4, "finished"), tiny.stock_model("export")) < 1e-8
+    assert (
+        tiny.kl(PeftModel.from_pretrained(tiny.rounded_to_nf4("base"), "finished"), tiny.stock_model("export")) < 1e-8
+    )
     assert run.generate(lora_weights="finished", prompt="What is it?").out == "It is so.\n"
 
 

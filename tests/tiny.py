@@ -6,6 +6,7 @@ import json
 import random
 from pathlib import Path
 
+import bitsandbytes.functional as bnb
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -177,6 +178,16 @@ def stock_model(folder, bits=16, adapter=None, quant_type="nf4", double_quant=Tr
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # Its repacking would make the reference inexact.
     return PeftModel.from_pretrained(model, adapter, is_trainable=True).eval() if adapter else model
+
+
+def rounded_to_nf4(folder):
+    """NF4's values in plain layers. Taken flat, as with AVX-512 bitsandbytes misreads blocks that span rows."""
+    model = stock_model(folder)
+    for name, weight in model.named_parameters():
+        if name.endswith("proj.weight"):
+            packed = bnb.quantize_4bit(weight.data.flatten(), quant_type="nf4", compress_statistics=True)
+            weight.data = bnb.dequantize_4bit(*packed).reshape(weight.shape)
+    return model
 
 
 def stock_adapter(base, folder, model=None, **settings):

@@ -55,7 +55,13 @@ class FourBit:
         )
 
     def decode(self, parts: Parts, shape: Shape, dtype: torch.dtype, fuse: Fuse = eager) -> Tensor:
-        return bnb.dequantize_4bit(parts["codes"], self.state(parts, shape, dtype))
+        as_read = shape if self.blocks_fit(shape[1]) else (1, shape[0] * shape[1])
+        weight = bnb.dequantize_4bit(parts["codes"], self.state(parts, as_read, dtype))
+        return weight if as_read == shape else weight.reshape(shape)
+
+    def blocks_fit(self, inputs: int) -> bool:
+        """Where a block spans two rows, bitsandbytes' AVX-512 kernel takes the wrong scales."""
+        return inputs % self.blocksize == 0
 
 
 @dataclass(frozen=True)

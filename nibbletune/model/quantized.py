@@ -62,7 +62,7 @@ class QuantizedLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         x = input.to(self.compute_dtype)
-        if isinstance(self.codec, FourBit):
+        if isinstance(self.codec, FourBit) and self.codec.blocks_fit(self.in_features):
             parts = self.parts()
             state = self.codec.state(parts, (self.out_features, self.in_features), x.dtype)
             output = bitsandbytes.matmul_4bit(x, parts["codes"], state)
