@@ -8,67 +8,105 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from nibbletune import console, files, flags, program, runs
-from nibbletune.options import ExportOptions
+from nibbletune import console, files, runs
+from nibbletune.cli import flags, libraries, program
+from nibbletune.errors import UsageError
+from nibbletune.options import ExportConfig, ExportOptions, HubOptions
 
 
-def export(argv: Sequence[str]) -> None:
-    options = flags.parse(ExportOptions, argv, __doc__)
-    program.prepare_libraries(options)
+def _recipe(options: ExportOptions, hub: HubOptions) -> None:
     # Imported only now, so that --help and a mistyped flag do not wait for torch.
+    import torch
+
+    from nibbletune.data.chat_format import ChatFormat
     from nibbletune.export import documents, shards
-    from nibbletune.export.gguf_model import GGUFModel
-    from nibbletune.export.job import Job
+    from nibbletune.export.destination import Destination
+    from nibbletune.export.gguf_model import BYTES_PER_WEIGHT, GGUFModel
+    from nibbletune.export.merge import Merge, trained_precision
     from nibbletune.export.verify import Verifier
-    from nibbletune.model.base import Base, save_tokenizer
+    from nibbletune.model import sampler
+    from nibbletune.model.adapter_files import SavedAdapter
+    from nibbletune.model.devices import default_device
+    from nibbletune.model.frozen import FrozenWeights
+    from nibbletune.model.precision import Precision, dtype_name
+    from nibbletune.model.source import ModelSource, save_tokenizer
 
-    job = Job(options)
-    record, results = job.record(), {"exported": job.shown_folder}
-    with files.exclusive(job.folder), files.staged(job.folder) as staging:
-        job.check_folder()
-        staging.mkdir()
-        save_tokenizer(job.encoder.tokenizer, staging, options)
-        gguf = GGUFModel(options.gguf, job.merge, staging) if options.gguf else None
-        job.check_base()
+    # 1. Check the adapter, its base and the folder, before any of the base's weights is read.
+    device = default_device()
+    adapter = SavedAdapter(options.lora_weights or str(runs.newest_finished()), hub)
+    if not any(tensor.any() for key, tensor in adapter.tensors.items() if "lora_B" in key or "embedding_A" in key):
+        raise UsageError(
+            f"the adapter in {adapter.folder} is all zeros, so a merge would change nothing. Train it first."
+        )
+    source = adapter.open_base(options.base_model)
+    destination = Destination(options, adapter.folder, source.name)
+    dtype = getattr(torch, options.dtype) if options.dtype else source.dtype
+    chat = ChatFormat(adapter.tokenizer(source), *runs.prompt_format(adapter.record))
+    if not chat.tokenizer.chat_template:
+        console.notice("the adapter does not say how to prompt it, so the export gets no chat template.")
+    as_trained, is_faithful = trained_precision(options, adapter, source), options.merge_into == "trained"
+    target = adapter.load_without_base(source, as_trained if is_faithful else Precision(), device)
+    trained = target.weights if is_faithful else adapter.attach_to(source, as_trained).weights
+    bytes_per_weight = dtype.itemsize + (BYTES_PER_WEIGHT[options.gguf] if options.gguf else 0)
 
-        console.say(f"Merging {job.adapter.folder} into the {options.merge_into} weights of {job.base.name}")
-        shards.write(job.merge.stored_tensors(job.dtype), staging)
-        job.write_configs(staging)
-        merged = Base(str(staging), options)
+    with destination.staged(target.anatomy.weight_count * bytes_per_weight) as folder:
+        save_tokenizer(chat.tokenizer, folder, hub)
+        gguf = GGUFModel(options.gguf, target, folder, device) if options.gguf else None
+        if not adapter.is_trained_on(trained):
+            difference = f"{source.name} does not have the weights that this adapter was trained on"
+            if options.verify:
+                raise UsageError(f"{difference}. Give that base with --base_model, or pass --verify False.")
+            console.notice(f"{difference}.")
 
-        verifier = Verifier(job.adapter, job.trained, job.encoder, job.device) if options.verify else None
-        results["verified"] = "no"
+        # 2. Merge.
+        console.say(f"Merging {adapter.folder} into the {options.merge_into} weights of {source.name}")
+        merge = Merge(target, device)
+        shards.write(merge.stored_tensors(dtype), folder)
+        merge.write_configs(folder, dtype, sampler.stop_ids(chat, source))
+        merged = FrozenWeights(ModelSource(str(folder), hub), Precision())
+
+        # 3. Measure what was written against what was trained.
+        record = documents.new_record(source.name, options.merge_into, dtype_name(dtype), chat)
+        results = {"exported": destination.shown, "verified": "no"}
+        verifier = Verifier(adapter, trained, chat, device) if options.verify else None
         if verifier:
             distance = verifier.measure(merged)
-            if options.merge_into == "trained":
-                verifier.judge(distance, job.dtype)
+            if is_faithful:
+                verifier.judge(distance, dtype)
             record |= distance.figures() | {"kl_of_fine_tune": verifier.effect}
             results["verified"] = (
                 f"{distance} against the trained model, which is KL {verifier.effect:.2g} from its base"
             )
 
+        # 4. Write and measure the GGUF file.
         if gguf:
-            path = staging / f"{job.folder.name}.{options.gguf}.gguf"
+            path = folder / f"{destination.folder.name}.{options.gguf}.gguf"
             console.say(f"Writing {path.name}")
-            gguf.write(path, merged, job.encoder)
-            (staging / "Modelfile").write_text(documents.modelfile(path.name, job.encoder), encoding="utf-8")
+            gguf.write(path, merged, chat)
+            (folder / "Modelfile").write_text(documents.modelfile(path.name, chat), encoding="utf-8")
             results["gguf"] = path.name
             if verifier:
                 distance = verifier.measure(merged, gguf.reader(path))
-                if options.merge_into == "trained":
+                if is_faithful:
                     verifier.judge_gguf(distance)
                 record |= distance.figures("gguf_")
                 results["gguf"] += f": {distance}"
 
-        card = documents.model_card(job.folder.name, record, job.adapter.record, job.encoder)
-        (staging / "README.md").write_text(card, encoding="utf-8")
-        files.write_json(staging / runs.EXPORT, record | {"files": sorted(path.name for path in staging.iterdir())})
-    results["try it"] = f"{program.command('generate')} --base_model {shlex.quote(job.shown_folder)}"
+        card = documents.model_card(destination.folder.name, record, adapter.record, chat)
+        (folder / "README.md").write_text(card, encoding="utf-8")
+        files.write_json(folder / runs.EXPORT, record | {"files": sorted(path.name for path in folder.iterdir())})
+    results["try it"] = f"{program.command('generate')} --base_model {shlex.quote(destination.shown)}"
     console.result(console.table(results))
 
 
+def export(argv: Sequence[str]) -> None:
+    config = flags.parse(ExportConfig, argv, __doc__)
+    with libraries.prepared(config.hub.verbose):
+        _recipe(config.export, config.hub)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    return program.run(lambda: export(sys.argv[1:] if argv is None else argv))
+    return program.run(export, argv)
 
 
 if __name__ == "__main__":

@@ -8,86 +8,120 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from nibbletune import aliases, console, flags, program
-from nibbletune.options import TrainOptions
-from nibbletune.train import preflight
+from nibbletune import console
+from nibbletune.cli import aliases, flags, libraries, preflight, program
+from nibbletune.options import TrainConfig
 
 
-def finetune(argv: Sequence[str]) -> None:
-    options = flags.parse(TrainOptions, argv, __doc__, aliases.ALIASES, aliases.translate, aliases.BATCH_FLAGS)
-    preflight.check(options)
-    program.prepare_libraries(options)
+def _recipe(requested: TrainConfig) -> None:
     # Imported only now, so that --help and a mistyped flag do not wait for torch.
-    from nibbletune.data import summary
-    from nibbletune.train import memory, outcome
-    from nibbletune.train.checkpoints import State
-    from nibbletune.train.description import describe
-    from nibbletune.train.evaluation import Evaluator
-    from nibbletune.train.folder import RunFolder
-    from nibbletune.train.job import Job
+    from nibbletune.data import summary as data_summary
+    from nibbletune.data.dataset import load_data
+    from nibbletune.data.steps import Steps
+    from nibbletune.distributed.world import World
+    from nibbletune.evaluate.evaluator import Evaluator
+    from nibbletune.evaluate.mmlu import MMLU
+    from nibbletune.evaluate.report import Report
+    from nibbletune.model import memory
+    from nibbletune.model.fast import selfcheck
+    from nibbletune.model.probe import Probe
+    from nibbletune.train import setup, summary
+    from nibbletune.train.checkpoints import TrainState
     from nibbletune.train.loop import Trainer
-    from nibbletune.train.mmlu import Questions
-    from nibbletune.train.plan import Plan, Planner
-    from nibbletune.train.report import Report
-    from nibbletune.train.world import World
+    from nibbletune.train.objectives import Supervised
+    from nibbletune.train.plan import Planner
+    from nibbletune.train.resolve import resolve, warmup_steps
+    from nibbletune.train.run_dir import new_record, open_run
 
-    with World(options) as world:
-        # Everything that can be wrong with the input is found here, before any weight is read.
-        job = Job(options, world)
-        questions = Questions(options, job.tokenizer, job.base.context_length) if options.do_mmlu_eval else None
-        if options.dump_examples and world.is_main:
-            job.data.train.dump(Path(options.dump_examples).expanduser())
-        planner = Planner(job.lazy, job.steps, options, world)
-        plan = planner.choose()
-        if options.do_train:
+    with World(requested.speed.ddp_timeout, requested.speed.split_layers) as world:
+        # 1. Resolve the options and read the data. All that can be wrong with them is found before any weight is read.
+        source, start = setup.open_base(requested)  # `start` is the adapter in --lora_weights, if any.
+        config = resolve(requested, source, start, world.devices)
+        default_chat = setup.load_chat_format(config, source, start)
+        model = setup.empty_model(config, source, start, default_chat, world.device)
+        objective = Supervised()  # It computes the loss.
+        data = load_data(config, default_chat)
+        setup.check_data(config, data, model.anatomy.vocab_size)
+        data_summary.warn(data, default_chat.prompt_type, config.prompts)
+        mmlu = None
+        if config.evaluation.do_mmlu_eval:
+            mmlu = MMLU(config.evaluation, config.hub, data.chat.tokenizer, source.context_length)
+        if config.output.dump_examples and world.is_main:
+            data.train_set.dump(Path(config.output.dump_examples).expanduser())
+
+        # 2. Plan the steps and the memory.
+        steps = Steps(data.train_set, config.training)
+        warmup = warmup_steps(config, steps.total)
+        planner = Planner(config, model, steps, world)
+        overview = summary.describe(config, model, data, steps, warmup, world)
+        if config.training.do_train:
             planner.warn_of_idle_ranks()
-        if options.dry_run:
-            console.result(console.table(describe(job) | planner.describe(plan)))
-            console.result(summary.long(job.data, job.encoder))
+        if config.output.dry_run:
+            plan = planner.choose()
+            console.result(console.table(overview | planner.describe(plan)))
+            console.result(data_summary.long(data))
             planner.refuse_if_too_large(plan)
             return
 
-        with RunFolder(options, world) as run:
-            run.agree(**job.facts())
-            if options.do_train or "output_dir" in options.given:
-                run.claim(job.steps.total)
-            if run.resumed:
-                plan = planner.resume(Plan(**run.resumed.state.plan))
-            console.say(console.table(describe(job) | planner.describe(plan)))
-            if options.do_train and not run.resumed:
+        record = new_record(config, model, start, data, world.size)
+        with open_run(config, record, steps.total, world) as run, memory.tuned_allocator(planner.keeps_freed_memory):
+            # 3. Load the weights. The self-check decides what runs, and so has the last word on the plan.
+            saved_plan = run.resumed.state.plan if run.resumed else None
+            plan = planner.choose(saved_plan)
+            console.say(console.table(overview | planner.describe(plan)))
+            if config.training.do_train and not run.resumed:
                 planner.refuse_if_too_large(plan)
-
-            run.agree(base_fingerprint=job.lazy.weights.fingerprint())
-            memory.tune_allocator(planner.keeps_freed_memory)
-            scorer = job.load(planner, plan)
-            if not run.resumed:
-                plan = planner.adapt_to(scorer, plan)
-            evaluator = Evaluator(job, scorer, questions, plan.token_budget)
-            if not options.do_train:
-                outcome.evaluate_only(evaluator, run)
+            run.note(base_fingerprint=model.weights.fingerprint())
+            sharding = planner.sharding()
+            policy = setup.load_policy(config, model, start, sharding, world)
+            if config.speed.fast:
+                policy.checkpoint_layers(planner.checkpointed_in_self_check(plan))
+                selfcheck.choose_parts(policy, data.chat.tokenizer, world.any, sharding.recover)
+            console.say(console.table({"fast path": str(policy.fast_path)}))
+            plan = planner.revise(plan, policy.fast_path.parts, saved_plan)
+            policy.checkpoint_layers(plan.checkpointed_layers)
+            state = replace(run.resumed.state, plan=plan) if run.resumed else TrainState(plan, warmup)
+            evaluator = Evaluator(config, policy, objective, data, mmlu, sharding, world)
+            if not config.training.do_train:
+                scores = evaluator.evaluate(state)
+                summary.show_scores(scores)
+                run.finish_untrained(scores)
                 return
 
-            state = run.resumed.state if run.resumed else State({}, job.warmup_steps)
-            state.plan = asdict(plan)
-            run.record |= {
-                "fast_path": sorted(scorer.parts),
-                "plan": state.plan,
-                "estimated_memory_bytes": planner.estimate(plan),
-            }
-            run.begin(job.tokenizer_to_save(), state.history)
-            report = Report(
-                run, describe(job) | planner.describe(plan), job.steps.total, outcome.samples_before(evaluator)
+            # 4. Train.
+            run.note(
+                fast_path=sorted(policy.fast_path.parts),
+                plan=asdict(plan),
+                estimated_memory_bytes=planner.estimate(plan),
             )
-            trainer = Trainer(job, run, planner, state, evaluator, report)
-            trainer.train()
-            outcome.finish(trainer)
+            run.begin(state, data.chat.tokenizer_to_save(with_tools=data.rows_with("tools") > 0))
+            samples = evaluator.base_samples(state)
+            report = Report(config, run.path, overview | planner.describe(plan), samples, steps.total, world.size)
+            trainer = Trainer(config, policy, objective, steps, state, planner, sharding, run, world)
+            trainer.train(evaluator.evaluate, report.update)
+
+            # 5. Save the adapter with a record of its outputs, which the export is measured against.
+            final = trainer.choose_adapter() | evaluator.benchmarks(state)
+            samples = evaluator.samples(state)
+            with policy.stock():
+                run.save_adapter(model, Probe.take(model, data.chat, world.device))
+            report.finish(state, final, samples)
+            results = summary.results(state, final, world)
+            run.finish(results)
+            summary.show_results(run.path, results, state.before, final)
+
+
+def finetune(argv: Sequence[str]) -> None:
+    requested = preflight.check_training(flags.parse(TrainConfig, argv, __doc__, aliases.OTHER_TOOLS))
+    with libraries.prepared(requested.hub.verbose):
+        _recipe(requested)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return program.run(lambda: finetune(sys.argv[1:] if argv is None else argv))
+    return program.run(finetune, argv)
 
 
 if __name__ == "__main__":

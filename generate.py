@@ -7,53 +7,60 @@ python generate.py --lora_weights runs/NAME --prompts_file test.csv --output_fil
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from nibbletune import flags, program
+from nibbletune import console
+from nibbletune.cli import flags, libraries, preflight, program
 from nibbletune.errors import UsageError
-from nibbletune.options import GenerateOptions
+from nibbletune.options import GenerateConfig
 
 
-def generate(argv: Sequence[str]) -> None:
-    options = flags.parse(GenerateOptions, argv, __doc__)
-    if options.prompt is not None and options.prompts_file:
-        raise UsageError("--prompt and --prompts_file conflict. Keep one.")
-    if (
-        options.prompts_file
-        and options.output_file
-        and Path(options.output_file).resolve() == Path(options.prompts_file).resolve()
-    ):
-        raise UsageError("--output_file would overwrite --prompts_file. Choose another.")
-    prompt = options.prompt
-    if prompt is None and not options.prompts_file and not sys.stdin.isatty():
-        prompt = sys.stdin.read().removesuffix("\n")
-    if prompt == "" or (options.output_file and not (prompt or options.prompts_file)):
-        raise UsageError("there is no prompt. Give --prompt or --prompts_file, or pipe one in.")
-    program.prepare_libraries(options)
+def _recipe(config: GenerateConfig) -> None:
     # Imported only now, so that --help and a mistyped flag do not wait for torch.
     from nibbletune.data.messages import Conversation
-    from nibbletune.generation import dialogue
-    from nibbletune.generation.answerer import Answerer
+    from nibbletune.generation import dialogue, setup
+    from nibbletune.generation.assistant import Assistant
+    from nibbletune.model.devices import default_device
+    from nibbletune.model.sampler import Sampling
 
-    answerer = Answerer(options)
-    question = Conversation([{"role": "user", "content": prompt}])
-    rows = dialogue.read_prompts(options) if options.prompts_file else [(question, None)]
-    answerer.load()
+    # 1. Check the model and the prompts, before any weight is read.
+    options, device = config.input, default_device()
+    source, adapter = setup.open_base(config.model, config.hub)
+    if options.compare and not adapter:
+        raise UsageError("--compare turns an adapter off and on, so it needs --lora_weights.")
+    chat = setup.load_chat_format(options, source, adapter)
+    model = setup.empty_model(config.model.bits, source, adapter, device)
+    question = Conversation([{"role": "user", "content": options.prompt}])
+    rows = dialogue.read_prompts(options, config.hub) if options.prompts_file else [(question, None)]
+
+    # 2. Load it.
+    with_adapter = f" + {adapter.folder}" if adapter else ""
+    console.say(f"{source.name} ({model.precision.bits}-bit){with_adapter}, prompt type {chat.prompt_type}")
+    if options.compare and (replaced := len(model.weights.replacements)):
+        console.notice(f"the base's answers also use {replaced} tensors that were trained whole.")
+    assistant = Assistant(setup.load_policy(model, adapter, device), Sampling(chat, config.decoding), options.compare)
+
+    # 3. Answer.
     if options.prompts_file or options.output_file:
-        results = dialogue.answer_rows(answerer, rows)
+        results = dialogue.answer_rows(assistant, rows, config.decoding.batch_size)
         if options.compare and not options.output_file and sys.stdout.isatty():
             dialogue.side_by_side(results, with_prompts=True)
         else:
             dialogue.write_lines(results, options.output_file)
-        answerer.report_speed()
-    elif prompt:
-        dialogue.reply(answerer, question)
+        assistant.report_speed()
+    elif options.prompt:
+        dialogue.reply(assistant, question)
     else:
-        dialogue.chat(answerer)
+        dialogue.chat(assistant)
+
+
+def generate(argv: Sequence[str]) -> None:
+    config = preflight.check_generation(flags.parse(GenerateConfig, argv, __doc__))
+    with libraries.prepared(config.hub.verbose):
+        _recipe(config)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return program.run(lambda: generate(sys.argv[1:] if argv is None else argv))
+    return program.run(generate, argv)
 
 
 if __name__ == "__main__":

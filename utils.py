@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from nibbletune import flags
+from nibbletune.cli import flags
 from nibbletune.errors import UsageError
 
 __all__ = ["CastOutputToFloat", "print_trainable_parameters", "smart_tokenizer_and_embedding_resize", "str_or_bool"]

@@ -17,8 +17,8 @@ from safetensors.torch import load_file, save_file
 import export_hf_checkpoint
 import finetune
 from nibbletune.export.gguf_model import GGUFModel
-from nibbletune.export.job import Job
-from nibbletune.options import ExportOptions
+from nibbletune.model.adapter_files import SavedAdapter
+from nibbletune.options import HubOptions
 
 
 def main() -> None:
@@ -64,8 +64,9 @@ def main() -> None:
     score("NF4 QLoRA, merged and quantized to NF4 again", run, folder, bits=4)
     score("NF4 QLoRA, merged and quantized to Q4_1", run, rewrite(folder, to_q4_1))
     run, folder = train("qalora", "--qalora"), export("qalora", "--gguf=q4_1")
-    merge = Job(ExportOptions(lora_weights=str(work / "qalora"), output_dir=str(work / "unused"))).merge
-    read = GGUFModel("q4_1", merge, folder).reader(next(folder.glob("*.gguf")))
+    adapter, cpu = SavedAdapter(str(work / "qalora"), HubOptions()), torch.device("cpu")
+    model = adapter.load_without_base(adapter.open_base(None), adapter.precision(), cpu)
+    read = GGUFModel("q4_1", model, folder, cpu).reader(next(folder.glob("*.gguf")))
     score("QA-LoRA, exported to Q4_1", run, rewrite(folder, lambda name, _: read(name)))
     print("| | untrained | trained | exported |\n|---|---|---|---|", *rows, sep="\n")
 

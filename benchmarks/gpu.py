@@ -21,7 +21,7 @@ from pathlib import Path
 import compare
 from compare import HERE, Job, Result
 
-_TESTS = ["tests/test_gpu.py", "tests/test_selfcheck.py", "tests/test_fast_path.py", "tests/test_plan.py"]
+_TESTS = ["tests/test_gpu.py", "tests/model/fast", "tests/train/test_plan.py"]
 _QUICK_TESTS = ["tests/test_gpu.py", "-k", "nf4-bf16 or gptq-fp16 or (stock_peft and mistral)"]
 _OPTIONAL_PEERS = {"trl_liger": "liger_kernel", "unsloth": "unsloth"}
 _GIB_FOR_8B = 20

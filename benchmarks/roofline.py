@@ -22,14 +22,18 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nibbletune.data.examples import Example
-from nibbletune.model import adapters, attention_kernels, codecs, fusion, loss
-from nibbletune.model.base import Base
-from nibbletune.model.loader import LazyModel
+from nibbletune.data.groups import Group, TokenSequence
+from nibbletune.model import adapters, codecs
+from nibbletune.model.fast import attention_kernels, fusion, loss
+from nibbletune.model.fast.path import Part
+from nibbletune.model.frozen import FrozenWeights
+from nibbletune.model.loader import AdaptedModel
+from nibbletune.model.policy import Policy
 from nibbletune.model.precision import Precision
 from nibbletune.model.quantized import QuantizedLinear
-from nibbletune.model.scorer import Part, Scorer
-from nibbletune.options import TrainOptions
+from nibbletune.model.source import ModelSource
+from nibbletune.options import AdapterOptions, HubOptions
+from nibbletune.train.objectives import Supervised
 
 
 class Card(NamedTuple):
@@ -49,7 +53,7 @@ EXAMPLE_TOKENS = 512
 KINDS = ("frozen products", "LoRA", "element-wise", "dequantizing", "attention")
 FORMATS = ("nf4", "int8", "gptq")
 MODEL = SHAPES["llama-3-8b"]
-_NARROW = 3 * TrainOptions.lora_r  # A product with a side this short is LoRA's.
+_NARROW = 3 * AdapterOptions.lora_r  # A product with a side this short is LoRA's.
 
 
 class Tally(TorchDispatchMode):
@@ -135,13 +139,14 @@ def _as_on_a_gpu(tally: Tally) -> Iterator[None]:
         yield
 
 
-def _fake_scorer(layers: int, weight_format: str, fake: FakeTensorMode) -> Scorer:
+def _fake_policy(layers: int, weight_format: str, fake: FakeTensorMode) -> Policy:
     with tempfile.TemporaryDirectory() as folder:
         type(MODEL).from_dict(MODEL.to_dict() | {"num_hidden_layers": layers}).save_pretrained(folder)
-        lazy = LazyModel(Base(folder, TrainOptions()), Precision(torch.bfloat16, 4))
-    adapters.attach(lazy, adapters.new_config(TrainOptions(), lazy, []))
+        source = ModelSource(folder, HubOptions())
+    weights = FrozenWeights(source, Precision(torch.bfloat16, 4))
+    model = AdaptedModel(weights, adapters.new_config(AdapterOptions(), source, []))
     with fake:
-        for module in lazy.model.modules():
+        for module in model.module.modules():
             if isinstance(module, QuantizedLinear):
                 module.hold(*_quantized(module, weight_format))
                 continue
@@ -150,21 +155,23 @@ def _fake_scorer(layers: int, weight_format: str, fake: FakeTensorMode) -> Score
                 parameter = nn.Parameter(torch.empty(empty.shape, dtype=dtype), empty.requires_grad)
                 parameter.grad = torch.empty_like(parameter) if empty.requires_grad else None
                 setattr(module, name, parameter)
-    scorer = Scorer(lazy, torch.device("cpu"))
-    scorer.use(list(Part))
-    scorer.model.train()
-    return scorer
+    policy = Policy(model, torch.device("cpu"))
+    policy.fast_path.use(list(Part))
+    policy.module.train()
+    return policy
 
 
 def count(layers: int, tokens: int, weight_format: str, recompute: bool) -> Counter[Any]:
     lengths = [min(EXAMPLE_TOKENS, tokens - start) for start in range(0, tokens, EXAMPLE_TOKENS)]
-    examples = [Example(np.full(n, number, np.int32), np.arange(n) >= n // 2) for number, n in enumerate(lengths)]
+    sequences = [
+        TokenSequence(np.full(n, number, np.int32), np.arange(n) >= n // 2) for number, n in enumerate(lengths)
+    ]
     fake, tally = FakeTensorMode(allow_non_fake_inputs=True), Tally()
-    scorer = _fake_scorer(layers, weight_format, fake)
-    scorer.checkpoint_layers(layers if recompute else 0)
-    (batch,) = scorer.batches(examples, 2 * tokens)
+    policy = _fake_policy(layers, weight_format, fake)
+    policy.checkpoint_layers(layers if recompute else 0)
+    (batch,) = policy.batches(list(map(Group, sequences)), 2 * tokens)
     with _as_on_a_gpu(tally), fake, tally:
-        scorer.losses(batch)[0].sum().backward()
+        Supervised().loss(policy, batch).total.backward()
     totals: Counter[Any] = Counter(kernels=len(tally.kernels), peak=tally.peak)
     for name, card in CARDS.items():
         for kernel in tally.kernels:

@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import fields
 from pathlib import Path
 
-from nibbletune import aliases, flags, options
+from nibbletune import options
+from nibbletune.cli import aliases, flags
 
 HERE = Path(__file__).parent
 TABLE_HEADING = "## Every flag\n"
@@ -29,22 +30,28 @@ Results go to stdout, progress and notices to stderr.
 
 
 def options_page() -> str:
-    scripts = {
-        "All three scripts": options.HubOptions,
-        "finetune.py": options.TrainOptions,
-        "export_hf_checkpoint.py": options.ExportOptions,
-        "generate.py": options.GenerateOptions,
+    scripts: dict[str, type[options.Config]] = {
+        "All three scripts": options.Config,
+        "finetune.py": options.TrainConfig,
+        "export_hf_checkpoint.py": options.ExportConfig,
+        "generate.py": options.GenerateConfig,
     }
-    lines, common = [INTRODUCTION.rstrip()], fields(options.HubOptions)
+    lines = [INTRODUCTION.rstrip()]
     for script, kind in scripts.items():
-        for item in fields(kind):
-            if not item.metadata or (kind is not options.HubOptions and item in common):
+        for section in kind.sections().values():
+            if section is options.HubOptions and kind is not options.Config:
                 continue
-            if group := item.metadata["group"]:
-                lines += ["", f"## {script}: {group.lower()}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
-            takes, default = flags.describe(item)
-            flag = f"--{item.name} {takes}".strip().replace("|", "\\|")
-            lines.append(f"| `{flag}` | {default} | {item.metadata['help']} |")
+            lines += [
+                "",
+                f"## {script}: {section.__doc__.lower()}",
+                "",
+                "| Flag | Default | Meaning |",
+                "|---|---|---|",
+            ]
+            for item in fields(section):
+                takes, default = flags.describe(item)
+                flag = f"--{item.name} {takes}".strip().replace("|", "\\|")
+                lines.append(f"| `{flag}` | {default} | {item.metadata['help']} |")
     return "\n".join(lines) + "\n"
 
 

@@ -1,7 +1,6 @@
 """Writes that appear whole or not at all, whenever the process is killed."""
 
 import errno
-import fcntl
 import hashlib
 import json
 import os
@@ -10,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from nibbletune import console
 from nibbletune.errors import Failure, UsageError, brief
@@ -56,31 +57,23 @@ def staged(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def exclusive(folder: Path, lock: Path | None = None) -> Iterator[None]:
+def exclusive(folder: Path, path: Path | None = None) -> Iterator[None]:
     """Keep other jobs out of a folder. The system releases the lock when this process ends, however it ends."""
-    lock = lock or folder.with_name(f".{folder.name}.lock")
+    path = path or folder.with_name(f".{folder.name}.lock")
+    lock = FileLock(path, blocking=False, fallback_to_soft=False)  # A soft lock would outlive a killed job.
     try:
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(lock, os.O_CREAT | os.O_RDWR)
+        lock.acquire()
+    except Timeout:
+        raise UsageError(f"another job is writing to {folder}. Wait for it, or choose another --output_dir.") from None
     except OSError as error:
-        raise UsageError(f"cannot write to {folder}: {error.strerror}. Choose another --output_dir.") from None
-    with os.fdopen(descriptor):
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not os.path.samestat(os.fstat(descriptor), lock.stat()):  # Its last holder removed it meanwhile.
-                raise BlockingIOError
-        except (BlockingIOError, FileNotFoundError):
-            raise UsageError(
-                f"another job is writing to {folder}. Wait for it, or choose another --output_dir."
-            ) from None
-        except OSError as error:
-            console.notice(
-                f"{folder} cannot be locked ({error.strerror}), so take care that only one job writes to it."
-            )
-        try:
-            yield
-        finally:
-            lock.unlink(missing_ok=True)
+        if error.filename:  # It came from making the file, and not from locking it.
+            raise UsageError(f"cannot write to {folder}: {error.strerror}. Choose another --output_dir.") from None
+        console.notice(f"{folder} cannot be locked ({error.strerror}), so take care that only one job writes to it.")
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+        lock.release()
 
 
 def _umask() -> int:

@@ -2,14 +2,13 @@
 
 import os
 import re
-from dataclasses import fields
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from nibbletune import __version__, files
 from nibbletune.errors import UsageError
-from nibbletune.options import TrainOptions
+from nibbletune.options import TrainConfig
 
 FORMAT_VERSION = 1
 RUN = "run.json"
@@ -34,10 +33,10 @@ def versions() -> dict[str, str]:
     return {"nibbletune": __version__} | {name: metadata.version(name) for name in _LIBRARIES}
 
 
-def default_folder(options: TrainOptions) -> Path:
-    model = Path(os.path.abspath(options.base_model)).name
-    data = Path(os.path.abspath(options.data_path or "example")).name.lstrip(".").partition(".")[0]
-    return Path("runs", re.sub(r"[^\w.+-]", "_", f"{model}.{data}.{options.run_id}"))
+def default_folder(config: TrainConfig) -> Path:
+    model = Path(os.path.abspath(config.model.base_model)).name
+    data = Path(os.path.abspath(config.data.data_path or "example")).name.lstrip(".").partition(".")[0]
+    return Path("runs", re.sub(r"[^\w.+-]", "_", f"{model}.{data}.{config.output.run_id}"))
 
 
 def read_record(folder: Path, name: str = RUN) -> dict[str, Any] | None:
@@ -80,22 +79,23 @@ def is_inside(path: Path, folder: Path) -> bool:
     return path.expanduser().resolve().is_relative_to(folder.resolve())
 
 
-def check_usable(folder: Path, options: TrainOptions) -> None:
+def check_usable(folder: Path, config: TrainConfig) -> None:
     """Refuse a folder in which this job would destroy something that it was not told to."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"--output_dir {folder} is a file. Name a folder.")
-    record = read_record(folder)
+    record, resume_from = read_record(folder), config.output.resume_from_checkpoint
     if record is None:
         taken = (*_OUR_NAMES, RUN, "config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-        if found := [name for name in taken if (folder / name).exists()] + [
-            p.name for p in checkpoints(folder).values()
-        ]:
-            raise UsageError(f"{folder} holds {found[0]}, which no run of ours wrote. Choose another --output_dir.")
-    elif options.overwrite_output_dir:
-        for needed in filter(None, (options.lora_weights, options.resume_from_checkpoint)):
+        for path in (*(folder / name for name in taken), *checkpoints(folder).values()):
+            if path.exists():
+                raise UsageError(
+                    f"{folder} holds {path.name}, which no run of ours wrote. Choose another --output_dir."
+                )
+    elif config.output.overwrite_output_dir:
+        for needed in filter(None, (config.adapter.lora_weights, resume_from)):
             if is_inside(Path(needed), folder):
                 raise UsageError(f"--overwrite_output_dir would delete {needed}. Choose another --output_dir.")
-    elif record["status"] == "finished" and not is_inside(Path(options.resume_from_checkpoint or "/"), folder):
+    elif record["status"] == "finished" and not is_inside(Path(resume_from or "/"), folder):
         raise UsageError(
             f"{folder} holds a finished run. Choose another --run_id or --output_dir, replace it with "
             f"--overwrite_output_dir, or train it further with more steps and --resume_from_checkpoint {folder}."
@@ -113,11 +113,9 @@ def clear(folder: Path) -> None:
 
 def differences(before: dict[str, Any], now: dict[str, Any], names: list[str] | None = None) -> list[str]:
     """How two run records differ in their data, their base, and the named options (default: the defining ones)."""
-    if names is None:
-        names = [item.name for item in fields(TrainOptions) if item.metadata and not item.metadata["may_change"]]
-    found = []
-    for name in names:
-        old, new = (record["options"].get(name, getattr(TrainOptions, name)) for record in (before, now))
+    declared, found = TrainConfig.declared(), []
+    for name in names or [name for name, item in declared.items() if "defining" in item.metadata]:
+        old, new = (record["options"].get(name, declared[name].default) for record in (before, now))
         if files.digest(old) != files.digest(new):
             found.append(f"--{name} ({str(old)[:60]} against {str(new)[:60]})")
     for key, what in _FACTS.items():

@@ -114,5 +114,6 @@ def shared():
     """Public data that is kept beside the repository, not in it."""
     folder = Path(os.environ.get("NIBBLETUNE_SHARED", tiny.ROOT.parent / "shared"))
     if not folder.is_dir():
+        assert not os.environ.get("REQUIRE_SHARED"), f"{folder} is missing"
         pytest.skip("needs the public data and GPTQ samples in ../shared")
     return folder

@@ -8,7 +8,7 @@ import sys
 import pytest
 import tiny
 import torch
-from test_fast_path import random_examples, scorer_for
+from policies import policy_for, random_groups
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -36,11 +36,11 @@ def test_a_bfloat16_layer_dispatches_few_operations_on_a_cpu():
             return function(*args, **kwargs or {})
 
     def operations(layers):
-        scorer = scorer_for(tiny.save_model(f"base{layers}", num_hidden_layers=layers), 4, torch.bfloat16)
-        (batch,) = scorer.batches(random_examples(4), 4096)
+        policy = policy_for(tiny.save_model(f"base{layers}", num_hidden_layers=layers), 4, torch.bfloat16)
+        (batch,) = policy.batches(random_groups(4), 4096)
         for _ in range(2):  # The first pass makes the gradients' tensors.
             with Count() as count:
-                scorer.losses(batch)[0].sum().backward()
+                policy.logprobs(batch).values.sum().backward()
         return count.operations
 
     assert operations(3) - operations(2) <= 360  # Views and allocations too.

@@ -8,17 +8,17 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import tiny
 from peft import PeftModel
 
-from nibbletune import aliases, options
+from nibbletune import options
+from nibbletune.cli import aliases
 
 SCRIPTS = ("finetune", "export_hf_checkpoint", "generate")
-LAYERS = {"data": 1, "model": 2, "train": 3, "export": 3, "generation": 3}
+LAYERS = {"cli": 1, "data": 1, "model": 2, "distributed": 3, "train": 4, "evaluate": 5, "export": 5, "generation": 5}
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -56,13 +56,13 @@ def test_the_wheel_holds_one_package_and_runs_beside_a_users_utils(run):
 
 def test_imports_go_one_way():
     for path in (tiny.ROOT / "nibbletune").rglob("*.py"):
-        own = path.parent.name
+        own = path.relative_to(tiny.ROOT).parts[1]
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 for package, inner in ([*(prefix + name.name).split("."), ""][:2] for name in node.names):
                     assert package not in (*SCRIPTS, "utils"), path
-                    assert package != "torch" or LAYERS.get(own, 0) > 1, path
+                    assert package != "torch" or LAYERS.get(own, 0) > 1 or path.name == "libraries.py", path
                     if package == "nibbletune" and inner in LAYERS and inner != own:
                         assert LAYERS[inner] < LAYERS.get(own, 0), path
 
@@ -73,13 +73,11 @@ def test_the_reference_pages_are_up_to_date():
 
 
 def test_the_docs_commands_use_real_flags_and_their_links_lead_somewhere():
-    kinds = dict(zip(SCRIPTS, (options.TrainOptions, options.ExportOptions, options.GenerateOptions), strict=True))
+    kinds = dict(zip(SCRIPTS, (options.TrainConfig, options.ExportConfig, options.GenerateConfig), strict=True))
     for page in [tiny.ROOT / "README.md", *(tiny.ROOT / "docs").glob("*.md")]:
         text = page.read_text().replace("\\\n", " ")
         for script, rest in re.findall(rf"({'|'.join(SCRIPTS)})\.py( --[^`\n]*)", text):
-            known = {item.name for item in fields(kinds[script])} | (
-                aliases.ALIASES.keys() if script == "finetune" else set()
-            )
+            known = {*kinds[script].declared(), *(aliases.ALIASES if script == "finetune" else ())}
             assert set(re.findall(r" --(\w+)", rest)) <= known, page
         for target in re.findall(r"\]\((?!http)([^)#]+)", text):
             assert (page.parent / target).exists(), page

@@ -1,1 +1,1 @@
-"""From the user's files to packed token batches: read, detect the shape, render, tokenize, split, pack."""
+"""From the user's files to batches: readers, schema, chat format, truncation, cache, steps, packing."""

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from nibbletune.data.decoding import MAX_ROW_CHARACTERS, TOO_LONG, Located, lines
+from nibbletune.data.text_files import MAX_ROW_CHARACTERS, TOO_LONG, Located, lines
 from nibbletune.errors import BadRow, UsageError
 
 MAX_DEPTH = 64
@@ -43,7 +43,7 @@ def parse(text: str) -> Any:
         raise BadRow("a number has thousands of digits; put it in quotes") from None
 
 
-def read(file: TextIO, path: Path, is_column: Collection[str]) -> Iterator[Located]:
+def read(file: TextIO, path: Path, known_columns: Collection[str]) -> Iterator[Located]:
     """The layout is told from the content, since JSON Lines files are often named .json."""
     head = file.read(1 << 16)
     file.seek(0)
@@ -51,11 +51,11 @@ def read(file: TextIO, path: Path, is_column: Collection[str]) -> Iterator[Locat
     wrapper = _WRAPPER.match(head)
     if rest.lstrip().startswith(("{", "[{")) and not first.rstrip().endswith(("[", ",", ":")):
         return _by_line(file, path)
-    if wrapper and wrapper[1].strip().lower() not in is_column:
-        return _Stream(file, path).wrapped(wrapper.end(), is_column)
+    if wrapper and wrapper[1].strip().lower() not in known_columns:
+        return _Stream(file, path).wrapped(wrapper.end(), known_columns)
     if ".jsonl" in path.name.lower() and first.strip() != "{" and not first.startswith("["):
         return _by_line(file, path)
-    return _Stream(file, path).values(is_column)
+    return _Stream(file, path).values(known_columns)
 
 
 def _by_line(file: TextIO, path: Path) -> Iterator[Located]:
@@ -95,26 +95,26 @@ class _Stream:
         self.file, self.path = file, path
         self.window, self.at, self.line = "", 0, 1
 
-    def values(self, is_column: Collection[str]) -> Iterator[Located]:
+    def values(self, known_columns: Collection[str]) -> Iterator[Located]:
         """Rows in a list, one after another, or in the only list of an object."""
         while mark := self._peek():
             if mark == "[":
                 yield from self._list()
                 continue
             where, value = self._value()
-            lists = _row_lists(value, is_column)
+            lists = _row_lists(value, known_columns)
             if len(lists) == 1 and not self._peek():
                 yield from ((f"{self.path}, row {i}", _as_row(row)) for i, row in enumerate(value[lists[0]], 1))
             else:
                 yield where, _as_row(value)
 
-    def wrapped(self, list_start: int, is_column: Collection[str]) -> Iterator[Located]:
+    def wrapped(self, list_start: int, known_columns: Collection[str]) -> Iterator[Located]:
         self.line += self.file.read(list_start).count("\n")
         self._peek()
         yield from self._list()
         try:
             others = _row_lists(
-                parse('{"": 0' + self.window[self.at :] + self.file.read(MAX_ROW_CHARACTERS)), is_column
+                parse('{"": 0' + self.window[self.at :] + self.file.read(MAX_ROW_CHARACTERS)), known_columns
             )
         except BadRow:
             raise self._error("the object around the list of rows is not valid JSON") from None
@@ -173,8 +173,8 @@ class _Stream:
         return UsageError(f"{self.path}, line {self.line}: {cause}. Mend the file there.")
 
 
-def _row_lists(value: Any, is_column: Collection[str]) -> list[str]:
+def _row_lists(value: Any, known_columns: Collection[str]) -> list[str]:
     """The keys under which an object holds rows; none if the object is a row itself."""
-    if not isinstance(value, dict) or any(key.strip().lower() in is_column for key in value):
+    if not isinstance(value, dict) or any(key.strip().lower() in known_columns for key in value):
         return []
     return [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]

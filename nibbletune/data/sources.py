@@ -9,7 +9,7 @@ from typing import Any
 
 from nibbletune import console, files
 from nibbletune.data import json_rows, table_rows
-from nibbletune.data.decoding import Located, lines, open_bytes, open_text
+from nibbletune.data.text_files import Located, lines, open_bytes, open_text
 from nibbletune.errors import UsageError, brief
 from nibbletune.options import HubOptions
 
@@ -39,7 +39,7 @@ class Source:
     rows: Callable[[Collection[str]], Iterator[Located]]  # Takes the column names that the caller knows.
 
 
-def find_splits(location: str, options: HubOptions, config: str | None = None) -> dict[str, Source]:
+def find_splits(location: str, hub: HubOptions, config: str | None = None) -> dict[str, Source]:
     path = Path(location).expanduser()
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         return _from_datasets(str(path), lambda datasets: datasets.load_from_disk(str(path)))
@@ -48,7 +48,7 @@ def find_splits(location: str, options: HubOptions, config: str | None = None) -
         if not (path.is_dir() or _could_be_hub_name(location)):
             raise UsageError(f"there is no data file at {location}. Check the path.")
         name = str(path) if path.is_dir() else SHORT_NAMES.get(location, location)
-        return _from_datasets(name, lambda datasets: _load_dataset(datasets, name, config, options))
+        return _from_datasets(name, lambda datasets: _load_dataset(datasets, name, config, hub))
     if config:
         raise UsageError(f"--dataset_config is for hub data sets, and {location} is local. Leave it out.")
     if len(paths) == 1:
@@ -83,7 +83,10 @@ def _data_files(path: Path) -> list[Path]:
 
 
 def _split_of(file: Path) -> str:
-    """The last word that names a split decides, as in training_data_test.jsonl."""
+    """The last word that names a split decides, as in training_data_test.jsonl.
+
+    `datasets` would put that file into both splits, and merge MMLU's dev split with its validation split.
+    """
     words = [file.parent.name.lower(), *re.findall("[a-z]+", file.name.lower())]
     return next((_SPLIT_OF[word] for word in reversed(words) if word in _SPLIT_OF), "")
 
@@ -101,11 +104,11 @@ def _from_files(paths: list[Path]) -> Source:
     return Source(
         name=", ".join(map(str, paths[:3])) + (f" and {len(paths) - 3} more" if len(paths) > 3 else ""),
         fingerprint=lambda: files.digest([(_suffix(path), files.checksum(path)) for path in paths]),
-        rows=lambda is_column: (row for path in paths for row in _read_file(path, is_column)),
+        rows=lambda known_columns: (row for path in paths for row in _read_file(path, known_columns)),
     )
 
 
-def _read_file(path: Path, is_column: Collection[str]) -> Iterator[Located]:
+def _read_file(path: Path, known_columns: Collection[str]) -> Iterator[Located]:
     suffix = _suffix(path)
     if suffix == ".parquet":
         yield from _read_parquet(path)
@@ -119,7 +122,7 @@ def _read_file(path: Path, is_column: Collection[str]) -> Iterator[Located]:
                 if line.strip():
                     yield f"{path}, line {number}", {"text": line.removesuffix("\n")}
         else:
-            yield from (table_rows if suffix in (".csv", ".tsv") else json_rows).read(file, path, is_column)
+            yield from (table_rows if suffix in (".csv", ".tsv") else json_rows).read(file, path, known_columns)
 
 
 def _read_parquet(path: Path) -> Iterator[Located]:
@@ -145,9 +148,9 @@ def _arrow_rows(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Located]:
         yield f"{name}, row {number}", {column: without_nulls(value) for column, value in row.items()}
 
 
-def _load_dataset(datasets: Any, name: str, config: str | None, options: HubOptions) -> Any:
-    download = datasets.DownloadConfig(local_files_only=options.local_files_only)
-    return datasets.load_dataset(name, config, cache_dir=options.cache_dir, download_config=download)
+def _load_dataset(datasets: Any, name: str, config: str | None, hub: HubOptions) -> Any:
+    download = datasets.DownloadConfig(local_files_only=hub.local_files_only)
+    return datasets.load_dataset(name, config, cache_dir=hub.cache_dir, download_config=download)
 
 
 def _from_datasets(name: str, load: Callable[[Any], Any]) -> dict[str, Source]:
@@ -167,7 +170,7 @@ def _from_datasets(name: str, load: Callable[[Any], Any]) -> dict[str, Source]:
         return Source(
             label,
             fingerprint=lambda: files.digest([files.checksum(file) for file in arrow_files] or table._fingerprint),
-            rows=lambda is_column: _arrow_rows(label, table),
+            rows=lambda known_columns: _arrow_rows(label, table),
         )
 
     return {

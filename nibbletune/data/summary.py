@@ -2,13 +2,15 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from nibbletune import console
-from nibbletune.data.encoder import Encoder
-from nibbletune.data.examples import Data, Example
-from nibbletune.data.store import Store
+from nibbletune.data.cache import TokenCache
+from nibbletune.data.dataset import Data
+from nibbletune.data.groups import TokenSequence
+from nibbletune.options import PromptOptions
 
 _FATES = {
     "cut": "cut",
@@ -23,56 +25,53 @@ _SHOWN_CHARACTERS = 600
 
 
 def short(data: Data) -> dict[str, str]:
-    rows = {}
-    names = {data.held_out.parts[0][0]: "held-out data"} | dict(
-        zip((store for store, _ in data.train.parts), ("data", "mixed-in data"), strict=False)
-    )
-    for store in data.stores:
-        rows[names[store]] = f"{store.name}: {_fates(store)}"
+    train_set, eval_set = data.train_set, data.eval_set
+    names = dict(zip(train_set.caches, ("data", "mixed-in data"), strict=False))
+    rows = {names.get(cache, "held-out data"): f"{cache.name}: {_fates(cache)}" for cache in data.caches}
     rows["columns"] = "; ".join(
-        shape + (f" ({console.counted(count, 'row')})" if len(store.tally.shapes) > 1 else "")
-        for store, _ in data.train.parts
-        for shape, count in store.tally.shapes.most_common(6)
+        schema + (f" ({console.counted(count, 'row')})" if len(cache.stats.schemas) > 1 else "")
+        for cache in train_set.caches
+        for schema, count in cache.stats.schemas.most_common(6)
     )
-    hashes, tokens = data.train.column("hash"), int(data.train.lengths.sum())
-    overlap = int(np.isin(data.held_out.column("hash"), hashes).sum())
+    hashes, tokens = train_set.column("hash"), int(train_set.lengths.sum())
+    overlap = int(np.isin(eval_set.column("hash"), hashes).sum())
     rows["examples"] = (
-        f"{len(data.train):,} to train on ({len(hashes) - len(np.unique(hashes)):,} duplicated), "
-        f"{len(data.held_out):,} held out ({overlap:,} of them also in training)"
+        f"{len(train_set):,} to train on ({len(hashes) - len(np.unique(hashes)):,} duplicated), "
+        f"{len(eval_set):,} held out ({overlap:,} of them also in training)"
     )
-    rows["tokens"] = f"{tokens:,}, of which {data.train.trained_tokens() / tokens:.0%} are trained"
+    rows["tokens"] = f"{tokens:,}, of which {train_set.trained_tokens() / tokens:.0%} are trained"
     return rows
 
 
-def warn(data: Data, encoder: Encoder) -> None:
-    for store in data.stores:
-        for fault in store.tally.bad_rows:
+def warn(data: Data, default_type: str, options: PromptOptions) -> None:
+    for cache in data.caches:
+        for fault in cache.stats.bad_rows:
             console.notice(f"skipped {fault}.")
-        if own := [name for name in store.tally.prompt_types if name != encoder.prompt_type]:
-            console.notice(f"rows of {store.name} are laid out as {' and '.join(own)}, not as {encoder.prompt_type}.")
-    renderer = encoder.renderer(data.prompt_type)
+        if own := [name for name in cache.stats.prompt_types if name != default_type]:
+            console.notice(f"rows of {cache.name} are laid out as {' and '.join(own)}, not as {default_type}.")
+    renderer = data.chat.renderer()
     if data.rows_with("tools") and renderer.tools_as_text:
         console.notice("the template has no place for tools, so tools, calls and results are written as tagged text.")
-    if renderer.folds_system and (data.rows_with("system") or data.rows_with("tools") or encoder.system_prompt):
+    if renderer.folds_system and (data.rows_with("system") or data.rows_with("tools") or options.system_prompt):
         console.notice("the template has no system role, so system text opens the first user turn.")
     if renderer.closing:
         console.notice("the template ends a turn with no token to stop at, so the last answer also gets the EOS token.")
+    for name in ("system_prompt", "source_max_len", "target_max_len"):
+        if getattr(options, name) and data.rows_with("whole"):
+            console.notice(f"--{name} has no effect on the rows that are trained whole.")
 
 
-def long(data: Data, encoder: Encoder) -> str:
-    count = len(data.train)
-    lines = ["", "Lengths in tokens", *_histogram(data.train.lengths)]
+def long(data: Data) -> str:
+    count = len(data.train_set)
+    lines = ["", "Lengths in tokens", *_histogram(data.train_set.lengths)]
     for index in sorted({0, count // 2, count - 1}):
-        lines += [
-            "",
-            f"Example {index + 1:,}, with trained text between [[ and ]]",
-            _marked(data.train[index], encoder),
-        ]
+        lines += ["", f"Example {index + 1:,}, with trained text between [[ and ]]"]
+        lines += [_marked(sequence, data.chat.tokenizer) for sequence in data.train_set[index].sequences]
     return "\n".join(lines)
 
 
-def _fates(store: Store) -> str:
-    counts = store.tally.counts
+def _fates(cache: TokenCache) -> str:
+    counts = cache.stats.counts
     fates = [f"{counts[key]:,} {wording}" for key, wording in _FATES.items() if counts[key]]
     return ", ".join([f"{console.counted(counts['read'], 'row')} read", *(fates or ["0 cut, 0 dropped"])])
 
@@ -84,10 +83,10 @@ def _histogram(lengths: np.ndarray) -> Iterator[str]:
         yield f"{low:>6} to {high - 1:<6} {count:>9,} {'#' * int(np.ceil(40 * count / counts.max()))}"
 
 
-def _marked(example: Example, encoder: Encoder) -> str:
+def _marked(sequence: TokenSequence, tokenizer: Any) -> str:
     parts = []
-    for trained, tokens in itertools.groupby(zip(*example, strict=True), key=lambda token: token[1]):
-        text = encoder.tokenizer.decode([int(token) for token, _ in tokens])
+    for trained, tokens in itertools.groupby(zip(*sequence, strict=True), key=lambda token: token[1]):
+        text = tokenizer.decode([int(token) for token, _ in tokens])
         if len(text) > _SHOWN_CHARACTERS:
             half = _SHOWN_CHARACTERS // 2
             text = f"{text[:half]} (... {len(text) - 2 * half:,} characters ...) {text[-half:]}"

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from nibbletune import console
-from nibbletune.data.decoding import MAX_ROW_CHARACTERS, Located, lines
+from nibbletune.data.text_files import MAX_ROW_CHARACTERS, Located, lines
 from nibbletune.errors import BadRow, UsageError
 
 _DELIMITERS = ",\t;|"
 _LINES_BEFORE_HEADER = 20
 
 
-def read(file: TextIO, path: Path, is_column: Collection[str]) -> Iterator[Located]:
+def read(file: TextIO, path: Path, known_columns: Collection[str]) -> Iterator[Located]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     head = list(itertools.islice(lines(file, path), _LINES_BEFORE_HEADER))
     if not any(line.strip() for line in head):
         return
-    skipped, delimiter = _find_header(head, is_column)
+    skipped, delimiter = _find_header(head, known_columns)
     if any(line.strip(_DELIMITERS + " \n") for line in head[:skipped]):
         console.notice(f"{path}: the header is on line {skipped + 1}; what is above it is left out.")
 
@@ -61,7 +61,7 @@ def _row(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] 
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _find_header(head: list[str], is_column: Collection[str]) -> tuple[int, str]:
+def _find_header(head: list[str], known_columns: Collection[str]) -> tuple[int, str]:
     """The first line with column names that we know; failing that, the first that is as wide as the last."""
 
     def cells(line: str, delimiter: str) -> list[str]:
@@ -71,7 +71,7 @@ def _find_header(head: list[str], is_column: Collection[str]) -> tuple[int, str]
         index, delimiter = candidate
         names = cells(head[index], delimiter)
         as_wide = sum(len(cells(line, delimiter)) == len(names) for line in head[index:]) if len(names) > 1 else 0
-        known = min(2, len({name for name in names if name in is_column}))
+        known = min(2, len({name for name in names if name in known_columns}))
         return known, bool(names), as_wide, -index
 
     return max(itertools.product(range(len(head)), _DELIMITERS), key=merit)

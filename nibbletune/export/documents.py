@@ -1,4 +1,4 @@
-"""The texts that go with an export: its model card, and Ollama's Modelfile."""
+"""The texts that go with an export: its record, its model card, and Ollama's Modelfile."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,8 @@ from typing import Any
 
 import yaml
 
-from nibbletune.data.encoder import Encoder
+from nibbletune import runs
+from nibbletune.data.chat_format import ChatFormat
 from nibbletune.data.messages import Conversation
 
 _SETTINGS = (
@@ -19,7 +20,22 @@ def shareable(name: str) -> str:
     return Path(name).name if Path(name).is_absolute() or Path(name).exists() else name
 
 
-def model_card(name: str, export: dict[str, Any], run: dict[str, Any], encoder: Encoder) -> str:
+def new_record(base_name: str, merge_into: str, dtype: str, chat: ChatFormat) -> dict[str, Any]:
+    """For export.json."""
+    return {
+        "format_version": runs.FORMAT_VERSION,
+        "base_model": shareable(base_name),
+        "merge_into": merge_into,
+        "dtype": dtype,
+        "prompt_type": chat.prompt_type,
+        "options": {"system_prompt": chat.system_prompt},
+        "versions": runs.versions(),
+        "kl": None,
+        "top1_agreement": None,
+    }
+
+
+def model_card(name: str, export: dict[str, Any], run: dict[str, Any], chat: ChatFormat) -> str:
     base = export["base_model"]
     metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["nibbletune", "lora"]}
     facts: dict[str, Any] = {"base": base, "merged into": f"the {export['merge_into']} weights, as {export['dtype']}"}
@@ -30,9 +46,9 @@ def model_card(name: str, export: dict[str, Any], run: dict[str, Any], encoder: 
     figures = run.get("results", {}) | export
     facts |= {key: f"{value:.4g}" for key, value in figures.items() if isinstance(value, float) or key == "steps"}
     rows = "\n".join(f"| {key} | {str(value).replace('|', '/')} |" for key, value in facts.items())
-    prompt = _rendered(encoder, [{"role": "user", "content": "YOUR PROMPT"}])
+    prompt = _rendered(chat, [{"role": "user", "content": "YOUR PROMPT"}])
     inputs = 'tokenizer("YOUR PROMPT", return_tensors="pt")'
-    if encoder.prompt_type != "raw" and encoder.tokenizer.chat_template:
+    if chat.prompt_type != "raw" and chat.tokenizer.chat_template:
         turns = '[{"role": "user", "content": "YOUR PROMPT"}]'
         inputs = f'tokenizer.apply_chat_template({turns}, add_generation_prompt=True, return_tensors="pt")'
     return f"""---
@@ -50,7 +66,7 @@ A LoRA fine-tune of {base}, merged by nibbletune. The base's licence applies.
 
 ## How to prompt it
 
-The trained format is `{encoder.prompt_type}`:
+The trained format is `{chat.prompt_type}`:
 
 ````text
 {prompt}
@@ -67,17 +83,17 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=256)[0]))
 """
 
 
-def modelfile(gguf_name: str, encoder: Encoder) -> str:
+def modelfile(gguf_name: str, chat: ChatFormat) -> str:
     """Ollama's templates are in Go's language. This one is pieced together from what ours writes around each turn."""
     system, first, answer, second = (f"\ue000{number}\ue001" for number in range(4))
     user = [{"role": "user", "content": first}]
-    opening, cue = _rendered(encoder, user).split(first)
-    with_system = _rendered(encoder, [{"role": "system", "content": system}, *user]).split(first)[0]
-    history = _rendered(encoder, [*user, {"role": "assistant", "content": answer}, {"role": "user", "content": second}])
+    opening, cue = _rendered(chat, user).split(first)
+    with_system = _rendered(chat, [{"role": "system", "content": system}, *user]).split(first)[0]
+    history = _rendered(chat, [*user, {"role": "assistant", "content": answer}, {"role": "user", "content": second}])
     before_answer, between = history.split(first)[1].split(second)[0].split(answer)
 
     def text(literal: str) -> str:
-        return literal.removeprefix(encoder.bos).replace("{{", '{{ "{{" }}').replace('"""', '{{ "\\"\\"\\"" }}')
+        return literal.removeprefix(chat.bos).replace("{{", '{{ "{{" }}').replace('"""', '{{ "\\"\\"\\"" }}')
 
     template = (
         f"{{{{ if .System }}}}{text(with_system).replace(system, '{{ .System }}')}"
@@ -85,9 +101,9 @@ def modelfile(gguf_name: str, encoder: Encoder) -> str:
         '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}{{ else if eq .Role "assistant" }}'
         f"{text(before_answer)}{{{{ .Content }}}}{text(between)}{{{{ end }}}}{{{{ end }}}}{text(cue)}"
     )
-    stops = [*encoder.tokenizer.convert_ids_to_tokens(encoder.stop_ids()), *encoder.stop_strings()]
+    stops = [*chat.tokenizer.convert_ids_to_tokens(chat.stop_ids()), *chat.stop_strings()]
     return f'FROM ./{gguf_name}\nTEMPLATE """{template}"""\n' + "".join(f'PARAMETER stop "{stop}"\n' for stop in stops)
 
 
-def _rendered(encoder: Encoder, messages: list[dict[str, str]]) -> str:
-    return "".join(piece.text for piece in encoder.renderer().prompt(Conversation(messages)))
+def _rendered(chat: ChatFormat, messages: list[dict[str, str]]) -> str:
+    return "".join(piece.text for piece in chat.renderer().prompt(Conversation(messages)))

@@ -13,15 +13,14 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from nibbletune import console
-from nibbletune.data.encoder import Encoder
+from nibbletune.data.chat_format import ChatFormat
 from nibbletune.errors import UsageError
 from nibbletune.export.gguf_vocabulary import Vocabulary, unsupported
-from nibbletune.export.merge import Merge, group_offsets
+from nibbletune.export.merge import group_offsets
 from nibbletune.model import adapters
-from nibbletune.model.base import Base
 from nibbletune.model.codecs import Grouped
-from nibbletune.model.loader import LazyModel
-from nibbletune.model.precision import Precision
+from nibbletune.model.frozen import FrozenWeights
+from nibbletune.model.loader import AdaptedModel
 
 _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -42,9 +41,10 @@ _CPU = torch.device("cpu")
 class GGUFModel:
     """Creating one refuses what cannot be written, so that happens before the merge."""
 
-    def __init__(self, kind: str, merge: Merge, tokenizer_folder: Path) -> None:
-        self.kind, self.merge, self.config = kind, merge, merge.lazy.base.config
-        config = self.config
+    def __init__(self, kind: str, model: AdaptedModel, tokenizer_folder: Path, device: torch.device) -> None:
+        self.kind, self.model, self.weights, self.device = kind, model, model.weights, device
+        self.shapes, self.vocab_size = model.anatomy.shapes, model.anatomy.vocab_size
+        self.config = config = model.source.config
         if config.model_type not in _ARCHITECTURES:
             raise unsupported(f"{config.model_type} models, only {', '.join(_ARCHITECTURES)}")
         self.architecture = _ARCHITECTURES[config.model_type]
@@ -53,19 +53,18 @@ class GGUFModel:
             raise unsupported(f"{self.rope} rotary positions with {config.hidden_act} activations")
         self.head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.names = gguf.get_tensor_name_map(self.architecture, config.num_hidden_layers)
-        self.vocabulary = Vocabulary(tokenizer_folder, merge.lazy.vocab_size)
+        self.vocabulary = Vocabulary(tokenizer_folder, self.vocab_size)
         if kind == "q4_1":
             self._refuse_inexact_q4_1()
 
-    def write(self, path: Path, export: Base, encoder: Encoder) -> None:
-        source = LazyModel(export, Precision())
-        names = [name for name in source.shapes if name not in source.twin_of]
+    def write(self, path: Path, export: FrozenWeights, chat: ChatFormat) -> None:
+        names = [name for name in self.shapes if name not in export.anatomy.tied]
         writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[self.architecture])
         writer.add_name(path.name.rsplit(".", 2)[0])
         self._write_settings(writer)
-        self.vocabulary.write(writer, encoder.tokenizer, encoder.stop_ids(), bool(encoder.bos))
+        self.vocabulary.write(writer, chat.tokenizer, chat.stop_ids(), bool(chat.bos))
         for name in names:
-            kind, shape = self._type_of(name), gguf.quant_shape_to_byte_shape(source.shapes[name], self._type_of(name))
+            kind, shape = self._type_of(name), gguf.quant_shape_to_byte_shape(self.shapes[name], self._type_of(name))
             writer.add_tensor_info(self._gguf_name(name), shape, np.dtype(np.uint8), math.prod(shape), kind)
         if (factors := self._rope_factors()) is not None:
             writer.add_tensor_info("rope_freqs.weight", factors.shape, factors.dtype, factors.nbytes)
@@ -76,7 +75,7 @@ class GGUFModel:
             if self._type_of(name) == Type.Q4_1:
                 data = self._q4_1_blocks(name)
             else:
-                data = gguf.quantize(source.frozen(name, _CPU).numpy(), self._type_of(name))
+                data = gguf.quantize(export.read(name, _CPU).numpy(), self._type_of(name))
             writer.write_tensor_data(np.ascontiguousarray(data[self._row_order(name)]))
         if factors is not None:
             writer.write_tensor_data(factors)
@@ -89,9 +88,8 @@ class GGUFModel:
         def read(name: str) -> Tensor:
             stored = tensors.get(self._gguf_name(name)) or tensors["token_embd.weight"]
             values, order = gguf.dequantize(stored.data, stored.tensor_type), self._row_order(name)
-            return torch.from_numpy(
-                np.require(values[order if isinstance(order, slice) else order.argsort()], requirements="W")
-            )
+            undone = order if isinstance(order, slice) else order.argsort()
+            return torch.from_numpy(np.require(values[undone], requirements="W"))
 
         return read
 
@@ -99,18 +97,18 @@ class GGUFModel:
         return str(self.names.get_name(name, try_suffixes=(".weight", ".bias")))
 
     def _type_of(self, name: str) -> Type:
-        shape = self.merge.lazy.shapes[name]
+        shape = self.shapes[name]
         if len(shape) == 1:
             return Type.F32
         if self.kind == "q4_1":
-            return Type.Q4_1 if self.merge.lazy.is_quantized(name) else Type.F16
+            return Type.Q4_1 if name in self.weights.quantized else Type.F16
         return Type.Q8_0 if self.kind == "q8_0" and shape[1] % _BLOCK == 0 else Type.F16
 
     def _row_order(self, name: str) -> np.ndarray | slice:
         """llama.cpp's Llama rotates neighbouring dimensions, where transformers pairs the two halves of a head."""
         if self.architecture != gguf.MODEL_ARCH.LLAMA or name.split(".")[-2] not in ("q_proj", "k_proj"):
             return slice(None)
-        return np.arange(self.merge.lazy.shapes[name][0]).reshape(-1, 2, self.head_size // 2).swapaxes(1, 2).flatten()
+        return np.arange(self.shapes[name][0]).reshape(-1, 2, self.head_size // 2).swapaxes(1, 2).flatten()
 
     def _rope_factors(self) -> np.ndarray | None:
         if self.rope != "llama3":
@@ -128,7 +126,7 @@ class GGUFModel:
         writer.add_file_type(_FILE_TYPES[self.kind])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_context_length(context)
-        writer.add_vocab_size(self.merge.lazy.vocab_size)
+        writer.add_vocab_size(self.vocab_size)
         writer.add_block_count(config.num_hidden_layers)
         writer.add_embedding_length(config.hidden_size)
         writer.add_feed_forward_length(config.intermediate_size)
@@ -144,11 +142,10 @@ class GGUFModel:
             writer.add_rope_scaling_factor(config.rope_parameters["factor"])
 
     def _refuse_inexact_q4_1(self) -> None:
-        lazy = self.merge.lazy
-        stored, adapter = lazy.base.quantization, lazy.peft.peft_config[adapters.NAME]
+        stored, adapter = self.model.source.quantization, self.model.peft.peft_config[adapters.NAME]
         if not adapter.use_qalora:
             reason = "plain LoRA changes every weight by its own amount; only --qalora's update is constant in a group"
-        elif not (stored or lazy.precision.qalora):
+        elif not (stored or self.model.precision.qalora):
             reason = "--merge_into original has no 4-bit codes"
         elif stored.get("desc_act") and not stored.get("static_groups"):
             reason = "an act-order base scatters each group over the row, and Q4_1's groups are neighbours"
@@ -165,7 +162,7 @@ class GGUFModel:
 
     def _q4_1_blocks(self, name: str) -> np.ndarray:
         """Q4_1 is d * code + m. With d = scale and m = update - scale * zero, the codes stay as they are."""
-        codec, parts = self.merge.lazy.encoded(name, self.merge.device)
+        codec, parts = self.weights.quantized_parts(name, self.device)
         if not isinstance(codec, Grouped) or "group_of_input" in parts:
             raise UsageError(f"--gguf q4_1 cannot keep {name}, which is not in plain groups. Use --gguf f16.")
         codes = codec.unpack(parts["codes"]).unflatten(1, (-1, _BLOCK))
@@ -175,7 +172,7 @@ class GGUFModel:
 
         scales = per_block(parts["scales"])
         minimums = -scales * per_block(parts["zeros"])
-        if isinstance(layer := self.merge.wrapper(name), adapters.LoraLayer):
+        if isinstance(layer := self.model.module_of(name), adapters.LoraLayer):
             minimums += per_block(group_offsets(layer))
         fields = (
             scales.half().view(torch.uint8),

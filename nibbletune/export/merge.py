@@ -1,32 +1,48 @@
 """The merged model, one tensor at a time, in floating point."""
 
+import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
+from transformers.dynamic_module_utils import custom_object_save
 
+from nibbletune import console
+from nibbletune.errors import UsageError
 from nibbletune.model import adapters
 from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.model.adapters import NAME
-from nibbletune.model.loader import LazyModel
+from nibbletune.model.loader import AdaptedModel
+from nibbletune.model.precision import Precision
+from nibbletune.model.source import ModelSource
+from nibbletune.options import ExportOptions
+
+
+def trained_precision(options: ExportOptions, adapter: SavedAdapter, source: ModelSource) -> Precision:
+    """Our own runs record it. For another tool's adapter, the flags say."""
+    names, recorded = ("bits", "quant_type", "double_quant"), adapter.precision()
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    if adapter.record and replace(recorded, **given) != recorded:
+        raise UsageError(
+            f"--{next(iter(given))} conflicts with how this run was trained. Leave it out; see also --merge_into."
+        )
+    if not adapter.record and not source.quantization and "bits" not in given:
+        console.notice("another tool made this adapter. If it was trained on a quantized base, say so with --bits.")
+    return replace(recorded, **given)
 
 
 class Merge:
-    def __init__(self, adapter: SavedAdapter, lazy: LazyModel, device: torch.device) -> None:
-        """`lazy` holds the weights to merge into, and has the adapter's layers attached."""
-        self.lazy, self.device = lazy, device
-        adapter.load_alone(lazy, device)
-
-    def wrapper(self, name: str) -> Any:
-        """The module in the place of a tensor's owner: PEFT's, if it is adapted."""
-        return self.lazy.model.get_submodule(name.rpartition(".")[0])
+    def __init__(self, model: AdaptedModel, device: torch.device) -> None:
+        """`model` has the adapter's values, and the weights to merge into still on disk."""
+        self.model, self.weights, self.anatomy, self.device = model, model.weights, model.anatomy, device
 
     @torch.no_grad()
     def tensor(self, name: str) -> Tensor:
-        value, layer = self.lazy.frozen(name, self.device), self.wrapper(name)
+        value, layer = self.weights.read(name, self.device), self.model.module_of(name)
         _, ids, rows = adapters.trained_rows(layer)
         if rows is not None and name.endswith(".weight"):
             value[ids] = rows.to(value)
@@ -36,7 +52,7 @@ class Merge:
             return value + layer.lora_B[NAME].bias * layer.scaling[NAME] if layer.lora_bias[NAME] else value
         if NAME in layer.lora_embedding_A:
             return value.float() + layer.get_delta_weight(NAME)
-        transposed = isinstance(layer.base_layer, Conv1D) or getattr(layer.base_layer, "was_transposed", False)
+        transposed = name in self.anatomy.transposed
         weight = value.float().T if transposed else value.float()
         if group := adapters.qalora_group(layer):
             weight += group_offsets(layer).repeat_interleave(group, dim=1)
@@ -52,35 +68,45 @@ class Merge:
         """The tensors that equal their twin after the merge, and so are not written."""
         return {
             name
-            for name, twin in self.lazy.twin_of.items()
-            if not (self._is_adapted(name) or self._is_adapted(twin) or name in self.lazy.weights.origins)
+            for name, twin in self.anatomy.tied.items()
+            if not (self._is_adapted(name) or self._is_adapted(twin) or name in self.weights.stored.origins)
             or torch.equal(self.tensor(name), self.tensor(twin))
         }
 
     def stored_tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Under the base checkpoint's own names where there are such, since other programs know only those."""
-        lazy, weights, copied = self.lazy, self.lazy.weights, set[str]()
-        for name in (name for unit in lazy.units for name in lazy.stored_names(unit) if name not in self.still_tied):
-            origin = weights.origins.get(name)
-            if origin and origin.converter:
-                if not any(
-                    self._is_adapted(n) or lazy.is_quantized(n) for n, o in weights.origins.items() if o is origin
-                ):
-                    for stored in sorted(origin.stored.keys() - copied):
-                        yield stored, _cast(weights.read_stored(stored).to(lazy.dtype_of(name)), dtype)
-                    copied |= origin.stored.keys()
-                    continue
-            elif origin:
+        weights, origins, copied = self.weights, self.weights.stored.origins, set[str]()
+        for name in (name for names in weights.units.values() for name in names if name not in self.still_tied):
+            origin = origins.get(name)
+            if origin and not origin.converter:
                 stored, part = next(iter(origin.stored.items()))
-                yield (
-                    stored if part == "weight" else f"{stored.removesuffix(part)}weight",
-                    _cast(self.tensor(name), dtype),
-                )
-                continue
-            yield name, _cast(self.tensor(name), dtype)
+                stored = stored if part == "weight" else f"{stored.removesuffix(part)}weight"
+                yield stored, _cast(self.tensor(name), dtype)
+            elif origin and not any(self._is_changed(other) for other in origins if origins[other] is origin):
+                for stored in sorted(origin.stored.keys() - copied):
+                    yield stored, _cast(weights.stored.read_stored(stored).to(weights.dtype_of(name)), dtype)
+                copied |= origin.stored.keys()
+            else:
+                yield name, _cast(self.tensor(name), dtype)
+
+    def write_configs(self, folder: Path, dtype: torch.dtype, stop_ids: list[int]) -> None:
+        module = self.model.module
+        config, generation = copy.deepcopy(module.config), copy.deepcopy(self.model.source.generation_config)
+        config.architectures, config.dtype = [type(module).__name__], dtype
+        if self.still_tied != self.anatomy.tied.keys():
+            console.notice("the head and the embedding now differ, so the export is untied.")
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        generation.eos_token_id, generation._from_model_config = stop_ids, False
+        generation.to_json_file(folder / "generation_config.json")
+        if module.is_remote_code():
+            custom_object_save(module, folder, config)
+        config.save_pretrained(folder)
 
     def _is_adapted(self, name: str) -> bool:
-        return name in self.lazy.replacements or self.wrapper(name) is not self.lazy.owners[name]
+        return name in self.weights.replacements or self.model.module_of(name) is not self.model.slots[name].owner
+
+    def _is_changed(self, name: str) -> bool:
+        return self._is_adapted(name) or name in self.weights.quantized
 
 
 def group_offsets(layer: Any) -> Tensor:

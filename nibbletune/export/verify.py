@@ -1,19 +1,19 @@
 """Is the export the model that was trained? Each model here runs a layer at a time from disk, in float32."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nibbletune import console, runs
-from nibbletune.data.encoder import Encoder
+from nibbletune.data.chat_format import ChatFormat
 from nibbletune.errors import Failure
 from nibbletune.model.adapter_files import SavedAdapter
-from nibbletune.model.base import Base
-from nibbletune.model.loader import LazyModel
+from nibbletune.model.frozen import FrozenWeights
+from nibbletune.model.loader import AdaptedModel, move_buffers
 from nibbletune.model.precision import Precision, dtype_name
 from nibbletune.model.probe import Probe, divergences
 
@@ -41,42 +41,42 @@ class Distance:
 
 
 class Verifier:
-    def __init__(self, adapter: SavedAdapter, trained: LazyModel, encoder: Encoder, device: torch.device) -> None:
+    def __init__(self, adapter: SavedAdapter, trained: FrozenWeights, chat: ChatFormat, device: torch.device) -> None:
         """`trained` holds the base as training did."""
         self.adapter, self.trained, self.device = adapter, trained, device
         if (adapter.folder / runs.PROBE).is_file():
             self.probe = Probe.load(adapter.folder / runs.PROBE)
         else:
             console.notice("this adapter has no record of its outputs, so it is run unmerged for the comparison.")
-            with self._unmerged(torch.float32) as lazy:
-                self.probe = Probe.take(lazy.model, lazy.peft, encoder, device, trained.base.context_length)
+            with self._unmerged(torch.float32) as model:
+                self.probe = Probe.take(model, chat, device)
         self._effects = divergences(self.probe.trained, self.probe.untuned)
         self.effect = float(self._effects.mean())
 
-    def measure(self, export: Base, reader: Reader | None = None) -> Distance:
-        lazy = LazyModel(export, Precision())
-        lazy.reader = reader
-        with lazy.streaming(self.device) as model:
-            log_probabilities, agreement = self.probe.measure(model, self.device)
+    def measure(self, export: FrozenWeights, reader: Reader | None = None) -> Distance:
+        """`reader` stands in for the export's own files."""
+        model = AdaptedModel(export)
+        with _streaming(model, export.units, reader or partial(export.read, device=self.device), self.device):
+            log_probabilities, agreement = self.probe.measure(model.module, self.device)
         return Distance(divergences(self.probe.trained, log_probabilities), agreement)
 
     def judge(self, distance: Distance, dtype: torch.dtype) -> None:
         if distance.kl <= min(_SHARE_OF_EFFECT * self.effect, _MOST_KL):
             return
-        with self._unmerged(dtype) as lazy, lazy.peft.disable_adapter():
-            rounding = divergences(self.probe.untuned, self.probe.measure(lazy.model, self.device)[0])
+        with self._unmerged(dtype) as model, model.peft.disable_adapter():
+            rounding = divergences(self.probe.untuned, self.probe.measure(model.module, self.device)[0])
         allowed = _SHARE_OF_EFFECT * _typical(self._effects) + _TIMES_ROUNDING * _typical(rounding)
         explained = _typical(distance.by_position) <= allowed
         wider = " --dtype float32 rounds less." if dtype != torch.float32 else ""
         if not (explained and distance.kl <= _MOST_KL):
             cause = (
-                "The base differs from the one that was trained on, or suffers from rounding."
+                f"The base differs from the one that was trained on, or suffers from rounding.{wider}"
                 if explained
                 else "Check that the adapter's files are unchanged, and --base_model."
             )
             raise Failure(
                 f"the merged model is not the trained one: {distance}, where the fine-tune is KL {self.effect:.2g}"
-                f" from its base. Nothing was exported. {cause}{wider * explained} --verify False exports it anyway."
+                f" from its base. Nothing was exported. {cause} --verify False exports it anyway."
             )
         if distance.kl > self.effect / 2:
             console.notice(
@@ -88,14 +88,34 @@ class Verifier:
             raise Failure(f"the GGUF file is not the trained model: {distance}. Nothing was exported. Try --gguf f16.")
 
     @contextmanager
-    def _unmerged(self, rounded_to: torch.dtype) -> Iterator[Any]:
+    def _unmerged(self, rounded_to: torch.dtype) -> Iterator[AdaptedModel]:
         """The adapter in PEFT's own layers, on the weights that it was trained against."""
-        lazy = self.adapter.on(self.trained.base.dequantized(), Precision())
-        lazy.weights = self.trained.weights
-        lazy.reader = lambda name: self.trained.frozen(name, self.device).to(rounded_to)
-        self.adapter.load_alone(lazy, self.device)
-        with lazy.streaming(self.device):
-            yield lazy
+        device = self.device
+        model = self.adapter.load_without_base(self.trained.source.dequantized(), Precision(), device)
+        with _streaming(model, self.trained.units, lambda name: self.trained.read(name, device).to(rounded_to), device):
+            yield model
+
+
+@contextmanager
+def _streaming(model: AdaptedModel, units: dict[str, list[str]], read: Reader, device: torch.device) -> Iterator[None]:
+    """The model holds a unit's frozen tensors only while that unit runs."""
+
+    def fill(names: list[str], *_: object) -> None:
+        for name in names:
+            tensor = read(name)
+            tensor = tensor.to(device, torch.float32 if tensor.is_floating_point() else None)
+            model.slots[name].set(tensor if name in model.anatomy.buffers else nn.Parameter(tensor, False))
+
+    def release(names: list[str], *_: object) -> None:
+        for name in set(names) - model.anatomy.buffers:
+            model.slots[name].set(nn.Parameter(model.slots[name].get().to("meta"), False))
+
+    move_buffers(model.module, device)
+    with ExitStack() as hooks:
+        for unit, names in units.items():
+            hooks.enter_context(model.module.get_submodule(unit).register_forward_pre_hook(partial(fill, names)))
+            hooks.enter_context(model.module.get_submodule(unit).register_forward_hook(partial(release, names)))
+        yield
 
 
 def _typical(by_position: Tensor) -> float:

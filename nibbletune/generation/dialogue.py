@@ -14,21 +14,19 @@ from rich.text import Text
 from nibbletune import console, files
 from nibbletune.data import sources
 from nibbletune.data.messages import Conversation
-from nibbletune.data.shapes import Shapes
+from nibbletune.data.schema import RowParser
 from nibbletune.errors import BadRow, UsageError
-from nibbletune.generation.answerer import Answerer
-from nibbletune.options import GenerateOptions
+from nibbletune.generation.assistant import Assistant
+from nibbletune.options import HubOptions, InputOptions
 
 
-def read_prompts(options: GenerateOptions) -> list[tuple[Conversation, str | None]]:
+def read_prompts(options: InputOptions, hub: HubOptions) -> list[tuple[Conversation, str | None]]:
     """Each row up to its last answer, and that answer as the reference."""
-    location, shapes, rows = str(options.prompts_file), Shapes(options.columns, answered=False), []
-    source = sources.pick(sources.find_splits(location, options), location, "test", "validation", "train")
-    for where, raw in source.rows(shapes.known_columns):
+    location, parser, rows = str(options.prompts_file), RowParser(options.columns, answered=False), []
+    source = sources.pick(sources.find_splits(location, hub), location, "test", "validation", "train")
+    for where, raw in source.rows(parser.known_columns):
         try:
-            if isinstance(raw, BadRow):
-                raise raw
-            shape, row = shapes.read(raw)
+            schema, row = parser.parse(raw)
         except BadRow as fault:
             raise UsageError(f"{where}: {fault}.") from None
         if row.text is not None:
@@ -37,15 +35,16 @@ def read_prompts(options: GenerateOptions) -> list[tuple[Conversation, str | Non
         rows.append((row, row.messages.pop()["content"] if answered else None))
     if not rows:
         raise UsageError(f"{location} has no rows. Check --prompts_file.")
-    console.say(f"{source.name}: {console.counted(len(rows), 'row')}, {shape}")
+    console.say(f"{source.name}: {console.counted(len(rows), 'row')}, {schema}")
     return rows
 
 
-def answer_rows(answerer: Answerer, rows: Sequence[tuple[Conversation, str | None]]) -> Iterator[dict[str, Any]]:
-    size = answerer.options.batch_size
+def answer_rows(
+    assistant: Assistant, rows: Sequence[tuple[Conversation, str | None]], size: int
+) -> Iterator[dict[str, Any]]:
     for start in range(0, len(rows), size):
         batch = rows[start : start + size]
-        for (row, reference), result in zip(batch, answerer.answer([row for row, _ in batch]), strict=True):
+        for (row, reference), result in zip(batch, assistant.answer([row for row, _ in batch]), strict=True):
             prompt = "\n\n".join(row.messages[-1][key] for key in ("content", "input") if key in row.messages[-1])
             yield {"prompt": prompt} | result | ({} if reference is None else {"reference": reference})
 
@@ -74,19 +73,22 @@ def side_by_side(results: Iterable[dict[str, Any]], with_prompts: bool = False) 
     Console(width=None if sys.stdout.isatty() else 120).print(table)
 
 
-def reply(answerer: Answerer, row: Conversation) -> str:
+def reply(assistant: Assistant, row: Conversation) -> str:
     """Stream one answer to stdout, or show two."""
 
     def show(text: str) -> None:
         print(console.printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
-    (result,) = answerer.answer([row], None if answerer.options.compare else show)
-    side_by_side([result]) if answerer.options.compare else print()
-    answerer.report_speed()
+    (result,) = assistant.answer([row], None if assistant.compares else show)
+    if assistant.compares:
+        side_by_side([result])
+    else:
+        print()
+    assistant.report_speed()
     return result["answer"]
 
 
-def chat(answerer: Answerer) -> None:
+def chat(assistant: Assistant) -> None:
     console.say("Type a message. /reset forgets the conversation; /quit or Ctrl-D ends it.")
     row = Conversation()
     while True:
@@ -99,7 +101,7 @@ def chat(answerer: Answerer) -> None:
         elif line.strip():
             row.messages.append({"role": "user", "content": line.rstrip("\n")})
             try:
-                row.messages.append({"role": "assistant", "content": reply(answerer, row)})
+                row.messages.append({"role": "assistant", "content": reply(assistant, row)})
             except UsageError as error:
                 console.error(f"{error} /reset starts afresh.")
                 row.messages.pop()

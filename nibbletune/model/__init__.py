@@ -1,1 +1,1 @@
-"""The quantized base, its adapter, and the fast path through them."""
+"""The base, its weight formats and its adapter, and the policy that objectives and evaluation ask."""

@@ -12,16 +12,17 @@ import huggingface_hub
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from nibbletune import files, runs
 from nibbletune.data import templates
 from nibbletune.errors import Failure, UsageError, brief
 from nibbletune.model import adapters
-from nibbletune.model.base import Base, load_tokenizer
-from nibbletune.model.loader import LazyModel
+from nibbletune.model.frozen import FrozenWeights
+from nibbletune.model.loader import AdaptedModel
 from nibbletune.model.precision import Precision
-from nibbletune.model.weights import TensorFile
+from nibbletune.model.source import ModelSource, load_tokenizer
+from nibbletune.model.stored import TensorFile
 from nibbletune.options import HubOptions
 
 _VARIANTS = ("target_parameters", "layer_replication", "alora_invocation_tokens", "use_bdlora")
@@ -29,8 +30,8 @@ _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class SavedAdapter:
-    def __init__(self, name: str, options: HubOptions) -> None:
-        self.folder, self.options = _locate(name, options), options
+    def __init__(self, name: str, hub: HubOptions) -> None:
+        self.folder, self.hub = _locate(name, hub), hub
         self.record = runs.read_record(self.folder) or {}
         settings = files.read_json(self.folder / runs.ADAPTER_CONFIG)
         _refuse_variants(settings, self.folder)
@@ -52,25 +53,23 @@ class SavedAdapter:
         if broken := [key for key, tensor in self.tensors.items() if not tensor.isfinite().all()]:
             raise UsageError(f"{paths[0]} holds NaN or infinity in {broken[0]}. Use an earlier checkpoint.")
 
-    def base(self, override: str | None) -> Base:
+    def open_base(self, override: str | None) -> ModelSource:
         if not (name := override or self.config.base_model_name_or_path):
             raise UsageError(f"{self.folder} does not name its base. Give it with --base_model.")
-        return Base(name, self.options)
+        return ModelSource(name, self.hub)
 
-    def tokenizer_source(self, base: Base) -> str:
-        return str(self.folder) if (self.folder / "tokenizer_config.json").is_file() else base.name
+    def tokenizer(self, source: ModelSource) -> Any:
+        has_own = (self.folder / "tokenizer_config.json").is_file()
+        return load_tokenizer(str(self.folder) if has_own else source.name, self.hub)
 
-    def tokenizer(self, base: Base) -> Any:
-        return load_tokenizer(self.tokenizer_source(base), self.options)
-
-    def restore_template(self, tokenizer: Any, base: Base) -> None:
+    def restore_template(self, tokenizer: Any, source: ModelSource) -> None:
         """Take the trained format and system prompt out of the saved template again, so that flags can replace them."""
         prompt_type, system_prompt = runs.prompt_format(self.record)
         if prompt_type in ("auto", "chat"):
             templates.remove_default_system(tokenizer, system_prompt)
         else:
             with contextlib.suppress(UsageError):  # A base need not have a tokenizer.
-                tokenizer.chat_template = load_tokenizer(base.name, self.options).chat_template
+                tokenizer.chat_template = load_tokenizer(source.name, self.hub).chat_template
 
     def precision(self) -> Precision:
         """As it was trained. Another tool's adapter does not say, and gets unquantized weights."""
@@ -78,58 +77,65 @@ class SavedAdapter:
             return Precision()
         return Precision.of(self.record["options"], getattr(torch, self.record["compute_dtype"]))
 
-    def on(self, base: Base, precision: Precision) -> LazyModel:
+    def attach_to(
+        self, source: ModelSource, precision: Precision, dropout: float = 0.0, narrow_tables: bool = False
+    ) -> AdaptedModel:
         """An empty model with this adapter's layers, after checking that the file holds exactly those."""
-        indices = self.config.trainable_token_indices or []
+        anatomy, indices = source.anatomy, self.config.trainable_token_indices or []
         ids = [i for group in indices.values() for i in group] if isinstance(indices, dict) else indices
-        lazy = LazyModel(base, precision, max(ids, default=-1) + 1)
-        tables = [f"{name}.weight" for name in (lazy.embedding_name, lazy.head_name)]
-        if (rows := max(len(self.tensors.get(name, ())) for name in tables)) > lazy.vocab_size:
-            lazy = LazyModel(base, precision, rows)
-        adapters.attach(lazy, self.config)
-        lazy.replacements = {key: tensor for key, tensor in self.tensors.items() if key in lazy.shapes}
+        replacements = {key: tensor for key, tensor in self.tensors.items() if key in anatomy.shapes}
+        rows = [len(replacements.get(f"{table}.weight", ())) for table in (anatomy.embedding, anatomy.head)]
+        weights = FrozenWeights(source, precision, max(max(ids, default=-1) + 1, *rows), replacements)
+        config = copy.copy(self.config)
+        config.lora_dropout = dropout
+        model = AdaptedModel(weights, config, narrow_tables)
 
-        expected = {_plain(key): parameter.shape for key, parameter in adapters.parameters(lazy.model).items()}
+        expected = {_plain(key): parameter.shape for key, parameter in adapters.parameters(model.module).items()}
+        found = {key: tensor.shape for key, tensor in self.tensors.items()}
         faults = {
-            "lacks": [key for key in expected if key not in self.tensors],
-            "has no place for": [key for key in self.tensors if key not in expected and key not in lazy.shapes],
-            "has another shape in": [
-                k for k, shape in expected.items() if k in self.tensors and self.tensors[k].shape != shape
-            ],
+            "lacks": [key for key in expected if key not in found],
+            "has no place for": [key for key in found if key not in expected and key not in replacements],
+            "has another shape in": [key for key, shape in expected.items() if found.get(key, shape) != shape],
         }
         for fault, keys in faults.items():
             if keys:
                 raise UsageError(
-                    f"the adapter in {self.folder} does not fit {base.name}: it {fault} {len(keys)} tensors, such as "
+                    f"the adapter in {self.folder} does not fit {source.name}: it {fault} {len(keys)} tensors, such as "
                     f"{keys[0]}. Check --base_model, and that adapter_config.json belongs to the weights."
                 )
-        return lazy
+        return model
 
-    def load_alone(self, lazy: LazyModel, device: torch.device) -> None:
-        """Give the adapter its values, and leave the base on disk."""
-        for unit in lazy.units:
-            adapters.allocate(lazy, unit, device)
-        assign(lazy, self.tensors)
+    def load_without_base(self, source: ModelSource, precision: Precision, device: torch.device) -> AdaptedModel:
+        """A model whose adapter has its values, and whose base stays on disk."""
+        model = self.attach_to(source, precision)
+        adapters.allocate(model.module, device)
+        assign(model.module, self.tensors)
+        return model
+
+    def is_trained_on(self, weights: FrozenWeights) -> bool:
+        """True too for another tool's adapter, which does not say."""
+        recorded = self.record.get("base_fingerprint")
+        return not recorded or recorded == weights.fingerprint()
 
 
 @torch.no_grad()
-def assign(lazy: LazyModel, tensors: dict[str, Tensor]) -> None:
+def assign(module: nn.Module, tensors: dict[str, Tensor]) -> None:
     values = {_plain(key): tensor for key, tensor in tensors.items()}
-    for key, parameter in adapters.parameters(lazy.model).items():
-        if not parameter.is_meta:
+    for key, parameter in adapters.parameters(module).items():
+        if not parameter.is_meta:  # A trained bias of a base that stays on disk.
             parameter.copy_(values[_plain(key)])
 
 
-def save(lazy: LazyModel, folder: Path) -> None:
+def save(model: AdaptedModel, folder: Path) -> None:
     """Write the adapter and read it back. Adapters are replicated, so no rank gathers anything."""
-    tensors = {key: parameter.detach().cpu() for key, parameter in adapters.parameters(lazy.model).items()}
+    tensors = {key: parameter.detach().cpu() for key, parameter in adapters.parameters(model.module).items()}
     with files.staged(folder / runs.ADAPTER_WEIGHTS) as staging:
         save_file(tensors, staging, metadata={"format": "pt"})
         written = load_file(staging)
         if written.keys() != tensors.keys() or not all(torch.equal(written[key], tensors[key]) for key in tensors):
             raise Failure(f"the adapter in {folder} is not finite, or did not read back as written. Check the disk.")
-    config = copy.copy(lazy.peft.peft_config[adapters.NAME])
-    config.base_model_name_or_path, config.inference_mode = lazy.base.name, True
+    config = copy.copy(model.peft.peft_config[adapters.NAME])
+    config.base_model_name_or_path, config.inference_mode = model.source.name, True
     files.write_text(folder / runs.ADAPTER_CONFIG, json.dumps(config.to_dict(), indent=2, default=sorted) + "\n")
 
 
@@ -139,15 +145,13 @@ def _plain(key: str) -> str:
     return key.removeprefix(adapters.KEY_PREFIX).replace("magnitude_vector.weight", "magnitude_vector")
 
 
-def _locate(name: str, options: HubOptions) -> Path:
+def _locate(name: str, hub: HubOptions) -> Path:
     folder = Path(name).expanduser()
     if not folder.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not folder.parent.is_dir():
         try:
             wanted = ["adapter_*", "*.json", "*.jinja", "tokenizer.model", "merges.txt", runs.PROBE]
             folder = Path(
-                huggingface_hub.snapshot_download(
-                    name, allow_patterns=wanted, ignore_patterns="*/*", **options.hub_arguments()
-                )
+                huggingface_hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*", **hub.arguments())
             )
         except Exception as error:  # Network errors have no common type.
             raise UsageError(

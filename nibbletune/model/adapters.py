@@ -1,9 +1,9 @@
-"""Putting a PEFT adapter on an empty model, and giving both their values."""
+"""Putting a PEFT adapter on an empty model, and giving it its values."""
 
 import copy
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,27 +17,26 @@ from torch import Tensor, nn
 
 from nibbletune.errors import UsageError, brief
 from nibbletune.model.codecs import QALORA_GROUP
-from nibbletune.model.devices import beside
-from nibbletune.model.loader import LazyModel
+from nibbletune.model.devices import on_device_of
 from nibbletune.model.precision import TRAINED
-from nibbletune.model.quantized import dense_weight, is_plain_linear
-from nibbletune.options import TrainOptions
+from nibbletune.model.quantized import dense_weight
+from nibbletune.model.source import ModelSource
+from nibbletune.options import AdapterOptions
 
 NAME = "default"  # PEFT's name for a model's only adapter.
 KEY_PREFIX = "base_model.model."
 
 
-def new_config(options: TrainOptions, lazy: LazyModel, token_ids: list[int]) -> Any:
+def new_config(options: AdapterOptions, source: ModelSource, token_ids: list[int]) -> Any:
     """`token_ids` are the embedding rows to train."""
-    tied = f"{lazy.head_name}.weight" in lazy.twin_of
-    tables = [lazy.embedding_name] if tied else [lazy.embedding_name, lazy.head_name]
-    stored_group = lazy.base.quantization.get("group_size", -1)
+    anatomy, stored_group = source.anatomy, source.quantization.get("group_size", -1)
+    tables = [anatomy.embedding] if f"{anatomy.head}.weight" in anatomy.tied else [anatomy.embedding, anatomy.head]
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_r,
         lora_alpha=int(options.lora_alpha) if options.lora_alpha.is_integer() else options.lora_alpha,
         lora_dropout=options.lora_dropout,
-        target_modules=_targets(lazy, options.lora_target_modules),
+        target_modules=_targets(source, options.lora_target_modules),
         bias=options.lora_bias,
         use_dora=options.use_dora,
         use_rslora=options.use_rslora,
@@ -47,19 +46,20 @@ def new_config(options: TrainOptions, lazy: LazyModel, token_ids: list[int]) -> 
     )
 
 
-def attach(lazy: LazyModel, config: Any) -> None:
+def attach(module: nn.Module, config: Any, base_name: str) -> Any:
+    """Changes `module` in place, and returns PEFT's wrapper of it."""
     try:
-        lazy.peft = get_peft_model(lazy.model, copy.deepcopy(config))
+        peft = get_peft_model(module, copy.deepcopy(config))
         if config.use_qalora:  # PEFT has the method, but applies it only to gptqmodel's layers.
-            for layer in lora_layers(lazy.model):
+            for layer in lora_layers(module):
                 QALoraLinearVariant.init(layer, NAME, config)
                 layer.lora_variant[NAME] = QALoraLinearVariant()
     except ValueError as error:
-        raise UsageError(f"the adapter does not fit {lazy.base.name}: {brief(error)} Check --base_model.") from None
-    for table in lazy.model.modules():
+        raise UsageError(f"the adapter does not fit {base_name}: {brief(error)} Check --base_model.") from None
+    for table in module.modules():
         if isinstance(table, TrainableTokensLayer):
             table.forward = partial(_with_trained_rows, table)
-    lazy.model.eval()
+    return peft.eval()
 
 
 def _with_trained_rows(table: Any, x: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ def _with_trained_rows(table: Any, x: Tensor) -> Tensor:
     frozen = table.base_layer
     if table.disable_adapters:
         return frozen(x)
-    rows, ids = table.trainable_tokens_delta[NAME].to(frozen.weight.dtype), beside(x, table.token_indices[NAME])
+    rows, ids = table.trainable_tokens_delta[NAME].to(frozen.weight.dtype), on_device_of(x, table.token_indices[NAME])
     if isinstance(frozen, nn.Linear):
         logits = frozen(x)
         own = F.linear(x, rows, None if frozen.bias is None else frozen.bias[ids])
@@ -92,44 +92,16 @@ def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     }
 
 
-def allocate(lazy: LazyModel, unit: str, device: torch.device) -> None:
+def allocate(module: nn.Module, device: torch.device) -> None:
     """Swapping in place keeps a parameter shared between a tied embedding and head."""
-    for name, parameter in lazy.model.get_submodule(unit).named_parameters():
+    for name, parameter in module.named_parameters():
         if parameter.is_meta and f".{NAME}" in name:
-            torch.utils.swap_tensors(
-                parameter, nn.Parameter(torch.zeros(parameter.shape, dtype=TRAINED, device=device))
-            )
-
-
-def load(
-    lazy: LazyModel, devices: Sequence[torch.device], seed: int = 0, then: Callable[[str], None] | None = None
-) -> None:
-    """Fill the model and start its adapter. `then` gets each finished unit, to shard it before the next is read."""
-    generator = torch.Generator().manual_seed(seed)
-    lazy.move_buffers(lazy.model, devices[0])
-    for unit, device in _placement(lazy, devices).items():
-        lazy.fill(unit, device)
-        allocate(lazy, unit, device)
-        _initialize(lazy.model.get_submodule(unit), generator)
-        if len(devices) > 1:
-            lazy.move_buffers(lazy.model.get_submodule(unit), device)
-            lazy.run_on(unit, device)
-        if then:
-            then(unit)
-
-
-def _placement(lazy: LazyModel, devices: Sequence[torch.device]) -> dict[str, torch.device]:
-    """Equal runs of layers. What follows them stays on the last device, but a tied head is with its embedding."""
-    placement, device = {}, devices[0]
-    for unit, names in lazy.units.items():
-        if unit in lazy.layer_names:
-            device = devices[lazy.layer_names.index(unit) * len(devices) // len(lazy.layer_names)]
-        placement[unit] = devices[0] if unit == lazy.head_name and lazy.twin_of.keys() & names else device
-    return placement
+            zeros = torch.zeros(parameter.shape, dtype=TRAINED, device=device)
+            torch.utils.swap_tensors(parameter, nn.Parameter(zeros))
 
 
 @torch.no_grad()
-def _initialize(module: nn.Module, generator: torch.Generator) -> None:
+def initialize(module: nn.Module, generator: torch.Generator) -> None:
     """PEFT's starting values, drawn on the CPU so that every rank and device gets the same."""
     for layer in lora_layers(module):
         if NAME not in layer.lora_A:  # An embedding's adapter, which only ever comes from a file.
@@ -159,11 +131,10 @@ def trained_rows(table: Any) -> tuple[nn.Module, list[int], Tensor | None]:
     return adapter.base_layer, adapter.token_indices[NAME], adapter.trainable_tokens_delta[NAME]
 
 
-def _targets(lazy: LazyModel, wanted: Sequence[str]) -> list[str]:
-    modules = dict(lazy.model.named_modules())
-    decoder = lazy.layer_names[0].rpartition(".")[0].rpartition(".")[0]  # Leaves out a vision tower.
-    linear = [name for name, m in modules.items() if is_plain_linear(m) and name.startswith(decoder)]
-    linear = [name for name in linear if name != lazy.head_name]
+def _targets(source: ModelSource, wanted: Sequence[str]) -> list[str]:
+    anatomy = source.anatomy
+    decoder = anatomy.layers[0].rpartition(".")[0].rpartition(".")[0]  # Leaves out a vision tower.
+    linear = [name for name in anatomy.linears if name.startswith(decoder)]
     kinds = sorted({name.rpartition(".")[2] for name in linear})
 
     def matching(names: Sequence[str], targets: Sequence[str]) -> list[str]:
@@ -172,9 +143,9 @@ def _targets(lazy: LazyModel, wanted: Sequence[str]) -> list[str]:
     for target in wanted:
         if not matching(linear, [target]):
             raise UsageError(
-                f"--lora_target_modules {target} matches no linear layer in the body of {lazy.base.name}. "
+                f"--lora_target_modules {target} matches no linear layer in the body of {source.name}. "
                 f"Choose from: {', '.join(kinds)}."
             )
     short = list(wanted or kinds)
     chosen = matching(linear, short)
-    return short if matching(list(modules), short) == chosen else chosen
+    return short if matching(anatomy.modules, short) == chosen else chosen

@@ -7,7 +7,7 @@ import bitsandbytes.functional as bnb
 import torch
 from torch import Tensor
 
-from nibbletune.model.fusion import Fuse, eager
+from nibbletune.model.fast.fusion import Fuse, eager
 
 Parts = dict[str, Tensor]
 Shape = tuple[int, int]  # Outputs, inputs.

@@ -35,7 +35,7 @@ def default_device(cards: int | None = 1) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def beside(like: Tensor, values: np.ndarray | Sequence[int]) -> Tensor:
+def on_device_of(like: Tensor, values: np.ndarray | Sequence[int]) -> Tensor:
     """`values` on the device of `like`, without waiting for the GPU."""
     return torch.as_tensor(values).to(like.device, non_blocking=True)
 

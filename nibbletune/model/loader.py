@@ -1,238 +1,120 @@
-"""A model that starts empty and is filled from disk a layer at a time.
+"""A model with its adapter, which starts empty and is filled a unit at a time.
 
-Training fills every layer, quantizing and sharding as it goes, so no rank ever holds the full-precision model.
-The export fills a layer, uses it and lets it go.
+It is quantized and sharded as it fills, so no rank ever holds the full-precision model.
 """
 
-import copy
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from accelerate import init_empty_weights
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
-from nibbletune.errors import UsageError, brief
-from nibbletune.model.base import Base
-from nibbletune.model.codecs import QALORA_GROUP, Codec, Dense, EightBit, FourBit, Grouped, Parts
-from nibbletune.model.precision import TRAINED, Precision
-from nibbletune.model.quantized import QuantizedLinear, is_plain_linear
+from nibbletune.model import adapters
+from nibbletune.model.frozen import FrozenWeights
+from nibbletune.model.precision import TRAINED
+from nibbletune.model.quantized import QuantizedLinear
 from nibbletune.model.tables import NarrowEmbedding, NarrowHead
-from nibbletune.model.weights import Weights
 
 
-class LazyModel:
-    def __init__(self, base: Base, precision: Precision, vocab_size: int = 0) -> None:
-        self.base, self.precision = base, precision
-        self.vocab_size = max(vocab_size, base.text_config.vocab_size)
-        self.model = self._skeleton()
-        self.peft: Any = None
-        self.replacements: dict[str, Tensor] = {}  # Base tensors that an adapter brings its own values for.
-        self.reader: Callable[[str], Tensor] | None = None  # Stands in for the checkpoint.
+class Slot(NamedTuple):
+    """Where in the model a tensor goes."""
 
-        modules = dict(self.model.named_modules())
-        name_of = {module: name for name, module in modules.items()}
-        self.embedding_name = name_of[self.model.get_input_embeddings()]
-        self.head_name = name_of[self.model.get_output_embeddings()]
-        self.layer_names = [name_of[layer] for layer in _decoder_layers(self.model)]
-        self.shapes = {name: tensor.shape for name, tensor in self.model.state_dict().items()}
-        first_name: dict[Tensor, str] = {}
-        self.twin_of = {
-            name: first_name[tensor]
-            for name, tensor in self.model.named_parameters(remove_duplicate=False)
-            if first_name.setdefault(tensor, name) != name
-        }
-        self._narrow: set[str] = set()
-        self._float32 = list(self.model._get_dtype_plan(precision.dtype))
-        if base.quantization or precision.bits < 16:
-            self._quantize_layers(modules)
+    owner: Any
+    attribute: str
 
-        # A unit is a decoder layer, or a module outside them. Tensors keep their modules when PEFT renames them.
-        self.owners = {name: self.model.get_submodule(name.rpartition(".")[0]) for name in self.shapes}
-        self.units: dict[str, list[str]] = {}
-        for name in self.shapes:
-            layer = next((layer for layer in self.layer_names if name.startswith(f"{layer}.")), None)
-            self.units.setdefault(layer or name.rpartition(".")[0], []).append(name)
+    def get(self) -> Tensor:
+        return getattr(self.owner, self.attribute)
 
-    @cached_property
-    def weights(self) -> Weights:
-        """The first use downloads the checkpoint."""
-        weights = Weights(self.base, self._skeleton())
-        found = weights.origins.keys() | {
-            n for pair in self.twin_of.items() if weights.origins.keys() & pair for n in pair
-        }
-        needed = [name for name in self.shapes if name.rpartition(".")[2] not in self.owners[name]._buffers]
-        if missing := [name for name in needed if name not in found]:
-            raise UsageError(
-                f"{self.base.name} lacks {len(missing)} tensors of a causal language model, such as {missing[0]}. "
-                "Check that its config.json belongs to its weights."
-            )
-        return weights
+    def set(self, tensor: Tensor) -> None:
+        setattr(self.owner, self.attribute, tensor)
 
-    @property
-    def layers(self) -> list[nn.Module]:
-        return [self.model.get_submodule(name) for name in self.layer_names]
 
-    def keep_tables_narrow(self) -> None:
-        """Where the embedding and the head are plain and frozen, and computing in float32 would double their size."""
-        embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
-        if self.precision.dtype == torch.float32 and (type(embedding), type(head)) == (nn.Embedding, nn.Linear):
+class AdaptedModel:
+    def __init__(self, weights: FrozenWeights, lora_config: Any = None, narrow_tables: bool = False) -> None:
+        """`narrow_tables` leaves a plain embedding and head in their stored type, where float32 would double them."""
+        self.weights, self.source, self.anatomy = weights, weights.source, weights.anatomy
+        self.precision, dtype = weights.precision, weights.precision.dtype
+        self.module = self.source.skeleton(dtype, self.anatomy.vocab_size)
+        for layer in (name.removesuffix(".weight") for name in weights.quantized):
+            self.module.set_submodule(layer, QuantizedLinear(self.module.get_submodule(layer), dtype))
+        # Noted before PEFT wraps and renames the modules.
+        self.slots = {name: Slot(self.module_of(name), name.rpartition(".")[2]) for name in self.anatomy.shapes}
+        self.peft: Any = adapters.attach(self.module, lora_config, self.source.name) if lora_config else None
+        self.layers = [self.module.get_submodule(name) for name in self.anatomy.layers]
+
+        self.narrow: set[str] = set()
+        embedding, head = self.module.get_input_embeddings(), self.module.get_output_embeddings()
+        if narrow_tables and dtype == torch.float32 and (type(embedding), type(head)) == (nn.Embedding, nn.Linear):
             embedding.__class__, head.__class__ = NarrowEmbedding, NarrowHead
-            self._narrow = {f"{self.embedding_name}.weight", f"{self.head_name}.weight"}
+            self.narrow = {f"{self.anatomy.embedding}.weight", f"{self.anatomy.head}.weight"}
 
-    def is_quantized(self, name: str) -> bool:
-        return isinstance(self.owners[name], QuantizedLinear) and name.endswith(".weight")
+    def module_of(self, tensor_name: str) -> Any:
+        """PEFT's layer, if the tensor's own is adapted."""
+        return self.module.get_submodule(tensor_name.rpartition(".")[0])
 
-    def encoded(self, name: str, device: torch.device) -> tuple[Codec, Parts]:
-        """A quantized layer's weight, as training holds it."""
-        stored = {part: tensor.to(device) for part, tensor in self.weights.read(name).items()}
-        if "qweight" in stored:
-            return Grouped.from_gptq(stored, self.base.quantization)
-        if "SCB" in stored:
-            return EightBit(), {"codes": stored["weight"], "absmax": stored["SCB"]}
-        if len(stored) > 1:
-            return FourBit.from_checkpoint(stored)
-        weight = self._fitted(name, stored.pop("weight")).to(self.precision.dtype)
-        weight = weight.T.contiguous() if self.owners[name].was_transposed else weight
-        if self.base.quantization:
-            return Dense(), {"weight": weight}
-        if self.precision.qalora:
-            return Grouped.encode(weight)
-        if self.precision.bits == 8:
-            return EightBit.encode(weight)
-        return FourBit.encode(weight, self.precision.quant_type, self.precision.double_quant)
-
-    def frozen(self, name: str, device: torch.device) -> Tensor:
-        """The values that the model computes with, in the checkpoint's layout."""
-        if self.reader:
-            tensor = self.reader(name)
-        elif name in self.replacements:
-            return self._fitted(name, self.replacements[name]).to(device, copy=True)
-        elif self.is_quantized(name):
-            layer, (codec, parts) = self.owners[name], self.encoded(name, device)
-            tensor = codec.decode(parts, (layer.out_features, layer.in_features), self.precision.dtype)
-            return tensor.T if layer.was_transposed else tensor
-        else:
-            twins = (other for pair in self.twin_of.items() if name in pair for other in pair)
-            stored = next(other for other in (name, *twins) if other in self.weights.origins)
-            tensor = self._fitted(name, self.weights.read(stored)["weight"])
-            if tensor.dtype != self.base.dtype:  # The config's word for the type is wrong, and narrowing would round.
-                self._narrow.discard(name)
-        return tensor.to(device, self.dtype_of(name) if tensor.is_floating_point() else None)
-
-    def dtype_of(self, name: str) -> torch.dtype:
-        if name in self._narrow:
-            return self.base.dtype
-        return torch.float32 if any(re.search(pattern, name) for pattern in self._float32) else self.precision.dtype
-
-    def stored_names(self, unit: str) -> list[str]:
-        """A unit's tensors, without the buffers that the model computes for itself."""
-        buffers = [name for name in self.units[unit] if name.rpartition(".")[2] in self.owners[name]._buffers]
-        return [name for name in self.units[unit] if name not in buffers or name in self.weights.origins]
-
-    def fill(self, unit: str, device: torch.device) -> None:
-        for name in self.stored_names(unit):
-            owner, attribute = self.owners[name], name.rpartition(".")[2]
-            if self.is_quantized(name):
-                owner.hold(*self.encoded(name, device))
-            elif attribute in owner._buffers:
-                setattr(owner, attribute, self.frozen(name, device))
-            else:
-                setattr(owner, attribute, self._parameter(name, device))
-
-    def move_buffers(self, module: nn.Module, device: torch.device) -> None:
-        for owner in module.modules():
-            for name, buffer in owner.named_buffers(recurse=False):
-                if not buffer.is_meta:
-                    owner._buffers[name] = buffer.to(device)
-
-    def run_on(self, unit: str, device: torch.device) -> None:
-        """Send a unit's inputs to its device, for a model that is spread over several."""
-        self.model.get_submodule(unit).register_forward_pre_hook(
-            lambda _, args, kwargs: send_to_device((args, kwargs), device), with_kwargs=True
-        )
-
-    @contextmanager
-    def streaming(self, device: torch.device) -> Iterator[Any]:
-        """The model, holding the frozen weights of a unit only while that unit runs."""
-
-        def release(unit: str) -> None:
-            for name in self.units[unit]:
-                owner, attribute = self.owners[name], "qweight" if self.is_quantized(name) else name.rpartition(".")[2]
-                if attribute in owner._parameters:
-                    setattr(owner, attribute, nn.Parameter(getattr(owner, attribute).to("meta"), requires_grad=False))
-
-        self.move_buffers(self.model, device)
-        hooks = []
-        for unit in self.units:
-            module = self.model.get_submodule(unit)
-            hooks.append(module.register_forward_pre_hook(lambda *_, unit=unit: self.fill(unit, device)))
-            hooks.append(module.register_forward_hook(lambda *_, unit=unit: release(unit)))
-        try:
-            yield self.model
-        finally:
-            for hook in hooks:
-                hook.remove()
-
-    def _skeleton(self) -> Any:
-        config = copy.deepcopy(self.base.config)
-        config.get_text_config().vocab_size = self.vocab_size
-        try:
-            with init_empty_weights(include_buffers=False):
-                model = AutoModelForCausalLM.from_config(
-                    config, dtype=self.precision.dtype, trust_remote_code=self.base.options.trust_remote_code
+    def load(
+        self, devices: Sequence[torch.device], seed: int = 0, shard: Callable[[str], None] = lambda unit: None
+    ) -> None:
+        """Read the base and start the adapter. `shard` gets each finished unit before the next is read."""
+        generator = torch.Generator().manual_seed(seed)
+        move_buffers(self.module, devices[0])
+        for unit, device in self._placement(devices).items():
+            for name in self.weights.units[unit]:
+                self._fill(name, device)
+            module = self.module.get_submodule(unit)
+            adapters.allocate(module, device)
+            adapters.initialize(module, generator)
+            if len(devices) > 1:
+                move_buffers(module, device)
+                module.register_forward_pre_hook(
+                    lambda _, *inputs, device=device: send_to_device(inputs, device), with_kwargs=True
                 )
-        except ValueError as error:
-            raise UsageError(f"{self.base.name} is no causal language model: {brief(error)} Choose another.") from None
-        model.tie_weights()
-        return model.requires_grad_(False).eval()
+            shard(unit)
 
-    def _quantize_layers(self, modules: dict[str, nn.Module]) -> None:
-        kept = [*self._float32, *(self.model._keep_in_fp32_modules or ())]
-        for name, module in modules.items():
-            if is_plain_linear(module) and name != self.head_name and not any(re.search(k, name) for k in kept):
-                layer = QuantizedLinear(module, self.precision.dtype)
-                if self.precision.qalora and layer.in_features % QALORA_GROUP:
-                    raise UsageError(
-                        f"--qalora needs layer widths that divide by {QALORA_GROUP}, and {name} has "
-                        f"{layer.in_features} inputs. Train this model without --qalora."
-                    )
-                self.model.set_submodule(name, layer)
+    def _placement(self, devices: Sequence[torch.device]) -> dict[str, torch.device]:
+        """Equal runs of layers. What follows them stays on the last device, but a tied head is with its embedding."""
+        anatomy, placement, device = self.anatomy, {}, devices[0]
+        for unit, names in anatomy.units.items():
+            if unit in anatomy.layers:
+                device = devices[anatomy.layers.index(unit) * len(devices) // len(anatomy.layers)]
+            placement[unit] = devices[0] if unit == anatomy.head and anatomy.tied.keys() & names else device
+        return placement
 
-    def _fitted(self, name: str, tensor: Tensor) -> Tensor:
-        """Check the shape. The rows of added tokens start at the mean of the others."""
-        shape = self.shapes[name]
-        grown = name.rpartition(".")[0] in (self.embedding_name, self.head_name)
-        if grown and len(tensor) == self.base.text_config.vocab_size < shape[0]:
-            mean = tensor.mean(0, keepdim=True, dtype=torch.float32).to(tensor.dtype)
-            tensor = torch.cat([tensor, mean.expand(shape[0] - len(tensor), *shape[1:])])
-        if tensor.shape != shape:
-            raise UsageError(
-                f"{name} has the shape {tuple(tensor.shape)}, and the config of {self.base.name} says {tuple(shape)}. "
-                "Check that the config, the weights and any adapter belong together."
-            )
-        return tensor
+    def _fill(self, name: str, device: torch.device) -> None:
+        slot = self.slots[name]
+        owner = slot.owner
+        if name in self.weights.quantized:
+            owner.hold(*self.weights.quantized_parts(name, device))
+        elif name in self.anatomy.buffers:
+            slot.set(self._read(name, device))
+        elif (twin := self._loaded_twin(name, device)) is not None:
+            slot.set(twin)
+        else:
+            tensor, is_trained = self._read(name, device), slot.get().requires_grad
+            # A norm's kernel wants its weight in the type of its trained bias.
+            if is_trained or (isinstance(owner, nn.LayerNorm) and owner.bias is not None and owner.bias.requires_grad):
+                tensor = tensor.to(TRAINED, copy=True)
+            elif name in self.weights.replacements and name not in self.narrow:
+                tensor = tensor.to(self.weights.dtype_of(name))
+            slot.set(nn.Parameter(tensor, is_trained))
 
-    def _parameter(self, name: str, device: torch.device) -> nn.Parameter:
-        owner, attribute = self.owners[name], name.rpartition(".")[2]
-        if twin_name := self.twin_of.get(name):
-            twin = getattr(self.owners[twin_name], twin_name.rpartition(".")[2])
-            alike = name not in self.weights.origins and not self.replacements.keys() & {name, twin_name}
-            if twin.device == device and (alike or torch.equal(twin, self.frozen(name, device).to(twin.dtype))):
-                return twin
-        trained = getattr(owner, attribute).requires_grad
-        # A norm's kernel wants its weight in the type of its trained bias.
-        beside_trained = isinstance(owner, nn.LayerNorm) and owner.bias is not None and owner.bias.requires_grad
-        tensor = self.frozen(name, device)
-        dtype = TRAINED if trained or beside_trained else self.dtype_of(name)
-        return nn.Parameter(tensor.to(dtype, copy=trained) if tensor.is_floating_point() else tensor, trained)
+    def _read(self, name: str, device: torch.device) -> Tensor:
+        return self.weights.original(name).to(device) if name in self.narrow else self.weights.read(name, device)
+
+    def _loaded_twin(self, name: str, device: torch.device) -> Tensor | None:
+        """The parameter that this one is tied to, unless the checkpoint or an adapter gives them different values."""
+        twin_name = self.anatomy.tied.get(name)
+        if not twin_name or (twin := self.slots[twin_name].get()).device != device:
+            return None
+        may_differ = name in self.weights.stored.origins or self.weights.replacements.keys() & {name, twin_name}
+        if may_differ and not torch.equal(twin, self._read(name, device).to(twin.dtype)):
+            return None
+        return twin
 
 
-def _decoder_layers(model: Any) -> nn.ModuleList:
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return max(lists, key=lambda layers: sum(parameter.numel() for parameter in layers.parameters()))
+def move_buffers(module: nn.Module, device: torch.device) -> None:
+    for owner in module.modules():
+        for name, buffer in owner.named_buffers(recurse=False):
+            if not buffer.is_meta:
+                owner._buffers[name] = buffer.to(device)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nibbletune import console
-from nibbletune.options import TrainOptions
+from nibbletune.options import ModelOptions
 
 TRAINED = torch.float32
 
@@ -43,7 +43,7 @@ def default_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def compute_dtype(options: TrainOptions, device: torch.device) -> torch.dtype:
+def compute_dtype(options: ModelOptions, device: torch.device) -> torch.dtype:
     if options.bf16 or options.fp16:
         if device.type == "cpu":
             console.notice(

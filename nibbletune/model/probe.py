@@ -12,9 +12,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nibbletune import files
-from nibbletune.data.encoder import Encoder
+from nibbletune.data.chat_format import ChatFormat
 from nibbletune.data.messages import Conversation
-from nibbletune.model.weights import TensorFile
+from nibbletune.model.loader import AdaptedModel
+from nibbletune.model.stored import TensorFile
 
 _TOP_TOKENS = 256
 _MAX_TOKENS = 96
@@ -35,18 +36,18 @@ class Probe:
     untuned: Tensor  # and the same with the adapter off.
 
     @classmethod
-    def take(cls, model: Any, peft: Any, encoder: Encoder, device: torch.device, context: int | None) -> "Probe":
-        system = [{"role": "system", "content": "Be helpful."}] if encoder.system_prompt else []
+    def take(cls, model: AdaptedModel, chat: ChatFormat, device: torch.device) -> "Probe":
+        system = [{"role": "system", "content": "Be helpful."}] if chat.system_prompt else []
         turns = ([*system, {"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in _TEXTS)
-        texts = [[token for ids, _ in encoder.example(Conversation(messages)) for token in ids] for messages in turns]
-        limit = min(_MAX_TOKENS, context or _MAX_TOKENS)
+        texts = [[token for ids, _ in chat.example(Conversation(messages)) for token in ids] for messages in turns]
+        limit = min(_MAX_TOKENS, model.source.context_length or _MAX_TOKENS)
         rows = [torch.tensor(ids[:1] + ids[1:][1 - limit :]) for ids in texts]
         input_ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
         mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        everything = _log_probabilities(model, input_ids, mask, device)
+        everything = _log_probabilities(model.module, input_ids, mask, device)
         trained, top_ids = everything.topk(min(_TOP_TOKENS, everything.shape[1]))
-        with peft.disable_adapter():
-            untuned = _log_probabilities(model, input_ids, mask, device).gather(1, top_ids)
+        with model.peft.disable_adapter():
+            untuned = _log_probabilities(model.module, input_ids, mask, device).gather(1, top_ids)
         return cls(input_ids, mask, top_ids, trained, untuned)
 
     @classmethod

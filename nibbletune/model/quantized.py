@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 from transformers.pytorch_utils import Conv1D
 
-from nibbletune.model import fusion
 from nibbletune.model.codecs import Codec, Dense, FourBit, Parts
+from nibbletune.model.fast.fusion import Fuse, eager
 
 _ALIGNMENT = 256
 
@@ -25,14 +25,13 @@ class QuantizedLinear(nn.Linear):
     def __init__(self, layer: nn.Module, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)
         self.out_features, self.in_features = dense_weight(layer).shape
-        self.was_transposed = isinstance(layer, Conv1D)
         self.bias = layer.bias  # type: ignore[assignment]
         self.qweight = nn.Parameter(torch.empty(0, dtype=torch.float32, device="meta"), requires_grad=False)
         self.compute_dtype = dtype
         self.codec: Codec = Dense()
-        self.fuse: fusion.Fuse = fusion.eager
+        self.fuse: Fuse = eager
         self._places: dict[str, tuple[slice, torch.dtype, torch.Size]] = {}
-        self._views = WeakTensorKeyDictionary()  # FSDP and the export replace `qweight`, and its views go with it.
+        self._views = WeakTensorKeyDictionary()  # FSDP replaces `qweight`, and its views go with it.
 
     def hold(self, codec: Codec, parts: Parts) -> None:
         self.codec, self._places, end = codec, {}, 0
@@ -84,15 +83,19 @@ class FrozenProduct(torch.autograd.Function):
         return grad @ dense_weight(ctx.layer), None
 
 
-def dequantize_with(model: nn.Module, fuse: fusion.Fuse) -> None:
+def dequantize_with(model: nn.Module, fuse: Fuse) -> None:
     for module in model.modules():
         if isinstance(module, QuantizedLinear):
             module.fuse = fuse
 
 
 def dense_weight(layer: Any) -> Tensor:
-    """A linear layer's weight as (outputs, inputs). GPT-2's layers store it the other way round."""
-    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+    """A linear layer's weight as (outputs, inputs)."""
+    return layer.weight.T if is_transposed(layer) else layer.weight
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    return isinstance(layer, Conv1D)  # GPT-2's linear layer.
 
 
 def is_plain_linear(module: nn.Module) -> bool:

@@ -1,1 +1,1 @@
-"""The training loop and what surrounds it: ranks, checkpoints, the memory plan, evaluation and reports."""
+"""Setting up a run, its objective, the memory plan, the loop and its checkpoints."""

@@ -12,7 +12,8 @@ from torch import Tensor
 from nibbletune import console, files, runs
 from nibbletune.errors import UsageError
 from nibbletune.model import adapter_files
-from nibbletune.model.loader import LazyModel
+from nibbletune.model.loader import AdaptedModel
+from nibbletune.train.plan import MemoryPlan
 
 STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"
@@ -20,10 +21,10 @@ CHECKSUMS = "checksums.json"
 
 
 @dataclass
-class State:
+class TrainState:
     """All that a run knows beside its tensors. Data order and dropout follow from the seed and the step."""
 
-    plan: dict[str, int]
+    plan: MemoryPlan
     warmup_steps: int
     step: int = 0
     updates: int = 0
@@ -37,6 +38,11 @@ class State:
     def evaluations(self) -> list[dict[str, Any]]:
         return [line for line in self.history if "eval_loss" in line]
 
+    @property
+    def before(self) -> dict[str, Any]:
+        """The scores from before the first step."""
+        return self.history[0] if self.history and self.history[0]["step"] == 0 else {}
+
     def best(self) -> dict[str, Any] | None:
         """The evaluation with the lowest loss since training began."""
         scored = [line for line in self.evaluations if line["step"] and line["eval_loss"] is not None]
@@ -47,15 +53,20 @@ class State:
 class Checkpoint:
     path: Path
     record: dict[str, Any]
-    state: State
+    state: TrainState
     adapter: dict[str, Tensor]
     optimizer: dict[str, Tensor]
 
+    def release_tensors(self) -> None:
+        self.adapter, self.optimizer = {}, {}
 
-def save(folder: Path, record: dict[str, Any], state: State, lazy: LazyModel, optimizer: dict[str, Tensor]) -> None:
+
+def save(
+    folder: Path, record: dict[str, Any], state: TrainState, model: AdaptedModel, optimizer: dict[str, Tensor]
+) -> None:
     with files.staged(folder / f"checkpoint-{state.step}") as staging:
         staging.mkdir()
-        adapter_files.save(lazy, staging)
+        adapter_files.save(model, staging)
         save_file(optimizer, staging / OPTIMIZER)
         (staging / STATE).write_text(json.dumps(asdict(state)))
         (staging / runs.RUN).write_text(json.dumps(record | {"status": "checkpoint"}, indent=2))
@@ -94,8 +105,11 @@ def damage(path: Path) -> str | None:
 def load(path: Path) -> Checkpoint:
     if fault := damage(path):
         raise UsageError(f"{path} is no whole checkpoint: {fault}. Name another, or start from it with --lora_weights.")
-    record, state = runs.read_record(path) or {}, State(**files.read_json(path / STATE))
-    return Checkpoint(path, record, state, load_file(path / runs.ADAPTER_WEIGHTS), load_file(path / OPTIMIZER))
+    record, saved = runs.read_record(path) or {}, files.read_json(path / STATE)
+    saved["plan"] = MemoryPlan(**saved["plan"])
+    return Checkpoint(
+        path, record, TrainState(**saved), load_file(path / runs.ADAPTER_WEIGHTS), load_file(path / OPTIMIZER)
+    )
 
 
 def load_newest(folder: Path) -> Checkpoint | None:

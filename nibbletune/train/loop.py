@@ -1,96 +1,120 @@
 """The training loop.
 
-A step is a set of examples. Its loss is the sum over their labels divided by the number of labels in the whole step,
-so neither packing, nor the token budget, nor the number of ranks changes the gradient.
+A step is a set of groups. Its loss is the objective's sum over them, divided by the denominator of the whole step, so
+neither packing, nor the token budget, nor the number of ranks changes the gradient.
 """
 
 import math
 import threading
 import time
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from nibbletune import console
-from nibbletune.data.batches import Batch
-from nibbletune.data.examples import Example
-from nibbletune.data.steps import label_count, share_out
+from nibbletune.data.groups import Group
+from nibbletune.data.packing import Batch
+from nibbletune.data.steps import Steps, share_out
+from nibbletune.distributed.sharding import Replicas
+from nibbletune.distributed.watchdog import SIGNALS
+from nibbletune.distributed.world import World
 from nibbletune.errors import Failure, Stopped
-from nibbletune.model import adapter_files, adapters
-from nibbletune.model.scorer import Scorer
-from nibbletune.train import checkpoints, memory
-from nibbletune.train.checkpoints import State
-from nibbletune.train.evaluation import Evaluator
-from nibbletune.train.folder import RunFolder
-from nibbletune.train.job import Job
-from nibbletune.train.optimizer import Optimizer, Reduced, Schedule
-from nibbletune.train.plan import Plan, Planner
-from nibbletune.train.progress import Progress, figure, scores
-from nibbletune.train.report import Report
-from nibbletune.train.watchdog import SIGNALS
+from nibbletune.model import adapter_files, adapters, memory
+from nibbletune.model.policy import Policy
+from nibbletune.options import TrainConfig
+from nibbletune.train import checkpoints
+from nibbletune.train.checkpoints import TrainState
+from nibbletune.train.objectives import Objective
+from nibbletune.train.optimizer import Optimizer, Schedule
+from nibbletune.train.plan import Planner
+from nibbletune.train.progress import Progress
+from nibbletune.train.run_dir import RunDir
 
 SECONDS_BETWEEN_SAVES = 300
 _TIMED_CHECKPOINTS_KEPT = 2
 _MOST_SKIPS_IN_A_ROW = 3
+_OUT_OF_MEMORY = "out of memory"
 
 
+@dataclass
 class Trainer:
-    def __init__(
-        self, job: Job, run: RunFolder, planner: Planner, state: State, evaluator: Evaluator, report: Report
-    ) -> None:
-        self.job, self.run, self.planner, self.state, self.evaluator, self.report = (
-            job,
-            run,
-            planner,
-            state,
-            evaluator,
-            report,
-        )
-        self.options, self.world, self.steps = job.options, job.world, job.steps
-        self.scorer: Scorer = evaluator.scorer
-        fp16 = job.precision.dtype == torch.float16
-        self.optimizer = Optimizer(adapters.parameters(job.lazy.model), self.options, self.world, fp16)
-        self.schedule = Schedule(self.options, self.steps.total, state.warmup_steps)
-        if run.resumed:
-            adapter_files.assign(job.lazy, run.resumed.adapter)
-            self.optimizer.restore(run.resumed.optimizer)
-            self.optimizer.scaler.load_state_dict(state.scaler)
-            run.resumed.adapter = run.resumed.optimizer = {}
-        self.eval_every = self._interval(self.options.eval_steps, self.options.eval_epochs)
-        if self.eval_every is None:
-            self.eval_every = max(math.ceil(self.steps.total / 4), min(10, self.steps.total // 2), 2)
-        self.save_every = self._interval(self.options.save_steps, self.options.save_epochs)
-        self._between_steps = threading.RLock()  # Whoever holds it sees a whole step. The watchdog saves under it.
-        self._first_step, self._saved_at = state.step + 1, time.monotonic()
-        self._saved_step = state.step if not run.resumed or run.resumed.path.parent == run.path else -1
+    config: TrainConfig
+    policy: Policy
+    objective: Objective
+    steps: Steps
+    state: TrainState
+    planner: Planner
+    sharding: Replicas
+    run: RunDir
+    world: World
 
-    def train(self) -> None:
+    def __post_init__(self) -> None:
+        options, total, resumed = self.config.training, self.steps.total, self.run.resumed
+        sums = [*self.objective.metrics, _OUT_OF_MEMORY, *(signal.name for signal in SIGNALS)]
+        fp16 = self.policy.model.precision.dtype == torch.float16
+        self.optimizer = Optimizer(adapters.parameters(self.policy.module), options, self.world, fp16, sums)
+        self.schedule = Schedule(options, total, self.state.warmup_steps)
+        if resumed:
+            adapter_files.assign(self.policy.module, resumed.adapter)
+            self.optimizer.restore(resumed.optimizer)
+            self.optimizer.scaler.load_state_dict(self.state.scaler)
+            resumed.release_tensors()
+        self.eval_every = self._interval(self.config.evaluation.eval_steps, self.config.evaluation.eval_epochs)
+        if self.eval_every is None:
+            self.eval_every = max(math.ceil(total / 4), min(10, total // 2), 2)
+        self.save_every = self._interval(self.config.output.save_steps, self.config.output.save_epochs)
+        self._between_steps = threading.RLock()  # Whoever holds it sees a whole step. The watchdog saves under it.
+        self._first_step, self._saved_at = self.state.step + 1, time.monotonic()
+        self._saved_step = self.state.step if not resumed or resumed.path.parent == self.run.path else -1
+
+    def train(self, evaluate: Callable[[TrainState], dict[str, Any]], report: Callable[[TrainState], None]) -> None:
         state = self.state
-        with Progress(self.run, self.steps.total) as self.progress:
-            if not state.step:
-                self._record_evaluation(self.evaluator.held_out_loss() | self.evaluator.benchmarks())
+        with Progress(self.config, self.run, state.step, self.steps.total, self.world) as progress:
+
+            def evaluate_now() -> None:
+                self._log(evaluate(state), progress)
+                report(state)
+
+            if state.step == 0:
+                evaluate_now()
             memory.return_freed_memory()
             with self.world.watchdog.guarding(rescue=self._save):
-                self._evaluate_if_due()  # A run may have been saved between a step and its evaluation.
+                if self._is_evaluation_due():  # A resumed run may have been saved between a step and its evaluation.
+                    evaluate_now()
                 while state.step < self.steps.total and not self._out_of_patience():
-                    if stop_signal := self._step(state.step + 1):
+                    if stop_signal := self._step(state.step + 1, progress):
                         raise Stopped(stop_signal, self.world.from_main(self._save))
-                    self._evaluate_if_due()
+                    if self._is_evaluation_due():
+                        evaluate_now()
                     self._save_if_due()
-            self.optimizer.release()
-            memory.return_freed_memory()
-            if not state.updates:
-                raise Failure("no step had a finite loss and gradient. Lower --learning_rate, or try --bf16.")
-            if self._out_of_patience():
-                console.notice(f"stopping early at step {state.step}: the held-out loss has stopped improving.")
+        self.optimizer.release()
+        memory.return_freed_memory()
 
-    def _step(self, step: int) -> int:
+    def choose_adapter(self) -> dict[str, Any]:
+        """Leaves the last or the best adapter in the policy, and returns its evaluation."""
+        state = self.state
+        if not state.updates:
+            raise Failure("no step had a finite loss and gradient. Lower --learning_rate, or try --bf16.")
+        if self._out_of_patience():
+            console.notice(f"stopping early at step {state.step}: the held-out loss has stopped improving.")
+        if best := self._best_step():
+            if best != state.step:
+                adapter_files.assign(self.policy.module, self.run.adapter_at(best))
+            console.notice(f"the adapter is that of step {best}, which had the lowest held-out loss.")
+        if not any(parameter.any() for key, parameter in self.optimizer.parameters.items() if "lora_B" in key):
+            raise Failure("training left the adapter at zero, so it changes nothing. Raise --learning_rate.")
+        if best:
+            return {**next(line for line in state.evaluations if line["step"] == best), "best_step": best}
+        return state.evaluations[-1] if state.evaluations else {}
+
+    def _step(self, step: int, progress: Progress) -> int:
         """Returns the signal that asks the job to stop, if any rank has had one."""
-        started, examples, state = time.perf_counter(), self.steps[step], self.state
-        reduced = self._gradient(step, examples)
-        finite = math.isfinite(reduced.loss) and math.isfinite(reduced.grad_norm)
+        started, groups, state = time.perf_counter(), self.steps[step], self.state
+        sums = self._gradient(step, groups)
+        finite = math.isfinite(sums["loss"]) and math.isfinite(sums["grad_norm"])
         if finite and not state.updates:
             self._check_gradient_reaches_adapter()
         if not finite:
@@ -103,102 +127,89 @@ class Trainer:
                 )
         with self._between_steps:
             if finite:
-                self.optimizer.update(self.schedule(step), reduced.grad_norm)
-            tokens, seconds = sum(len(example.ids) for example in examples), time.perf_counter() - started
+                self.optimizer.update(self.schedule(step), sums["grad_norm"])
+            tokens, seconds = sum(group.token_count for group in groups), time.perf_counter() - started
             state.step, state.updates = step, state.updates + finite
             state.skipped_in_a_row = 0 if finite else state.skipped_in_a_row + 1
             state.scaler = self.optimizer.scaler.state_dict()
             if step != self._first_step or self.steps.total == 1:  # The first step also warms up.
                 state.timed_tokens, state.timed_seconds = state.timed_tokens + tokens, state.timed_seconds + seconds
-            line = {
-                "step": step,
-                "loss": reduced.loss if finite else None,
-                "grad_norm": reduced.grad_norm if finite else None,
-                "learning_rate": self.schedule(step),
-                "tokens_per_second": tokens / seconds,
-            }
-            if step % self.options.logging_steps == 0 or step == self.steps.total:
-                self._log(line)
-        self.progress.step(line, seconds)
-        return next((number for number, raised in zip(SIGNALS, reduced.flags[1:], strict=True) if raised), 0)
+            line = {name: sums[name] if finite else None for name in ("loss", "grad_norm", *self.objective.metrics)}
+            line |= {"learning_rate": self.schedule(step), "tokens_per_second": tokens / seconds}
+            if step % self.config.output.logging_steps == 0 or step == self.steps.total:
+                self._log(line, progress)
+        progress.step(step, line, seconds)
+        return next((signal for signal in SIGNALS if sums[signal.name]), 0)
 
-    def _gradient(self, step: int, examples: list[Example]) -> Reduced:
+    def _gradient(self, step: int, groups: list[Group]) -> dict[str, float]:
         """Repeats the step with a lower plan if any rank ran out of memory, or a lower scale if float16 overflowed."""
-        labels, mine = label_count(examples), share_out(examples, self.world.size)[self.world.rank]
+        policy, optimizer, world = self.policy, self.optimizer, self.world
+        denominator, mine = self.objective.denominator(groups), share_out(groups, world.size)[world.rank]
 
         def add_gradient(batch: Batch) -> None:
-            self.optimizer.backward(self.scorer.losses(batch)[0].sum() / labels)
+            loss = self.objective.loss(policy, batch)
+            optimizer.backward(loss.total / denominator)
+            optimizer.add({name: value / denominator for name, value in loss.sums.items()})
 
-        self.scorer.model.train()
+        policy.module.train()
+        seed = np.random.SeedSequence([self.config.training.seed, step, world.rank]).generate_state(1)
         while True:
-            torch.manual_seed(
-                int(np.random.SeedSequence([self.options.seed, step, self.world.rank]).generate_state(1)[0])
-            )
-            self.optimizer.zero()
-            batches = self.scorer.batches(mine, self.state.plan["token_budget"], self.options.micro_batch_size)
-            fitted = self.job.parallel.run_passes(batches, self.scorer.filler(), add_gradient)
-            reduced = self.optimizer.reduce([not fitted, *(self.world.watchdog.stop_signal == n for n in SIGNALS)])
-            overflowed = math.isfinite(reduced.loss) and not math.isfinite(reduced.grad_norm)
-            if reduced.flags[0]:
+            torch.manual_seed(int(seed[0]))
+            optimizer.zero()
+            batches = policy.batches(mine, self.state.plan.token_budget, self.config.speed.micro_batch_size)
+            if not self.sharding.run_passes(batches, policy.filler(), add_gradient):
+                optimizer.add({_OUT_OF_MEMORY: 1})
+            optimizer.add({signal.name: 1 for signal in SIGNALS if signal == world.watchdog.stop_signal})
+            sums = optimizer.reduce()
+            overflowed = math.isfinite(sums["loss"]) and not math.isfinite(sums["grad_norm"])
+            if sums[_OUT_OF_MEMORY]:
                 self._lower_plan(step)
-            elif not (overflowed and self.optimizer.can_scale_down()):
-                return reduced
+            elif not (overflowed and optimizer.can_scale_down()):
+                return sums
 
     def _lower_plan(self, step: int) -> None:
-        plan = Plan(**self.state.plan)
-        if not (lower := self.planner.lower(plan)):
-            raise Failure(f"out of memory in step {step}, even with the smallest plan. {self.planner.advice(plan)}")
+        if not (lower := self.planner.lower(self.state.plan)):
+            advice = self.planner.advice(self.state.plan)
+            raise Failure(f"out of memory in step {step}, even with the smallest plan. {advice}")
         console.notice(f"out of memory in step {step}; repeating it with {self.planner.describe(lower)['plan']}.")
-        self.state.plan = asdict(lower)
-        self.evaluator.token_budget = min(self.evaluator.token_budget, lower.token_budget)
-        self.scorer.use(self.scorer.parts)  # Fused layers may still hold tensors of the failed pass.
-        self.scorer.checkpoint_layers(lower.checkpointed_layers)
+        self.state.plan = lower
+        self.policy.fast_path.reset()
+        self.policy.checkpoint_layers(lower.checkpointed_layers)
         memory.return_freed_memory()
 
     def _check_gradient_reaches_adapter(self) -> None:
-        reached = {
-            key: bool(p.grad.any())
-            for key, p in self.optimizer.parameters.items()
-            if "lora_B" in key and p.grad is not None
-        }
-        if not any(reached.values()):
+        gradients = {key: p.grad for key, p in self.optimizer.parameters.items() if "lora_B" in key}
+        missed = [key for key, gradient in gradients.items() if gradient is None or not gradient.any()]
+        if len(missed) == len(gradients):
             raise Failure("no gradient reaches the adapter, so it would learn nothing. Check --lora_target_modules.")
-        if missed := [key for key, has_gradient in reached.items() if not has_gradient]:
+        if missed:
             console.notice(f"{console.counted(len(missed), 'adapted layer')} got no gradient, such as {missed[0]}.")
 
     def _interval(self, steps: int | None, epochs: float | None) -> int | None:
         return self.steps.in_epochs(epochs) if epochs else steps
 
-    def _evaluate_if_due(self) -> None:
-        state = self.state
-        due = state.step == self.steps.total or (self.eval_every and state.step % self.eval_every == 0)
-        if due and state.evaluations and state.evaluations[-1]["step"] != state.step:
-            self._record_evaluation(self.evaluator.held_out_loss())
-
-    def _record_evaluation(self, results: dict[str, Any]) -> None:
-        if results:
-            shown = "  ".join(f"{name} {figure(value)}" for name, value in scores(results).items())
-            console.say(f"step {self.state.step}/{self.steps.total}  {shown}")
-            with self._between_steps:
-                self._log({"step": self.state.step} | results)
-        if self.state.step < self.steps.total:
-            self.report.write(self.state)
+    def _is_evaluation_due(self) -> bool:
+        step, evaluations = self.state.step, self.state.evaluations
+        if not evaluations or evaluations[-1]["step"] == step:  # Nothing is held out, or it has been done.
+            return False
+        return step == self.steps.total or bool(self.eval_every and step % self.eval_every == 0)
 
     def _out_of_patience(self) -> bool:
-        best, patience = self.state.best(), self.options.early_stopping_patience
-        return bool(
-            best and patience and sum(line["step"] > best["step"] for line in self.state.evaluations) >= patience
-        )
+        if not (patience := self.config.evaluation.early_stopping_patience) or not (best := self.state.best()):
+            return False
+        return sum(line["step"] > best["step"] for line in self.state.evaluations) >= patience
 
-    def _log(self, line: dict[str, Any]) -> None:
-        self.state.history.append(line)
-        if self.world.is_main:
-            self.run.log(line)
-            self.progress.track(line)
+    def _log(self, figures: dict[str, Any], progress: Progress) -> None:
+        if figures:
+            with self._between_steps:
+                line = {"step": self.state.step} | figures
+                self.state.history.append(line)
+                self.run.log(line)
+            progress.log(line)
 
     def _best_step(self) -> int | None:
-        best = self.state.best()
-        return best["step"] if best and self.options.load_best_model_at_end else None
+        best = self.state.best() if self.config.evaluation.load_best_model_at_end else None
+        return best["step"] if best else None
 
     def _save_if_due(self) -> None:
         step = self.state.step
@@ -217,8 +228,11 @@ class Trainer:
             if self.world.is_main and self.state.step != self._saved_step:
                 self._saved_step = self.state.step  # A full disk is not tried twice.
                 with self.optimizer.readable():
-                    checkpoints.save(self.run.path, self.run.record, self.state, self.job.lazy, self.optimizer.state())
-                if keep := self.options.save_total_limit or (_TIMED_CHECKPOINTS_KEPT if self.save_every is None else 0):
+                    checkpoints.save(
+                        self.run.path, self.run.record, self.state, self.policy.model, self.optimizer.state()
+                    )
+                by_default = _TIMED_CHECKPOINTS_KEPT if self.save_every is None else None
+                if keep := self.config.output.save_total_limit or by_default:
                     checkpoints.prune(self.run.path, self.state.step, keep, self._best_step())
                 self._saved_at = time.monotonic()
             return self.state.step

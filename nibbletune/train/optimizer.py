@@ -1,65 +1,72 @@
 """The update: one flat gradient, its reduction, unscaling, clipping, the schedule, and the optimizer's state."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import bitsandbytes
 import torch
 import transformers
 from torch import Tensor, nn
 
-from nibbletune.options import TrainOptions
-from nibbletune.train.world import World
-
-_NOTES = 4  # Numbers that ride along with the gradient, so that a step needs one reduction and one wait for the GPU.
-
-
-class Reduced(NamedTuple):
-    grad_norm: float
-    loss: float
-    flags: list[bool]  # Whether any rank raised each.
+from nibbletune.distributed.world import World
+from nibbletune.options import TrainingOptions
 
 
 class Optimizer:
-    def __init__(self, parameters: dict[str, nn.Parameter], options: TrainOptions, world: World, fp16: bool) -> None:
+    def __init__(
+        self,
+        parameters: dict[str, nn.Parameter],
+        options: TrainingOptions,
+        world: World,
+        fp16: bool,
+        sums: Sequence[str],
+    ) -> None:
+        """`sums` name numbers that follow the gradient in its buffer, so a step needs one reduction and one wait."""
         self.parameters, self.options, self.world = parameters, options, world
-        self.gradients: list[Tensor] = []
+        self._names, self._buffers = ["loss", *sums], list[Tensor]()
         for device in dict.fromkeys(parameter.device for parameter in parameters.values()):
             members = [parameter for parameter in parameters.values() if parameter.device == device]
             sizes = [parameter.numel() for parameter in members]
-            self.gradients.append(torch.zeros(sum(sizes) + _NOTES, device=device))
-            for parameter, gradient in zip(members, self.gradients[-1][:-_NOTES].split(sizes), strict=True):
+            self._buffers.append(torch.zeros(sum(sizes) + len(self._names), device=device))
+            for parameter, gradient in zip(members, self._buffers[-1][: sum(sizes)].split(sizes), strict=True):
                 parameter.grad = gradient.view_as(parameter)
+        self._sums = dict(zip(self._names, self._buffers[0][-len(self._names) :], strict=True))
         self._updated: Any = None
         self.inner = _adamw(parameters, options)
         self.scaler = torch.amp.GradScaler(world.device.type, init_scale=2.0**14, enabled=fp16)
-        self.scaler.scale(self.gradients[0][:1])  # It sets itself up at the first loss, and a rank may have none.
+        self.scaler.scale(self._buffers[0][:1])  # It sets itself up at the first loss, and a rank may have none.
 
     def zero(self) -> None:
-        for gradient in self.gradients:
-            gradient.zero_()
+        for buffer in self._buffers:
+            buffer.zero_()
 
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
-        self.gradients[0][-_NOTES] += loss.detach().to(self.gradients[0].device)
+        self.add({"loss": loss})
 
-    def reduce(self, flags: list[bool]) -> Reduced:
-        notes = self.gradients[0][-_NOTES:]
-        notes[1:].copy_(torch.tensor(flags), non_blocking=True)
-        self.world.add_up(self.gradients[0])  # A job with several ranks has one device in each.
+    def add(self, sums: Mapping[str, Tensor | float]) -> None:
+        for name, value in sums.items():
+            total = self._sums[name]
+            total.add_(value.detach().to(total.device) if isinstance(value, Tensor) else value)
+
+    def reduce(self) -> dict[str, float]:
+        """Add up the gradient and the sums over the ranks. Returns the sums, and `grad_norm`."""
+        count = len(self._names)
+        sums = self.world.all_reduce(self._buffers[0])[-count:]  # A job with several ranks has one device in each.
         self.scaler.unscale_(self.inner)
-        norm = torch.stack([gradient[:-_NOTES].norm().to(notes.device) for gradient in self.gradients]).norm()
-        grad_norm, loss, *raised = torch.cat([norm[None], notes]).tolist()
+        norm = torch.stack([buffer[:-count].norm().to(sums.device) for buffer in self._buffers]).norm()
+        values = torch.cat([norm[None], sums]).tolist()
         self.scaler.update()
-        return Reduced(grad_norm, loss, [count > 0 for count in raised])
+        return dict(zip(["grad_norm", *self._names], values, strict=True))
 
     def can_scale_down(self) -> bool:
         return self.scaler.is_enabled() and self.scaler.get_scale() >= 1
 
     def update(self, learning_rate: float, grad_norm: float) -> None:
         if 0 < self.options.max_grad_norm < grad_norm:
-            for gradient in self.gradients:
-                gradient.mul_(self.options.max_grad_norm / (grad_norm + 1e-6))
+            for buffer in self._buffers:
+                buffer.mul_(self.options.max_grad_norm / (grad_norm + 1e-6))
         for group in self.inner.param_groups:
             group["lr"] = learning_rate
         self.inner.step()
@@ -77,7 +84,8 @@ class Optimizer:
     def release(self) -> None:
         self.inner.state.clear()
         self.inner.zero_grad()
-        self.gradients.clear()
+        self._buffers.clear()
+        self._sums.clear()
 
     def state(self) -> dict[str, Tensor]:
         return {
@@ -89,7 +97,9 @@ class Optimizer:
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         places = {
-            p: (group, g, i) for g, group in enumerate(self.inner.param_groups) for i, p in enumerate(group["params"])
+            parameter: (group, parameter, group_index, index)
+            for group_index, group in enumerate(self.inner.param_groups)
+            for index, parameter in enumerate(group["params"])
         }
         for full_name, value in tensors.items():
             key, name = full_name.split("/")
@@ -99,12 +109,11 @@ class Optimizer:
                 state[name] = value.to(parameter.device, copy=True)
                 continue
             if not state:  # Let bitsandbytes allocate, so that paged state stays paged.
-                group, group_index, index = places[parameter]
-                self.inner.init_state(group, parameter, group_index, index)
+                self.inner.init_state(*places[parameter])
             state[name] = state[name].copy_(value) if isinstance(state[name], Tensor) else value.item()
 
 
-def _adamw(parameters: dict[str, nn.Parameter], options: TrainOptions) -> Any:
+def _adamw(parameters: dict[str, nn.Parameter], options: TrainingOptions) -> Any:
     # Decay would pull biases, DoRA's magnitudes and embedding rows towards zero, which is not where they start.
     decays = {key: ".lora_A." in key or ".lora_B." in key for key in parameters}
     groups = [
@@ -122,7 +131,7 @@ def _adamw(parameters: dict[str, nn.Parameter], options: TrainOptions) -> Any:
 class Schedule:
     """transformers' schedules, one step further on, so that no step has a rate of zero."""
 
-    def __init__(self, options: TrainOptions, total: int, warmup: int) -> None:
+    def __init__(self, options: TrainingOptions, total: int, warmup: int) -> None:
         self.peak = options.learning_rate
         stand_in = torch.optim.SGD([torch.zeros(1)], lr=self.peak)
         name = "constant_with_warmup" if options.lr_scheduler_type == "constant" else options.lr_scheduler_type

@@ -1,99 +1,105 @@
 """Where each line of metrics goes while training: the terminal, and any trackers."""
 
-import contextlib
 import os
 import sys
 import time
-import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
-from accelerate import PartialState, tracking
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from nibbletune import console, runs
+from nibbletune.distributed.world import World
 from nibbletune.errors import UsageError, brief
-from nibbletune.train import memory
-from nibbletune.train.folder import RunFolder
+from nibbletune.model import memory
+from nibbletune.options import TrainConfig
+from nibbletune.train.run_dir import RunDir
+
+Tracker = Callable[[dict[str, float], int], object]  # Takes a line's numbers, and its step.
 
 _SECONDS_BETWEEN_LINES = 10
 
 
-class Progress(contextlib.ExitStack):
-    def __init__(self, run: RunFolder, total: int) -> None:
+class Progress(ExitStack):
+    def __init__(self, config: TrainConfig, run: RunDir, done: int, total: int, world: World) -> None:
         super().__init__()
-        self.run, self.total = run, total
-        self.trackers: list[Any] = []
+        self.total, self.devices = total, world.devices
+        self.print_every = config.output.logging_steps if "logging_steps" in config.given else None
+        self.trackers: list[Tracker] = []
         self.bar: Bar | None = None
         self._printed_at, self._seconds, self._steps = -float("inf"), 0.0, 0
-        if not run.world.is_main:
-            return
-        for name in run.options.report_to:
-            self.trackers.append(_tracker(name, run))
-            self.callback(self.trackers[-1].finish)
-        if sys.stderr.isatty():
+        for name in config.output.report_to if world.is_main else ():
+            try:
+                self.trackers.append(self._tensorboard(run, done) if name == "tensorboard" else self._wandb(run))
+            except Exception as error:  # Each service has errors of its own.
+                raise UsageError(
+                    f"--report_to {name} cannot start: {brief(error)} Set it up, or leave it out."
+                ) from None
+        if world.is_main and sys.stderr.isatty():
             columns = MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
             self.bar = self.enter_context(Bar(*columns, console=Console(stderr=True), redirect_stdout=False))
-            self.task = self.bar.add_task("", total=total, completed=run.resumed.state.step if run.resumed else 0)
+            self.task = self.bar.add_task("", total=total, completed=done)
 
-    def step(self, line: dict[str, Any], seconds: float) -> None:
+    def step(self, step: int, line: dict[str, Any], seconds: float) -> None:
         self._seconds, self._steps = self._seconds + seconds, self._steps + 1
-        step, options = line["step"], self.run.options
         left = timedelta(seconds=round(self._seconds / self._steps * (self.total - step)))
         text = (
             f"loss {figure(line['loss'])}  {line['tokens_per_second']:,.0f} tokens/s  "
-            f"{console.size(memory.peak(self.run.world.devices))}  {left} left"
+            f"{console.size(memory.peak(self.devices))}  {left} left"
         )
         waited = time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES
-        due = step % options.logging_steps == 0 if "logging_steps" in options.given else waited
         if self.bar:
             self.bar.update(self.task, completed=step, description=text)
-        elif due or step == self.total:
+        elif step == self.total or (step % self.print_every == 0 if self.print_every else waited):
             console.say(f"step {step}/{self.total}  {text}")
             self._printed_at = time.monotonic()
 
-    def track(self, line: dict[str, Any]) -> None:
-        numbers = {name: value for name, value in line.items() if isinstance(value, float)}
-        for tracker in self.trackers:
-            tracker.log(numbers, step=line["step"])
+    def log(self, line: dict[str, Any]) -> None:
+        if "loss" not in line:  # An evaluation.
+            shown = "  ".join(f"{name} {value}" for name, value in scores(line).items())
+            console.say(f"step {line['step']}/{self.total}  {shown}")
+        for track in self.trackers:
+            track({name: value for name, value in line.items() if isinstance(value, float)}, line["step"])
+
+    def _tensorboard(self, run: RunDir, done: int) -> Tracker:
+        from torch.utils.tensorboard import SummaryWriter
+
+        writer = self.enter_context(SummaryWriter(run.path / runs.EVENTS, purge_step=done + 1 if done else 0))
+
+        def track(numbers: dict[str, float], step: int) -> None:
+            for name, value in numbers.items():
+                writer.add_scalar(name, value, step)
+            writer.flush()
+
+        return track
+
+    def _wandb(self, run: RunDir) -> Tracker:
+        import wandb
+
+        tracked = wandb.init(
+            project=os.environ.get("WANDB_PROJECT") or "nibbletune",
+            name=os.environ.get("WANDB_NAME") or run.path.name,
+            id=run.wandb_id(),
+            resume="allow",
+            config=run.record["options"],
+            allow_val_change=True,
+        )
+        self.callback(tracked.finish)
+        return tracked.log
 
 
 def figure(value: float | None) -> str:
     return "not finite" if value is None else f"{value:,.4f}"
 
 
-def scores(line: dict[str, Any]) -> dict[str, float | None]:
-    """An evaluation's figures under their names for people."""
-    names = {key: key.replace("eval_loss", "held-out loss").removeprefix("eval_").replace("_", " ") for key in line}
-    return {names[key]: value for key, value in line.items() if key != "step" and not isinstance(value, dict)}
-
-
-def _tracker(name: str, run: RunFolder) -> Any:
-    PartialState(cpu=run.world.device.type == "cpu")  # The trackers ask it which process is the first.
-    try:
-        if name == "tensorboard":
-            first_step = run.resumed.state.step + 1 if run.resumed else 0
-            tracker = tracking.TensorBoardTracker(runs.EVENTS, run.path, purge_step=first_step)
-        else:
-            tracker = _wandb(run)
-        tracker.start()
-    except Exception as error:  # Each service has errors of its own.
-        raise UsageError(f"--report_to {name} cannot start: {brief(error)} Set it up, or leave it out.") from None
-    return tracker
-
-
-def _wandb(run: RunFolder) -> Any:
-    """The id is saved with every checkpoint, so that a resume goes on with the same run there."""
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    earlier = run.resumed.record if run.resumed and runs.is_inside(run.resumed.path, run.path) else {}
-    run.record["wandb_id"] = os.environ.get("WANDB_RUN_ID") or earlier.get("wandb_id") or uuid.uuid4().hex
-    return tracking.WandBTracker(
-        os.environ.get("WANDB_PROJECT") or "nibbletune",
-        name=os.environ.get("WANDB_NAME") or run.path.name,
-        id=run.record["wandb_id"],
-        resume="allow",
-        config=run.record["options"],
-        allow_val_change=True,
-    )
+def scores(line: dict[str, Any]) -> dict[str, str]:
+    """An evaluation's figures, and their names, for people."""
+    return {
+        key.replace("eval_loss", "held-out loss").removeprefix("eval_").replace("_", " "): figure(value)
+        for key, value in line.items()
+        if value is None or isinstance(value, float)
+    }

@@ -1,0 +1,215 @@
+"""Command lines and YAML files, turned into a script's config by a parser that is generated from its fields."""
+
+import argparse
+import difflib
+import math
+import operator
+import re
+import shlex
+import types
+import typing
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
+
+import yaml
+
+from nibbletune.errors import UsageError, brief
+from nibbletune.options import NUMBERED_PROMPT_TYPES, Config
+
+ScriptConfig = TypeVar("ScriptConfig", bound=Config)
+Flag = tuple[str, list[str]]  # A name and the words after it.
+Setting = tuple[str, list[str], str]  # An option, its words, and the flag that the user typed for it.
+
+_BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True) | dict.fromkeys(
+    ("false", "f", "no", "n", "off", "0"), False
+)
+_LIMITS = {
+    "minimum": (operator.ge, "at least"),
+    "maximum": (operator.le, "at most"),
+    "above": (operator.gt, "above"),
+    "below": (operator.lt, "below"),
+}
+_VERBATIM_LISTS = ("stop", "special_tokens")  # Their items may hold commas, brackets and spaces.
+
+
+class Dialect(NamedTuple):
+    """Other tools' flags, and how they become our options."""
+
+    names: Collection[str]
+    translate: Callable[[list[Flag]], list[Setting]]
+    combined: Collection[str] = ()  # These make one option together, so some may be in a file and some on the line.
+
+
+_OURS_ALONE = Dialect((), lambda flags: [(name, words, name) for name, words in flags])
+
+
+def parse(
+    kind: type[ScriptConfig], argv: Sequence[str], description: str | None, dialect: Dialect = _OURS_ALONE
+) -> ScriptConfig:
+    declared = kind.declared()
+
+    def values(flags: list[Flag]) -> dict[str, Any]:
+        for name, _ in flags:
+            if name not in declared and name not in dialect.names:
+                nearest = difflib.get_close_matches(name, [*declared, *dialect.names], n=1)
+                hint = f"Did you mean --{nearest[0]}?" if nearest else "--help lists the flags."
+                raise UsageError(f"unknown flag --{name}. {hint}")
+        return _settle(declared, dialect.translate(flags))
+
+    typed = _Parser(kind, description, dialect.names).flags(argv)
+    path = values([flag for flag in typed if flag[0] == "config"]).get("config")
+    in_file = _read_yaml(Path(path).expanduser()) if path else []
+    if any(name in dialect.combined for name, _ in typed):
+        typed = [flag for flag in in_file if flag[0] in dialect.combined] + typed
+        in_file = [flag for flag in in_file if flag[0] not in dialect.combined]
+    return kind.of(**values(in_file) | values(typed))
+
+
+def boolean(words: list[str], flag: str) -> bool:
+    value = _BOOLEANS.get(" ".join(words).lower()) if words else True
+    if value is None:
+        raise UsageError(f"--{flag} takes True or False, not {' '.join(words)!r}.")
+    return value
+
+
+def items(words: list[str]) -> list[str]:
+    """A list written as `a b`, `a,b`, `[a,b]` or `"['a','b']"`."""
+    parts = (part.strip().strip("'\"") for word in words for part in word.strip().strip("[]").split(","))
+    return [part for part in parts if part]
+
+
+def spell(config: Config, names: Collection[str]) -> str:
+    """The flags that set these options to their values."""
+    words: list[str] = []
+    for name, value in config.as_dict().items():
+        if name in names and value not in (None, ()):
+            words += [f"--{name}={item}" for item in (value if isinstance(value, tuple) else [value])]
+    return shlex.join(words)
+
+
+def describe(item: Field[Any]) -> tuple[str, str]:
+    """What a flag takes, and its default."""
+    hint = _plain(item.type)
+    if typing.get_origin(hint) is tuple:
+        hint = typing.get_args(hint)[0]
+    takes = "|".join(map(str, typing.get_args(hint))) or {bool: "", int: "N", float: "X", str: "TEXT"}[hint]
+    return takes + (" ..." if item.default == () else ""), "" if item.default in (None, ()) else str(item.default)
+
+
+class _Parser(argparse.ArgumentParser):
+    """It leaves values as words, so that a file's and an alias's are converted like any other."""
+
+    def __init__(self, kind: type[Config], description: str | None, aliases: Collection[str]) -> None:
+        super().__init__(
+            usage="%(prog)s [flags]", description=description, formatter_class=_Help, add_help=False, allow_abbrev=False
+        )
+        # With -h declared too, argparse would take any value that begins so for that flag.
+        self.add_argument("--help", action="help", help="Show this and exit.")
+        for section in kind.sections().values():
+            group = self.add_argument_group(section.__doc__)
+            for item in fields(section):
+                takes, default = describe(item)
+                text = item.metadata["help"] + (f" Default: {default}." if default else "")
+                group.add_argument(f"--{item.name}", nargs="*", action=_Collect, metavar=takes, help=text)
+        for alias in aliases:
+            self.add_argument(f"--{alias}", nargs="*", action=_Collect, help=argparse.SUPPRESS)
+
+    def flags(self, argv: Sequence[str]) -> list[Flag]:
+        words = [re.sub(r"(?<=^--)\w[\w-]*(?==|$)", lambda name: name[0].replace("-", "_"), word) for word in argv]
+        words = ["--help" if word == "-h" else word for word in words]
+        known, rest = self.parse_known_args(words, argparse.Namespace(flags=[]))
+        if rest and not rest[0].startswith("-"):
+            raise UsageError("every value needs its flag before it, as in --name value. --help lists the flags.")
+        # Only the name of an unknown flag goes on to the error message: its value might be a token.
+        return [*known.flags, *((word.lstrip("-").partition("=")[0], []) for word in rest[:1])]
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+class _Collect(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        namespace.flags.append((self.dest, values))
+
+
+class _Help(argparse.RawDescriptionHelpFormatter):
+    def _format_args(self, action: argparse.Action, default_metavar: str) -> str:
+        return str(action.metavar)
+
+
+def _read_yaml(path: Path) -> list[Flag]:
+    try:
+        content = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}  # BaseLoader leaves every value as typed.
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        raise UsageError(
+            f"cannot read --config {path}{f', line {mark.line + 1}' if mark else ''}: {brief(error)}."
+        ) from None
+    if not isinstance(content, dict):
+        raise UsageError(f"--config {path} must hold `name: value` lines, one for each option.")
+    flags = []
+    for name, value in content.items():
+        if isinstance(value, dict):
+            value = [f"{key}={item}" for key, item in value.items()]
+        if value not in ("", "null", "~", []):
+            flags.append(
+                (name.replace("-", "_"), [str(item) for item in value] if isinstance(value, list) else [value])
+            )
+    return flags
+
+
+def _settle(declared: dict[str, Field[Any]], settings: list[Setting]) -> dict[str, Any]:
+    chosen: dict[str, Any] = {}
+    spelling: dict[str, str] = {}
+    for name, words, flag in settings:
+        value = _convert(declared[name], words, flag)
+        if spelling.get(name) == flag:  # A repeated flag adds to a list, and replaces anything else.
+            value = chosen[name] + value if isinstance(value, tuple) else value
+        elif chosen.get(name, value) != value:
+            raise UsageError(
+                f"--{spelling[name]} and --{flag} conflict: they set {name} to {chosen[name]} and to {value}. Keep one."
+            )
+        chosen[name], spelling[name] = value, flag
+    return chosen
+
+
+def _plain(hint: Any) -> Any:
+    return typing.get_args(hint)[0] if typing.get_origin(hint) in (typing.Union, types.UnionType) else hint
+
+
+def _convert(item: Field[Any], words: list[str], flag: str) -> Any:
+    hint = _plain(item.type)
+    if hint is bool:
+        return boolean(words, flag)
+    if typing.get_origin(hint) is tuple:
+        words = words if item.name in _VERBATIM_LISTS else items(words)
+        return tuple(_scalar(typing.get_args(hint)[0], word, flag) for word in words if word)
+    if len(words) != 1:
+        raise UsageError(f"--{flag} takes one value and got {len(words)}. Quote a value that holds spaces.")
+    if item.default is None and words[0] == "None" and item.name != "prompt":
+        return None
+    if not words[0] and item.name not in ("prompt", "system_prompt"):
+        raise UsageError(f"--{flag} is empty. Give it a value, or leave it out.")
+    word = NUMBERED_PROMPT_TYPES.get(words[0], words[0]) if item.name.endswith("prompt_type") else words[0]
+    value = _scalar(hint, word, flag)
+    for limit, (holds, wording) in _LIMITS.items():
+        if limit in item.metadata and not holds(value, item.metadata[limit]):
+            raise UsageError(f"--{flag} must be {wording} {item.metadata[limit]}, not {word}.")
+    return value
+
+
+def _scalar(hint: Any, word: str, flag: str) -> Any:
+    if typing.get_origin(hint) is Literal:
+        choices = {str(choice): choice for choice in typing.get_args(hint)}
+        if word not in choices:
+            raise UsageError(f"--{flag} cannot be {word!r}. Choose from {', '.join(choices)}.")
+        return choices[word]
+    try:
+        value = hint(word)
+    except ValueError:
+        value = math.nan
+    if hint is not str and not abs(value) < 2**63:
+        raise UsageError(f"--{flag} takes a {'whole ' if hint is int else ''}number, not {word!r}.")
+    return value

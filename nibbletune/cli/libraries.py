@@ -1,0 +1,55 @@
+"""Quiet libraries that fetch no code and report nothing home, for as long as a script runs."""
+
+import csv
+import logging
+import os
+import platform
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from nibbletune import console
+
+
+@contextmanager
+def prepared(verbose: bool) -> Iterator[None]:
+    """Enter before the first import of torch and transformers. Their global settings are put back afterwards."""
+    _set_environment_defaults()
+    with warnings.catch_warnings(), ExitStack() as restore:
+        if not verbose:
+            warnings.simplefilter("ignore")
+            restore.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.WARNING)
+        _import_bitsandbytes()
+        import torch._dynamo
+
+        restore.enter_context(torch.random.fork_rng(devices=[]))  # Reading a GPU's state would start CUDA on it.
+        restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        restore.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        restore.callback(setattr, torch._dynamo.config, "recompile_limit", torch._dynamo.config.recompile_limit)
+        restore.callback(csv.field_size_limit, csv.field_size_limit())
+        yield
+
+
+def _set_environment_defaults() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    # Packs differ in length at every step. WSL's driver cannot map memory as expandable segments need.
+    if "microsoft" not in platform.release().lower() and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # On a CPU, a new large tensor then costs far fewer page faults.
+    if not (sys.stderr.isatty() and console.is_first_rank()):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+
+
+def _import_bitsandbytes() -> None:
+    """On some CPUs, it downloads and runs a kernel from the hub if it can import `kernels`."""
+    if "bitsandbytes" not in sys.modules and "kernels" not in sys.modules:
+        sys.modules["kernels"] = None  # type: ignore[assignment]
+        try:
+            import bitsandbytes  # noqa: F401
+        finally:
+            del sys.modules["kernels"]

@@ -1,0 +1,122 @@
+"""Checks of the options that need no library, and so answer at once."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from nibbletune import console, runs
+from nibbletune.errors import UsageError
+from nibbletune.options import GenerateConfig, TrainConfig
+
+_EXTRAS = {
+    "bleu": ("sacrebleu", "sacrebleu"),
+    "rouge": ("rouge_score", "rouge-score"),
+    "tensorboard": ("tensorboard", "tensorboard"),
+    "wandb": ("wandb", "wandb"),
+}
+_EXCLUSIVE = (
+    ("bf16", "fp16"),
+    ("fsdp", "split_layers"),
+    ("warmup_steps", "warmup_ratio"),
+    ("eval_steps", "eval_epochs"),
+    ("save_steps", "save_epochs"),
+    ("valid_path", "val_set_size"),
+)
+_NEEDS = {
+    "data_mix_in_path": ("data_mix_in_factor", "data_mix_in_columns", "data_mix_in_prompt_type"),
+    "do_mmlu_eval": ("mmlu_dataset", "mmlu_shots", "mmlu_split", "max_mmlu_samples"),
+    "do_eval": ("eval_steps", "eval_epochs", "val_set_size", "valid_path", "max_eval_samples"),
+}
+
+
+def check_training(config: TrainConfig) -> TrainConfig:
+    """Returns the config with what the launcher and the run folder decide."""
+    config = _follow_accelerate(config)
+    _refuse_conflicts(config)
+    for choice in (*config.evaluation.val_metrics, *config.output.report_to):
+        if choice in _EXTRAS and not importlib.util.find_spec(_EXTRAS[choice][0]):
+            raise UsageError(f"{choice} needs a package that is not installed: pip install {_EXTRAS[choice][1]}")
+    for switch, dependents in _NEEDS.items():
+        for name in dependents:
+            if name in config.given and not config.as_dict()[switch]:
+                console.notice(f"--{name} has no effect without --{switch}.")
+    if not config.evaluation.do_eval:
+        config = config.updated(valid_path=None)
+    if config.training.max_steps and "num_epochs" in config.given:
+        console.notice("--max_steps wins over --num_epochs.")
+    if not config.data.data_path:
+        console.notice("with no --data_path, this uses the bundled synthetic example: requests turned into JSON.")
+
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    if config.speed.split_layers and ranks > 1:
+        raise UsageError("--split_layers is for one process. Start it without a launcher, or shard with --fsdp.")
+    if config.speed.fsdp and ranks == 1:
+        console.notice("--fsdp has no effect on one rank. Start several with torchrun.")
+        config = config.updated(fsdp=False)
+    return _check_folder(config)
+
+
+def check_generation(config: GenerateConfig) -> GenerateConfig:
+    """Returns the config with any prompt that is piped in."""
+    prompt, prompts_file, output_file = config.input.prompt, config.input.prompts_file, config.input.output_file
+    if prompt is not None and prompts_file:
+        raise UsageError("--prompt and --prompts_file conflict. Keep one.")
+    if prompts_file and output_file and Path(output_file).resolve() == Path(prompts_file).resolve():
+        raise UsageError("--output_file would overwrite --prompts_file. Choose another.")
+    if prompt is None and not prompts_file and not sys.stdin.isatty():
+        prompt = sys.stdin.read().removesuffix("\n")
+    if prompt == "" or (output_file and not (prompt or prompts_file)):
+        raise UsageError("there is no prompt. Give --prompt or --prompts_file, or pipe one in.")
+    if not config.decoding.temperature:
+        for name in sorted(config.given & {"top_p", "top_k"}):
+            console.notice(f"--{name} has no effect at --temperature 0.")
+    return config.updated(prompt=prompt)
+
+
+def _follow_accelerate(config: TrainConfig) -> TrainConfig:
+    """Take over what `accelerate launch` was configured with, so that accelerate does not also act on it."""
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+        raise UsageError(
+            "the accelerate config asks for DeepSpeed. Use its MULTI_GPU type with --fsdp, or its FSDP type."
+        )
+    if os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true" and "fsdp" not in config.given:
+        config = config.updated(fsdp=True)
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if precision == "no" or config.given & {"bf16", "fp16"}:
+        return config
+    if precision not in ("bf16", "fp16"):
+        raise UsageError(f"the accelerate config asks for {precision}. Choose bf16 or fp16 there.")
+    return config.updated(**{precision: True})
+
+
+def _refuse_conflicts(config: TrainConfig) -> None:
+    for first, second in _EXCLUSIVE:
+        if all(name in config.given and config.as_dict()[name] for name in (first, second)):
+            raise UsageError(f"--{first} and --{second} conflict. Keep one.")
+    held_out, prompts, dump = config.evaluation.val_set_size, config.prompts, config.output.dump_examples
+    if config.evaluation.valid_path and held_out == 0:
+        raise UsageError("--valid_path conflicts with --val_set_size 0, which turns evaluation off. Keep one.")
+    if held_out and held_out > 1 and not held_out.is_integer():
+        raise UsageError(f"--val_set_size is a count of rows or a fraction below 1, not {held_out}.")
+    if prompts.chat_template and prompts.prompt_type not in ("auto", "chat"):
+        raise UsageError(f"--chat_template and --prompt_type {prompts.prompt_type} conflict. Keep one.")
+    if dump and (path := Path(dump).expanduser()).is_file() and not path.is_symlink():
+        with path.open("rb") as file:
+            if file.read(14) not in (b"", b'{"input_ids": '):
+                raise UsageError(f"--dump_examples would overwrite {path}, which is no earlier dump. Choose another.")
+
+
+def _check_folder(config: TrainConfig) -> TrainConfig:
+    output_dir, start, trains = config.output.output_dir, config.adapter.lora_weights, config.training.do_train
+    folder = Path(output_dir or runs.default_folder(config)).expanduser()
+    if output_dir and not trains:
+        if not start and (folder / runs.ADAPTER_CONFIG).is_file():
+            console.notice(f"evaluating the adapter in {folder}.")
+            return config.updated(lora_weights=output_dir, output_dir=None, given=config.given - {"output_dir"})
+        if runs.checkpoints(folder):
+            raise UsageError(f"{folder} holds a run. Name an adapter with --lora_weights, and another --output_dir.")
+    is_known = output_dir or (trains and not start)  # Otherwise the folder's name waits for the adapter's base.
+    if is_known and console.is_first_rank() and not config.output.dry_run:
+        runs.check_usable(folder, config)
+    return config

@@ -1,0 +1,159 @@
+"""The training and held-out sets of a run: sources tokenized, split, limited and mixed."""
+
+import hashlib
+import json
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nibbletune import console, files
+from nibbletune.data import sources
+from nibbletune.data.cache import TokenCache, Tokenization, tokenize
+from nibbletune.data.chat_format import ChatFormat
+from nibbletune.data.groups import Group, TokenSequence
+from nibbletune.errors import UsageError
+from nibbletune.options import DataOptions, EvaluationOptions, HubOptions, TrainConfig
+
+IGNORED = -100
+_DEFAULT_HELD_OUT_ROWS = 128
+_VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+
+
+class Selection(NamedTuple):
+    cache: TokenCache
+    indices: np.ndarray
+
+    def first_rows(self, count: int | None) -> "Selection":
+        rows = self.cache.index["row"][self.indices]
+        return Selection(self.cache, self.indices[np.isin(rows, np.unique(rows)[:count])]) if count else self
+
+
+class Dataset:
+    """Groups, read from disk as they are needed."""
+
+    def __init__(self, selections: list[Selection], train_on_inputs: bool) -> None:
+        self.selections, self.train_on_inputs = selections, train_on_inputs
+        self.caches = [selection.cache for selection in selections]
+        self.lengths = self.column("length")
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Group:
+        ids, is_answer = self.with_answer_marks(index)
+        return Group(TokenSequence(ids, np.ones_like(is_answer) if self.train_on_inputs else is_answer))
+
+    def with_answer_marks(self, index: int) -> TokenSequence:
+        for cache, indices in self.selections:
+            if index < len(indices):
+                record = cache.index[indices[index]]
+                window = slice(record["start"], record["start"] + record["length"])
+                return TokenSequence(np.array(cache.ids[window]), np.array(cache.is_answer[window]))
+            index -= len(indices)
+        raise IndexError(index)
+
+    def column(self, name: str) -> np.ndarray:
+        return np.concatenate([cache.index[name][indices] for cache, indices in self.selections])
+
+    def trained_tokens(self) -> int:
+        return int((self.lengths - 1 if self.train_on_inputs else self.column("answer_tokens")).sum())
+
+    def dump(self, path: Path) -> None:
+        is_stream = path.is_symlink() or (path.exists() and not path.is_file())  # Such as /dev/stdout.
+        with nullcontext(path) if is_stream else files.staged(path) as target, target.open("w") as file:
+            for index in range(len(self)):
+                for ids, trained in self[index].sequences:
+                    labels = np.where(trained, ids, IGNORED)
+                    file.write(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}) + "\n")
+
+
+class Data:
+    def __init__(self, train_set: Dataset, eval_set: Dataset, default_chat: ChatFormat) -> None:
+        self.train_set, self.eval_set = train_set, eval_set
+        self.caches = list(dict.fromkeys(train_set.caches + eval_set.caches))
+        # A row may bring its own layout, or need none. The model is then prompted as most of its rows were.
+        prompt_type, _ = self.caches[0].stats.prompt_types.most_common(1)[0]
+        has_prompts = self.rows_with("whole") < sum(cache.stats.prompt_types.total() for cache in self.caches)
+        self.chat = default_chat.variant(prompt_type, default_chat.system_prompt if has_prompts else None)
+
+    def rows_with(self, feature: str) -> int:
+        return sum(cache.stats.counts[feature] for cache in self.caches)
+
+    def fingerprint(self) -> str:
+        parts = self.train_set, self.eval_set
+        return files.digest([hashlib.sha256(part.column("hash").data).hexdigest() for part in parts])
+
+
+def load_data(config: TrainConfig, chat: ChatFormat) -> Data:
+    options, hub, random = config.data, config.hub, np.random.default_rng(config.training.order_seed)
+    location = options.data_path or str(sources.EXAMPLE)
+    splits = sources.find_splits(location, hub, options.dataset_config)
+    source = sources.pick(splits, location, options.dataset_split or "train")
+    others = {name: split for name, split in splits.items() if split is not source}
+    validation = _validation_source(config.evaluation, hub, others)
+    how = Tokenization(chat, options.columns, config.prompts, options.skip_bad_rows)
+    cache = tokenize(source, how, hub.cache_dir)
+
+    if validation:
+        caches = cache, tokenize(validation, how, hub.cache_dir)
+        train, held_out = (Selection(whole, np.arange(len(whole.index))) for whole in caches)
+    else:
+        # Whole rows are held out, so that the parts of one document stay on one side.
+        rows = np.unique(cache.index["row"])
+        count = _held_out_count(config.evaluation, len(rows), options.max_train_samples, config.training.do_train)
+        is_held = np.isin(cache.index["row"], random.permutation(rows)[:count])
+        is_trained = is_held if is_held.all() else ~is_held  # Only a job that trains nothing holds out all.
+        train, held_out = Selection(cache, np.flatnonzero(is_trained)), Selection(cache, np.flatnonzero(is_held))
+    trained = [train.first_rows(options.max_train_samples)]
+    if options.data_mix_in_path:
+        trained.append(_mix_in(options, hub, how, len(trained[0].indices), random))
+    evaluated, on_inputs = [held_out.first_rows(config.evaluation.max_eval_samples)], config.prompts.train_on_inputs
+    return Data(Dataset(trained, on_inputs), Dataset(evaluated, on_inputs), chat)
+
+
+def _validation_source(
+    options: EvaluationOptions, hub: HubOptions, splits: dict[str, sources.Source]
+) -> sources.Source | None:
+    if path := options.valid_path:
+        return sources.pick(sources.find_splits(path, hub), path, *_VALIDATION_SPLITS, "train")
+    wanted = options.do_eval and options.val_set_size is None
+    name = next((name for name in _VALIDATION_SPLITS if wanted and name in splits), None)
+    if unused := [other for other in splits if other != name]:
+        console.notice(f"splits that are not used: {', '.join(unused)}.")
+    return splits[name] if name else None
+
+
+def _held_out_count(options: EvaluationOptions, available: int, max_train_samples: int | None, trains: bool) -> int:
+    asked = options.val_set_size
+    if not options.do_eval or asked == 0:
+        return 0
+    if asked is None:
+        count = min(min(available, max_train_samples or available) // 10, _DEFAULT_HELD_OUT_ROWS)
+        if not count:
+            console.notice("with under 10 rows, none is held out. --val_set_size or --valid_path turns evaluation on.")
+        return count
+    count = int(asked) if asked >= 1 else max(1, round(asked * available))
+    most = available // 2 if trains else available
+    if count > most:
+        console.notice(f"holding out {count:,} of {available:,} rows would leave too few, so {most:,} are held out.")
+    return min(count, most)
+
+
+def _mix_in(
+    options: DataOptions, hub: HubOptions, how: Tokenization, own: int, random: np.random.Generator
+) -> Selection:
+    location = str(options.data_mix_in_path)
+    source = sources.pick(sources.find_splits(location, hub), location, "train")
+    chat = how.chat.variant(options.data_mix_in_prompt_type or how.chat.prompt_type, how.chat.system_prompt)
+    cache = tokenize(source, replace(how, chat=chat, columns=options.data_mix_in_columns), hub.cache_dir)
+    count = round(own * options.data_mix_in_factor)
+    if not count:
+        raise UsageError(
+            "--data_mix_in_factor is so small that nothing is mixed in. Raise it, or drop the second data set."
+        )
+    if count > len(cache.index):
+        console.notice(f"{location} has {len(cache.index):,} examples, which are repeated to mix in {count:,}.")
+    return Selection(cache, np.sort(np.resize(random.permutation(len(cache.index)), count)))

@@ -1,0 +1,137 @@
+"""Groups laid out for one forward pass: packed into one row, or padded as the stock path has them.
+
+A pack is a prefix tree, written depth first. The sequences are sorted, and each lays down only the tokens after those
+that it shares with the one before. Token j is then visible to token i exactly when j <= i < reach[j].
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from nibbletune.data.groups import Group
+
+_MIN_SHARED_TOKENS = 8
+_SHORT_SEQUENCE = 512
+
+
+@dataclass
+class Batch:
+    input_ids: np.ndarray  # (rows, tokens)
+    label_at: np.ndarray  # For each label, the flat index of the token that predicts it. Indices may repeat.
+    labels: np.ndarray
+    group_of_label: np.ndarray  # An index into the list that the batches were made from,
+    sequence_of_label: np.ndarray  # and one into that group's sequences.
+    attention_mask: np.ndarray | None = None  # Padded batches only.
+    positions: np.ndarray | None = None  # Packs only, like the next two.
+    reach: np.ndarray | None = None
+    starts: tuple[int, ...] = ()  # Where each sequence's own tokens begin.
+
+
+class _Member(NamedTuple):
+    group: int
+    sequence: int
+    ids: np.ndarray
+    trained: np.ndarray
+    shared: int = 0  # Tokens in common with the member before it.
+
+
+def pack(groups: list[Group], budget: int, at_most: int | None = None, share: bool = True) -> list[Batch]:
+    """Packs of about equal size, none over `budget` tokens unless one group is."""
+    ordered = [sorted(members, key=_spelling) for members in _members(groups)]
+    ordered.sort(key=lambda members: _spelling(members[0]))
+    if share:
+        _mark_shared(ordered)
+    # A small last pack would waste a pass over the weights, so take the lowest limit that needs no more packs.
+    choices = [_fill(ordered, budget * eighths // 8, at_most) for eighths in range(4, 9)]
+    return [_lay_out(members) for members in next(packs for packs in choices if len(packs) == len(choices[-1]))]
+
+
+def pad(groups: list[Group], budget: int, at_most: int | None = None) -> list[Batch]:
+    def longest(members: list[_Member]) -> int:
+        return max(len(member.ids) for member in members)
+
+    waiting, batches = sorted(_members(groups), key=longest, reverse=True), []
+    while waiting:
+        rows, count = waiting.pop(0), 1
+        width = longest(rows)
+        while waiting and count != at_most and (len(rows) + len(waiting[0])) * width <= budget:
+            rows, count = rows + waiting.pop(0), count + 1
+        input_ids, mask = np.zeros((2, len(rows), width), np.int64)
+        for row, member in enumerate(rows):
+            input_ids[row, : len(member.ids)], mask[row, : len(member.ids)] = member.ids, 1
+        paths = [row * width + np.arange(width) for row in range(len(rows))]
+        batches.append(Batch(input_ids, *_labels(rows, paths), attention_mask=mask))
+    return batches
+
+
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    different = np.flatnonzero(first[:length] != second[:length])
+    return int(different[0]) if len(different) else length
+
+
+def _members(groups: list[Group]) -> list[list[_Member]]:
+    return [
+        [_Member(index, place, *sequence) for place, sequence in enumerate(group.sequences)]
+        for index, group in enumerate(groups)
+    ]
+
+
+def _spelling(member: _Member) -> bytes:
+    """In this order, sequences with a prefix in common are neighbours."""
+    return member.ids.astype(">u4").tobytes()
+
+
+def _mark_shared(ordered: list[list[_Member]]) -> None:
+    previous = np.empty(0, np.int32)
+    for members in ordered:
+        for place, member in enumerate(members):
+            members[place] = member._replace(shared=_worth_sharing(previous, member.ids))
+            previous = member.ids
+
+
+def _worth_sharing(before: np.ndarray, ids: np.ndarray) -> int:
+    """Sharing needs an explicit mask, which on a long sequence costs more than a short prefix saves."""
+    common = min(common_prefix(before, ids), len(ids) - 1)
+    rest = len(ids) - common
+    return common if common >= _MIN_SHARED_TOKENS and (rest <= _SHORT_SEQUENCE or common * 4 >= rest) else 0
+
+
+def _fill(ordered: list[list[_Member]], limit: int, at_most: int | None) -> list[list[_Member]]:
+    packs: list[list[_Member]] = []
+    size = count = 0
+    for first, *others in ordered:
+        own = sum(len(member.ids) - member.shared for member in (first, *others))
+        if packs and size + own <= limit and count != at_most:
+            packs[-1] += [first, *others]
+            size, count = size + own, count + 1
+        else:
+            packs.append([first._replace(shared=0), *others])
+            size, count = own + first.shared, 1
+    return packs
+
+
+def _lay_out(members: list[_Member]) -> Batch:
+    size = sum(len(member.ids) - member.shared for member in members)
+    input_ids, positions, reach = np.empty((3, size), np.int64)
+    path, paths, starts, start = np.empty(0, np.int64), [], [], 0
+    for _, _, ids, _, shared in members:
+        end = start + len(ids) - shared
+        path = np.concatenate([path[:shared], np.arange(start, end)])
+        input_ids[start:end], positions[start:end], reach[path] = ids[shared:], np.arange(shared, len(ids)), end
+        paths.append(path)
+        starts.append(start)
+        start = end
+    return Batch(input_ids[None], *_labels(members, paths), positions=positions, reach=reach, starts=tuple(starts))
+
+
+def _labels(members: list[_Member], paths: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """`paths` say where in the batch each member's tokens lie."""
+    counts = [member.trained[1:].sum() for member in members]
+    return (
+        np.concatenate([path[np.flatnonzero(member.trained[1:])] for member, path in zip(members, paths, strict=True)]),
+        np.concatenate([member.ids[1:][member.trained[1:]] for member in members]).astype(np.int64),
+        np.repeat([member.group for member in members], counts),
+        np.repeat([member.sequence for member in members], counts),
+    )

@@ -1,0 +1,124 @@
+"""FSDP2 for the frozen weights. Adapters stay replicated, so optimizers and checkpoints never see a shard."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+
+from nibbletune.data.packing import Batch
+from nibbletune.distributed.world import World
+from nibbletune.errors import Failure
+from nibbletune.model import memory
+from nibbletune.model.loader import AdaptedModel
+
+
+class Replicas:
+    """Plain data parallelism: no collective runs inside a pass, so ranks need not keep in step."""
+
+    can_hold_model = True  # Whether one rank can run the model without the others.
+
+    def shard(self, unit: str) -> None:
+        pass
+
+    @contextmanager
+    def whole_model(self) -> Iterator[None]:
+        yield
+
+    def recover(self) -> None:
+        pass
+
+    def run_passes(self, batches: list[Batch], filler: Batch, run: Callable[[Batch], None]) -> bool:
+        """False if memory ran out."""
+        return all(memory.fits(run, batch) for batch in batches)
+
+
+class Shards(Replicas):
+    """Each run of `ranks` neighbours holds one copy of the frozen weights."""
+
+    def __init__(self, model: AdaptedModel, world: World, ranks: int, can_hold_model: bool) -> None:
+        self.module, self.anatomy, self.dtype = model.module, model.anatomy, model.precision.dtype
+        self.world, self.can_hold_model = world, can_hold_model
+        group = dist.group.WORLD if ranks == world.size else dist.new_subgroups(ranks, timeout=world.timeout)[0]
+        self.mesh = DeviceMesh.from_group(group, world.device.type)  # type: ignore[arg-type]
+        self.gathers = _CountedGathers()
+
+    def shard(self, unit: str) -> None:
+        """Called for each unit as it is loaded. A tied embedding and head stay together in the root."""
+        anatomy = self.anatomy
+        if unit in anatomy.layers or (unit in (anatomy.embedding, anatomy.head) and not anatomy.tied):
+            self._shard(self.module.get_submodule(unit))
+        if unit == list(anatomy.units)[-1]:
+            self._shard(self.module)
+
+    def _shard(self, module: nn.Module) -> None:
+        def is_sharded(name: str, parameter: nn.Parameter) -> bool:
+            is_frozen_matrix = parameter.ndim > 1 and not parameter.requires_grad
+            return name.endswith("qweight") or (is_frozen_matrix and parameter.dtype == self.dtype)
+
+        replicated = {parameter for name, parameter in module.named_parameters() if not is_sharded(name, parameter)}
+        fully_shard(module, mesh=self.mesh, ignored_params=replicated).set_custom_all_gather(self.gathers)  # type: ignore[arg-type]
+
+    @contextmanager
+    def whole_model(self) -> Iterator[None]:
+        """Gather the weights once, where generation would gather them for every token."""
+        root, *units = (module for module in self.module.modules() if isinstance(module, FSDPModule))
+        for unit in units:
+            unit.set_reshard_after_forward(False)
+        try:
+            for module in (root, *units):
+                module.unshard()
+            yield
+        finally:
+            for unit in units:
+                unit.set_reshard_after_forward(True)
+                unit.reshard()
+
+    def _in_step(self, batches: list[Batch], filler: Batch) -> list[Batch]:
+        """Every pass gathers weights from all ranks, so all must make as many."""
+        return batches + [filler] * (max(self.world.all_gather(len(batches))) - len(batches))
+
+    def recover(self) -> None:
+        if not hasattr(self.module, "reset_iter_state"):
+            raise Failure(
+                "a pass failed under --fsdp, and this torch cannot recover. Upgrade it, or lower --max_memory."
+            )
+        self.module.reset_iter_state()
+
+    def run_passes(self, batches: list[Batch], filler: Batch, run: Callable[[Batch], None]) -> bool:
+        """A rank that runs out of memory still owes its shards to the others. It pays with filler."""
+        fitted = True
+        for batch in self._in_step(batches, filler):
+            # A pass with no gradient leaves the root gathered, and a repeated one fills it with zeros.
+            self.module.reshard()
+            self.gathers.count = 0
+            if not fitted:
+                run(filler)
+            elif not (fitted := memory.fits(run, batch)):
+                self.recover()
+                self.gathers.already_done = self.gathers.count
+                run(filler)
+        return fitted
+
+
+class _CountedGathers:
+    """FSDP's all-gather, able to skip those of a repeated pass that the other ranks have already seen."""
+
+    count = already_done = 0
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(
+        self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool = False
+    ) -> Any:
+        if self.already_done:
+            self.already_done -= 1
+            output_tensor.zero_()
+            return None
+        self.count += 1
+        return dist.all_gather_into_tensor(output_tensor, input_tensor, group=group, async_op=async_op)

@@ -1,0 +1,1 @@
+"""How good a model is: held-out scores, generated answers, MMLU, and the report."""

@@ -1,0 +1,109 @@
+"""report.html: one self-contained page on how a run is going."""
+
+import io
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+
+from nibbletune import console, files, runs
+from nibbletune.cli import flags, program
+from nibbletune.options import TrainConfig
+from nibbletune.train.checkpoints import TrainState
+from nibbletune.train.progress import scores
+
+_PANELS = {
+    "Loss": "loss",
+    "Learning rate": "learning_rate",
+    "Gradient norm": "grad_norm",
+    "Tokens a second": "tokens_per_second",
+}
+_ONE_OFF_FLAGS = {"config", "output_dir", "overwrite_output_dir", "resume_from_checkpoint", "dump_examples"}
+
+
+class Report:
+    def __init__(
+        self,
+        config: TrainConfig,
+        folder: Path,
+        overview: dict[str, str],
+        samples: dict[str, list[str]],
+        total_steps: int,
+        ranks: int,
+    ) -> None:
+        """`samples` are a heading, and its text for each prompt."""
+        self.folder, self.overview, self.samples, self.total_steps = folder, overview, samples, total_steps
+        self.command = f"{program.command('finetune', ranks)} {flags.spell(config, config.given - _ONE_OFF_FLAGS)}"
+
+    def update(self, state: TrainState) -> None:
+        if state.step < self.total_steps:
+            latest = state.evaluations[-1] if state.evaluations and state.step else {}
+            self._write(state, f"Step {state.step:,} of {self.total_steps:,}", latest, self.samples)
+
+    def finish(self, state: TrainState, final: dict[str, Any], samples: dict[str, list[str]]) -> None:
+        self._write(state, f"Finished at step {state.step:,}", final, self.samples | samples)
+        for finding in findings(state):
+            if not finding.startswith("Held-out loss fell"):  # The results show that.
+                console.notice(finding)
+
+    def _write(self, state: TrainState, status: str, latest: dict[str, Any], samples: dict[str, list[str]]) -> None:
+        if not console.is_first_rank():
+            return
+        source = resources.files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
+        page = jinja2.Template(source, autoescape=True).render(
+            name=self.folder.name,
+            status=status,
+            findings=findings(state),
+            scores=[(name, before, scores(latest).get(name, "")) for name, before in scores(state.before).items()],
+            curves=_curves(state) if state.step else "",
+            samples=[dict(zip(samples, texts, strict=True)) for texts in zip(*samples.values(), strict=True)],
+            summary=self.overview,
+            command=self.command,
+        )
+        files.write_text(self.folder / runs.REPORT, page.encode(errors="replace").decode())
+
+
+def findings(state: TrainState) -> list[str]:
+    found, scored = [], [line for line in state.evaluations if line["eval_loss"] is not None]
+    if len(scored) > 1:
+        first, last, best = scored[0], scored[-1], min(scored, key=lambda line: line["eval_loss"])
+        if last["eval_loss"] < first["eval_loss"]:
+            found.append(f"Held-out loss fell from {first['eval_loss']:.3f} to {last['eval_loss']:.3f}.")
+        else:
+            found.append("Held-out loss is no lower than before training. Check the data and the learning rate.")
+        if best is not first and last["eval_loss"] > best["eval_loss"] * 1.01:
+            found.append(
+                f"Held-out loss has risen since step {best['step']}, a sign of overfitting. "
+                "Train for fewer steps, or use --load_best_model_at_end."
+            )
+        elif len(scored) > 2 and last["eval_loss"] < scored[-2]["eval_loss"] * 0.98:
+            found.append("Held-out loss was still falling at the last evaluation, so more steps may help.")
+    elif not state.evaluations:
+        found.append("Nothing was held out, so this run cannot tell learning from memorizing.")
+    if skipped := state.step - state.updates:
+        found.append(f"Steps skipped because the loss or the gradient was not finite: {skipped}.")
+    return found
+
+
+def _curves(state: TrainState) -> str:
+    chart = Figure(figsize=(10, 5.2))
+    chart.subplots_adjust(0.07, 0.09, 0.99, 0.94, wspace=0.2, hspace=0.35)
+    for axes, (title, key) in zip(chart.subplots(2, 2, sharex=True).flat, _PANELS.items(), strict=True):
+        series = [(key, "training", "-"), *([("eval_loss", "held-out", "o-")] if key == "loss" else [])]
+        for name, label, style in series:
+            if points := [(line["step"], line[name]) for line in state.history if line.get(name) is not None]:
+                line_style = style if len(points) > 1 else "o"
+                axes.plot(*zip(*points, strict=True), line_style, label=label, linewidth=1.2, markersize=4)
+        if len(axes.lines) > 1:
+            axes.legend(frameon=False)
+        axes.set_title(title, loc="left", y=1, fontsize=11)
+        axes.set_ylim(bottom=0)
+        axes.spines[["top", "right"]].set_visible(False)
+    chart.supxlabel("step", fontsize=10)
+    drawing = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        chart.savefig(drawing, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return drawing.getvalue()[drawing.getvalue().index("<svg") :]

@@ -1,0 +1,71 @@
+"""The model that generate.py asks, and the prompt format that it was trained on. Only the last step reads weights."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from nibbletune import console, runs
+from nibbletune.data import templates
+from nibbletune.data.chat_format import ChatFormat
+from nibbletune.data.text_files import text_or_file
+from nibbletune.model import adapter_files
+from nibbletune.model.adapter_files import SavedAdapter
+from nibbletune.model.fast import selfcheck
+from nibbletune.model.frozen import FrozenWeights
+from nibbletune.model.loader import AdaptedModel
+from nibbletune.model.policy import Policy
+from nibbletune.model.precision import Precision, default_dtype
+from nibbletune.model.source import ModelSource, load_tokenizer
+from nibbletune.options import GenerateModelOptions, HubOptions, InputOptions
+
+
+def open_base(options: GenerateModelOptions, hub: HubOptions) -> tuple[ModelSource, SavedAdapter | None]:
+    base, adapter_name = options.base_model, options.lora_weights
+    if base and not adapter_name:
+        if not Path(base, runs.ADAPTER_CONFIG).is_file():
+            return ModelSource(base, hub), None
+        base, adapter_name = None, base  # An adapter was given as the model.
+    adapter = SavedAdapter(adapter_name or str(runs.newest_finished()), hub)
+    return adapter.open_base(base), adapter
+
+
+def load_chat_format(options: InputOptions, source: ModelSource, adapter: SavedAdapter | None) -> ChatFormat:
+    if adapter:
+        tokenizer = adapter.tokenizer(source)
+        prompt_type, system_prompt = runs.prompt_format(adapter.record)
+        adapter.restore_template(tokenizer, source)
+    else:
+        tokenizer, export_json = load_tokenizer(source.name, source.hub), source.file(runs.EXPORT)
+        record = runs.read_record(export_json.parent, runs.EXPORT) if export_json else None
+        prompt_type, system_prompt = runs.prompt_format(record)
+        templates.remove_default_system(tokenizer, system_prompt)
+    if options.system_prompt is not None:
+        system_prompt = text_or_file(options.system_prompt)
+    return ChatFormat(tokenizer, prompt_type if options.prompt_type == "auto" else options.prompt_type, system_prompt)
+
+
+def empty_model(
+    bits: int | None, source: ModelSource, adapter: SavedAdapter | None, device: torch.device
+) -> AdaptedModel:
+    precision, native = adapter.precision() if adapter else Precision(), default_dtype(device)
+    if (precision.dtype, native) == (torch.bfloat16, torch.float16):
+        console.notice("the run was trained in bfloat16, which this GPU lacks, so it answers in float16.")
+    if precision.dtype != torch.float16 or device.type == "cpu":
+        precision = replace(precision, dtype=native)
+    if (bits := source.held_bits(bits)) and bits != precision.bits:
+        precision = replace(precision, bits=bits, qalora=False)
+    return adapter.attach_to(source, precision) if adapter else AdaptedModel(FrozenWeights(source, precision))
+
+
+def load_policy(model: AdaptedModel, adapter: SavedAdapter | None, device: torch.device) -> Policy:
+    if adapter and not adapter.is_trained_on(model.weights):
+        console.notice("this base does not have the weights that the adapter was trained on.")
+    model.load([device])
+    if adapter:
+        adapter_files.assign(model.module, adapter.tensors)
+    policy = Policy(model, device)
+    if device.type == "cuda":
+        with model.precision.autocast(device):
+            selfcheck.compile_dequantizing(model.module)
+    return policy

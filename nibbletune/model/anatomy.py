@@ -1,0 +1,68 @@
+"""What a model is made of, read once from its skeleton, for the loader, the adapter, the plan and the export."""
+
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from nibbletune.model.quantized import dense_weight, is_plain_linear, is_transposed
+
+
+class Anatomy:
+    """Modules and tensors go by the names that they have in stock transformers."""
+
+    def __init__(self, skeleton: Any) -> None:
+        name_of = {module: name for name, module in skeleton.named_modules()}
+        self.modules = list(name_of.values())
+        self.embedding, self.head = name_of[skeleton.get_input_embeddings()], name_of[skeleton.get_output_embeddings()]
+        self.layers = [name_of[layer] for layer in _decoder_layers(skeleton)]
+        linears = {name: module for module, name in name_of.items() if is_plain_linear(module) and name != self.head}
+        self.linears = {name: dense_weight(module).shape for name, module in linears.items()}  # Outputs, inputs.
+        self.transposed = {f"{name}.weight" for name, module in linears.items() if is_transposed(module)}
+
+        self.shapes: dict[str, torch.Size] = {name: tensor.shape for name, tensor in skeleton.state_dict().items()}
+        self.buffers = {name for name, _ in skeleton.named_buffers(remove_duplicate=False)}
+        self.tied = _tied_names(skeleton)
+        self.units: dict[str, list[str]] = {}  # What is loaded at once: a decoder layer, or a module outside them.
+        for name in self.shapes:
+            layer = next((layer for layer in self.layers if name.startswith(f"{layer}.")), None)
+            self.units.setdefault(layer or name.rpartition(".")[0], []).append(name)
+
+        self.vocab_size: int = skeleton.config.get_text_config().vocab_size
+        self.hidden_size = self.shapes[f"{self.embedding}.weight"][1]
+        self.weight_count = sum(shape.numel() for name, shape in self.shapes.items() if name not in self.tied)
+        self._float32 = {dtype: list(skeleton._get_dtype_plan(dtype)) for dtype in (torch.float16, torch.bfloat16)}
+        self._unquantized = list(skeleton._keep_in_fp32_modules or ())
+
+    def needs_float32(self, name: str, dtype: torch.dtype) -> bool:
+        """Whether the model's makers keep this in float32 when the rest is `dtype`."""
+        return any(re.search(pattern, name) for pattern in self._float32.get(dtype, ()))
+
+    def quantizable(self, dtype: torch.dtype) -> list[str]:
+        linears = [name for name in self.linears if not self.needs_float32(name, dtype)]
+        return [name for name in linears if not any(re.search(pattern, name) for pattern in self._unquantized)]
+
+    def names_of(self, name: str) -> list[str]:
+        """A tensor's name, and those of any that it is tied to."""
+        first = self.tied.get(name, name)
+        return list(dict.fromkeys([name, first, *(other for other in self.tied if self.tied[other] == first)]))
+
+
+def _tied_names(skeleton: Any) -> dict[str, str]:
+    """Each further name of a parameter, with its first."""
+    first_name = {parameter: name for name, parameter in skeleton.named_parameters()}
+    every_name = skeleton.named_parameters(remove_duplicate=False)
+    return {name: first_name[parameter] for name, parameter in every_name if name != first_name[parameter]}
+
+
+def _decoder_layers(skeleton: Any) -> nn.ModuleList:
+    """transformers marks them by their class. In a repository's own code, their number and then their size tell."""
+    depth = getattr(skeleton.config.get_text_config(), "num_hidden_layers", None)
+
+    def likelihood(layers: nn.ModuleList) -> tuple[bool, bool, int]:
+        size = sum(parameter.numel() for parameter in layers.parameters())
+        return isinstance(layers[0], GradientCheckpointingLayer), len(layers) == depth, size
+
+    return max((each for each in skeleton.modules() if isinstance(each, nn.ModuleList) and each), key=likelihood)

@@ -1,0 +1,1 @@
+"""The fast path: parts that each replace a piece of the stock forward pass, and the self-check that admits them."""

@@ -1,0 +1,151 @@
+"""Attention inside a pack, plugged in through transformers' AttentionInterface.
+
+The model asks for its masks as usual and gets a `Layout`, which keeps the model's own rule (causal, sliding or
+chunked) and applies it to the tokens' positions in their examples. Each block of queries is then computed against
+only the keys that it can see, so the cost is linear in the number of examples.
+"""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from nibbletune.data.packing import Batch
+from nibbletune.model.devices import on_device_of
+
+IMPLEMENTATION = "nibbletune_packed"
+_BLOCK_TOKENS = 192  # Short examples share a call up to this size.
+
+
+class Scoring(NamedTuple):
+    scale: float | None
+    cap: float | None
+    window: int | None  # How many tokens a query sees, its own included.
+
+
+Kernel = Callable[["Layout", Tensor, Tensor, Tensor, Scoring], Tensor | None]
+current: ContextVar[tuple[Batch, Sequence[Kernel]]] = ContextVar("pack")
+
+
+class Blocks(NamedTuple):
+    query_sizes: list[int]
+    key_sizes: list[int]
+    key_index: Tensor | None  # None when no block sees outside itself.
+    masks: list[Tensor | None]  # None is plain causal.
+
+
+@dataclass
+class Layout:
+    reach: np.ndarray
+    positions: np.ndarray
+    starts: tuple[int, ...]
+    rule: Callable[..., Tensor] | None = None  # Set when a window hides some token from a later one of its example.
+    rule_size: int | None = None  # Of that window or chunk.
+    kernels: Sequence[Kernel] = ()
+    _prepared: dict[Any, Any] = field(default_factory=dict)
+
+    def prepared(self, prepare: Callable[..., Any], like: Tensor, *arguments: Any) -> Any:
+        """Index tensors and masks are made once a pack, not once a layer."""
+        if (key := (prepare, like.device, *arguments)) not in self._prepared:
+            self._prepared[key] = prepare(self, like, *arguments)
+        return self._prepared[key]
+
+    def visible_from(self, start: int, end: int) -> np.ndarray:
+        """The tokens that some query in start..end can see."""
+        return np.flatnonzero(self.reach[:end] > start)
+
+
+def _layout(mask_function: Callable[..., Tensor], local_size: int | None = None, **kwargs: Any) -> Layout:
+    if kwargs.get("use_vmap"):
+        raise NotImplementedError("the model adds to its attention mask")
+    batch, kernels = current.get()
+    assert batch.reach is not None and batch.positions is not None
+    if local_size is None or batch.positions.max() < local_size:
+        return Layout(batch.reach, batch.positions, batch.starts, kernels=kernels)
+    return Layout(batch.reach, batch.positions, batch.starts, mask_function, local_size, kernels)
+
+
+def _blocks(layout: Layout, like: Tensor) -> Blocks:
+    size, edges = len(layout.reach), [0]
+    for start, end in zip(layout.starts[1:], [*layout.starts[2:], size], strict=False):
+        if end - edges[-1] > _BLOCK_TOKENS:
+            edges.append(start)
+    spans = list(zip(edges, [*edges[1:], size], strict=True))
+    keys = [layout.visible_from(*span) for span in spans]
+    masks: list[Tensor | None] = []
+    for (start, end), key in zip(spans, keys, strict=True):
+        if len(key) == end - start and layout.reach[start:end].min() >= end and layout.rule is None:
+            masks.append(None)
+            continue
+        query = np.arange(start, end)[:, None]
+        visible = on_device_of(like, (key <= query) & (query < layout.reach[key]))
+        if layout.rule:
+            visible &= layout.rule(
+                0, 0, on_device_of(like, layout.positions[query]), on_device_of(like, layout.positions[key])
+            )
+        masks.append(torch.where(visible, 0.0, -torch.inf).to(like.dtype))
+    index = np.concatenate(keys)
+    key_index = on_device_of(like, index) if len(index) > size else None
+    return Blocks([end - start for start, end in spans], [len(key) for key in keys], key_index, masks)
+
+
+def _by_blocks(
+    layout: Layout, query: Tensor, key: Tensor, value: Tensor, scale: float | None, cap: float | None, dropout: float
+) -> Tensor:
+    blocks: Blocks = layout.prepared(_blocks, query)
+    if query.is_cuda or cap:  # CUDA's kernel for masks cannot share a key among heads.
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    if blocks.key_index is not None:
+        key, value = (x.transpose(1, 2).index_select(1, blocks.key_index).transpose(1, 2) for x in (key, value))
+    outputs = []
+    # `split` has one backward step for all blocks. Slicing would make a gradient of the whole pack for each.
+    pieces = query.split(blocks.query_sizes, 2), key.split(blocks.key_sizes, 2), value.split(blocks.key_sizes, 2)
+    for q, k, v, mask in zip(*pieces, blocks.masks, strict=True):
+        if cap:  # Saved, the scores would take memory quadratic in the length, in every layer.
+            output = checkpoint(_capped, q, k, v, mask, scale or q.shape[-1] ** -0.5, cap, dropout, use_reentrant=False)
+        else:
+            output = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=True)
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
+
+
+def _capped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, cap: float, dropout: float) -> Tensor:
+    scores = (q @ k.mT * (scale / cap)).tanh() * cap
+    scores = scores + (torch.full_like(scores[0, 0], -torch.inf).triu(1) if mask is None else mask)
+    return F.dropout(scores.softmax(-1, dtype=torch.float32).to(v.dtype), dropout) @ v
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    if not isinstance(layout := attention_mask, Layout):
+        raise NotImplementedError("the model builds its own attention mask")
+    if kwargs.get("s_aux") is not None or kwargs.get("position_bias") is not None:
+        raise NotImplementedError("the model adds sinks or a bias to its attention scores")
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    # The kernels know one rule, the sliding window, and a layer that has one says so.
+    if not dropout and layout.rule_size in (None, kwargs.get("sliding_window")):
+        for kernel in layout.kernels:
+            if (output := kernel(layout, query, key, value, Scoring(scaling, softcap, layout.rule_size))) is not None:
+                return output, None
+    return _by_blocks(layout, query, key, value, scaling, softcap, dropout), None
+
+
+def register() -> None:
+    AttentionInterface.register(IMPLEMENTATION, _attend)
+    AttentionMaskInterface.register(IMPLEMENTATION, _layout)

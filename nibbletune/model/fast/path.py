@@ -1,0 +1,107 @@
+"""The fast path's parts, turned on and off. With none on, the model is as transformers and PEFT made it."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nibbletune.model.fast import attention, attention_kernels, fused_lora, fused_mlp, fused_norm, fused_rotary, fusion
+from nibbletune.model.quantized import dequantize_with
+
+
+class Part(StrEnum):
+    PACKING = "packing"
+    PREFIXES = "shared prefixes"
+    LOSS = "tiled loss"
+    LORA = "fused LoRA"
+    MLP = "fused MLP"
+    NORMS = "fused norms"
+    ROTARY = "fused rotary"
+    VARLEN = "varlen attention"
+    FLEX = "flex attention"
+    COMPILED = "compiled kernels"
+
+
+NEED_PACKING = {Part.PREFIXES, Part.ROTARY, Part.VARLEN, Part.FLEX}
+GPU_PARTS = (Part.VARLEN, Part.FLEX, Part.COMPILED)  # Whether a model and a card have a use for these shows in a pass.
+
+
+class FastPath:
+    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
+        self.model, self.dtype, self.device = model, dtype, device
+        self.parts: frozenset[Part] = frozenset()
+        self.ran: set[Part] = set()  # The GPU parts that some pass has used.
+        self._stock_attention = self.model.config._attn_implementation
+        self._patched: list[nn.Module] = []
+        attention.register()
+        dequantize_with(self.model, self._fuse)
+
+    def __str__(self) -> str:
+        return ", ".join(part for part in Part if part in self.parts) or "off"
+
+    def candidates(self) -> list[Part]:
+        """The parts that this model and device may have a use for."""
+        fused = [part for part in (Part.LORA, Part.MLP, Part.NORMS, Part.ROTARY) if self._fused_forwards({part})]
+        parts, config = [Part.PACKING, Part.PREFIXES, Part.LOSS, *fused], self.model.config.get_text_config()
+        if self.device.type != "cuda":
+            return parts
+        has_dropout = any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
+        return [*parts, Part.COMPILED] if has_dropout else [*parts, *GPU_PARTS]
+
+    def use(self, parts: Collection[Part]) -> None:
+        self.parts = frozenset(parts)
+        for module in self._patched:
+            del module.forward
+        self._patched = []
+        for module, forward in self._fused_forwards(self.parts).items():
+            module.forward = forward
+            self._patched.append(module)
+        self.model.set_attn_implementation(attention.IMPLEMENTATION if Part.PACKING in parts else self._stock_attention)
+
+    def reset(self) -> None:
+        """Let go of any tensors that fused layers hold from a pass that failed."""
+        self.use(self.parts)
+
+    @contextmanager
+    def using(self, parts: Collection[Part]) -> Iterator[None]:
+        before = self.parts
+        if before == frozenset(parts):
+            yield
+            return
+        self.use(parts)
+        try:
+            yield
+        finally:
+            self.use(before)
+
+    def attention_kernels(self) -> list[attention.Kernel]:
+        return [partial(self._attend, part) for part in (Part.VARLEN, Part.FLEX) if part in self.parts]
+
+    def _fused_forwards(self, parts: Collection[Part]) -> dict[nn.Module, Callable[..., Tensor]]:
+        makers = {
+            Part.LORA: partial(fused_lora.forwards, dtype=self.dtype),
+            Part.MLP: partial(fused_mlp.forwards, dtype=self.dtype, fuse=self._fuse),
+            Part.NORMS: partial(fused_norm.forwards, fuse=self._fuse),
+            Part.ROTARY: partial(fused_rotary.forwards, fuse=self._fuse),
+        }
+        forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+        for part in makers.keys() & parts:
+            for module in self.model.modules():
+                forwards |= makers[part](module)
+        return forwards
+
+    def _fuse(self, function: fusion.Function) -> fusion.Function:
+        if Part.COMPILED not in self.parts:
+            return function
+        self.ran.add(Part.COMPILED)
+        return fusion.compiled(function)
+
+    def _attend(self, part: Part, *arguments: Any) -> Tensor | None:
+        output = (attention_kernels.varlen if part == Part.VARLEN else attention_kernels.flex)(*arguments)
+        if output is not None:
+            self.ran.add(part)
+        return output

@@ -1,0 +1,130 @@
+"""Before step 1, the fast path is compared with the stock path on the real model and device.
+
+A part that disagrees or raises is turned off. That is how an architecture or a GPU that we never saw stays correct.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nibbletune import console
+from nibbletune.data.groups import Group, TokenSequence
+from nibbletune.errors import brief
+from nibbletune.model.fast import fused_norm, fusion, loss
+from nibbletune.model.fast.comparisons import LayerByLayer, WholeModel
+from nibbletune.model.fast.path import GPU_PARTS, NEED_PACKING, Part
+from nibbletune.model.policy import Policy
+from nibbletune.model.quantized import QuantizedLinear, dequantize_with
+
+_TEXT = (
+    "A small boat left the harbour at dawn, and by noon it had passed the last of the islands. The crew ate bread "
+    "and cheese, mended two nets, and watched the weather turn. When the rain came they were already on their way "
+    "home, with enough fish to pay for the fuel and a little more."
+)
+_SHORT_LENGTH, _LONG_LENGTH = 22, 144
+PACK_TOKENS = 3 * _LONG_LENGTH  # At most. They span several blocks of attention, and several tiles of a GPU's kernels.
+
+
+def choose_parts(
+    policy: Policy, tokenizer: Any, on_any_rank: Callable[[bool], bool], recover: Callable[[], None]
+) -> None:
+    """Turn on every part that runs and passes on every rank. `recover` cleans up after a pass that raised."""
+    text_ids = tokenizer(_TEXT).input_ids
+    context = policy.model.source.context_length or _LONG_LENGTH
+    short, long = (_groups(text_ids, min(length, context)) for length in (_SHORT_LENGTH, _LONG_LENGTH))
+    fast_path = policy.fast_path
+    comparisons = WholeModel(policy, short), LayerByLayer(policy, long)
+
+    def fault_of(parts: Collection[Part]) -> str | None:
+        try:
+            fast_path.use(parts)
+            errors = [comparison.errors() for comparison in comparisons]
+            leak = _leak(policy, short) if Part.PACKING in parts else None
+            transform = _unknown_transform(policy) if Part.LOSS in parts else None
+            fault = leak or transform
+        except Exception as error:  # Whatever an unknown model raises, the answer is to do without the part.
+            fault = brief(error)
+            recover()
+        if on_any_rank(fault is not None):
+            return fault or "it failed on another rank"
+        faults = (comparison.fault(own, on_any_rank) for comparison, own in zip(comparisons, errors, strict=True))
+        return next(filter(None, faults), None)
+
+    candidates = parts = _that_can_compile(policy, on_any_rank)
+    if fault_of(candidates):
+        parts = []
+        for part in candidates:
+            if part in NEED_PACKING and Part.PACKING not in parts:
+                continue
+            fast_path.ran.discard(part)
+            if fault := fault_of([*parts, part]):
+                console.notice(f"the fast path runs without {part} on this model: {fault.rstrip('.')}.")
+            else:
+                parts.append(part)
+    fast_path.use([part for part in parts if part not in GPU_PARTS or on_any_rank(part in fast_path.ran)])
+
+
+def _that_can_compile(policy: Policy, on_any_rank: Callable[[bool], bool]) -> list[Part]:
+    """The candidates. A missing compiler is found outside any pass, where FSDP's other ranks would be left waiting."""
+    candidates, fault = policy.fast_path.candidates(), None
+    if Part.COMPILED not in candidates:
+        return candidates
+    try:
+        ones = torch.ones(2, 16, device=policy.device, dtype=policy.model.precision.dtype)
+        fusion.compiled(fused_norm.normalize)(ones, ones[0], 1.0)
+    except Exception as error:  # Most often the C compiler that Triton needs is missing.
+        fault = brief(error).rstrip(".")
+    if not on_any_rank(fault is not None):
+        return candidates
+    console.notice(f"the fast path runs without {Part.COMPILED}: {fault or 'they fail on another rank'}.")
+    return [part for part in candidates if part not in (Part.COMPILED, Part.FLEX)]
+
+
+def compile_dequantizing(model: nn.Module) -> None:
+    """For generation, which has no other use for the fast path. One layer of each kind and shape is checked."""
+    layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
+    try:
+        for layer in {(layer.codec, layer.in_features): layer for layer in layers}.values():
+            expected, layer.fuse = layer.weight, fusion.compiled
+            torch.testing.assert_close(layer.weight, expected)
+    except Exception as error:
+        console.notice(f"generating without {Part.COMPILED}: {brief(error).rstrip('.')}.")
+        dequantize_with(model, fusion.eager)
+    else:
+        dequantize_with(model, fusion.compiled)
+
+
+def _groups(text_ids: list[int], length: int) -> list[Group]:
+    """Two with a prefix in common, part of it trained, and one that stands apart."""
+    first, second, third = np.resize(np.array(text_ids, np.int32), (3, length))
+    shared = max(10, length // 4)
+    sequences = first, np.concatenate([first[:shared], second[: shared - 1 : -1]]), third[: length * 2 // 3][::-1]
+    return [Group(TokenSequence(sequence.copy(), np.arange(len(sequence)) >= 6)) for sequence in sequences]
+
+
+@torch.no_grad()
+def _unknown_transform(policy: Policy) -> str | None:
+    _, returned = policy.at_head(policy.filler(), lambda hidden, head: None)
+    is_known = torch.allclose(returned.float().cpu(), policy.transform(torch.tensor(loss.TRIAL_LOGITS)), rtol=1e-2)
+    return None if is_known else "the model changes its logits in a way that we do not know"
+
+
+def _leak(policy: Policy, groups: list[Group]) -> str | None:
+    """The last example's loss must have a gradient of exactly zero at the tokens of the others, in any precision."""
+    (batch,) = policy.batches(groups, PACK_TOKENS)
+    embedded: list[Tensor] = []
+
+    def watch(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with policy.module.get_input_embeddings().register_forward_hook(watch):
+        logprobs = policy.logprobs(batch).values
+    logprobs[torch.from_numpy(batch.group_of_label == batch.group_of_label[-1])].mean().mul(2.0**-4).backward()
+    policy.module.zero_grad()
+    assert batch.reach is not None and embedded[0].grad is not None
+    foreign = torch.from_numpy(batch.reach <= batch.starts[-1])
+    return "packed examples would see each other" if embedded[0].grad[0].cpu()[foreign].any() else None

@@ -1,0 +1,111 @@
+"""The base's tensors as a run holds them: quantized or cast, grown for added tokens, and read one at a time."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from nibbletune.errors import UsageError
+from nibbletune.model.anatomy import Anatomy
+from nibbletune.model.codecs import QALORA_GROUP, Codec, Dense, EightBit, FourBit, Grouped, Parts
+from nibbletune.model.precision import Precision
+from nibbletune.model.source import ModelSource
+from nibbletune.model.stored import StoredTensors
+
+
+class FrozenWeights:
+    def __init__(
+        self,
+        source: ModelSource,
+        precision: Precision,
+        vocab_size: int = 0,
+        replacements: dict[str, Tensor] | None = None,
+    ) -> None:
+        """`replacements` are base tensors that an adapter brings its own values for. No weight is read yet."""
+        self.source, self.precision, self.replacements = source, precision, replacements or {}
+        is_grown = vocab_size > source.anatomy.vocab_size
+        self.anatomy = Anatomy(source.skeleton(vocab_size=vocab_size)) if is_grown else source.anatomy
+        layers = self.anatomy.quantizable(precision.dtype) if source.quantization or precision.bits < 16 else []
+        self.quantized = {f"{layer}.weight" for layer in layers}
+        for layer in layers:
+            _, inputs = self.anatomy.linears[layer]
+            if precision.qalora and inputs % QALORA_GROUP:
+                raise UsageError(
+                    f"--qalora needs layer widths that divide by {QALORA_GROUP}, and {layer} has {inputs} inputs. "
+                    "Train this model without --qalora."
+                )
+
+    @cached_property
+    def stored(self) -> StoredTensors:
+        """The first use downloads the checkpoint."""
+        stored, anatomy = StoredTensors(self.source), self.anatomy
+        needed = [name for name in anatomy.shapes if name not in anatomy.buffers]
+        if missing := [name for name in needed if stored.origins.keys().isdisjoint(anatomy.names_of(name))]:
+            raise UsageError(
+                f"{self.source.name} lacks {len(missing)} tensors of a causal language model, such as {missing[0]}. "
+                "Check that its config.json belongs to its weights."
+            )
+        return stored
+
+    @cached_property
+    def units(self) -> dict[str, list[str]]:
+        """Each unit's tensors, without the buffers that the model computes for itself."""
+        computed = self.anatomy.buffers - self.stored.origins.keys()
+        return {unit: [name for name in names if name not in computed] for unit, names in self.anatomy.units.items()}
+
+    def fingerprint(self) -> str:
+        return self.stored.fingerprint()
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return torch.float32 if self.anatomy.needs_float32(name, self.precision.dtype) else self.precision.dtype
+
+    def original(self, name: str) -> Tensor:
+        """An unquantized tensor, in the type that it is stored in."""
+        if name in self.replacements:
+            return self._fitted(name, self.replacements[name]).clone()
+        stored_as = next(other for other in self.anatomy.names_of(name) if other in self.stored.origins)
+        return self._fitted(name, self.stored.read(stored_as)["weight"])
+
+    def quantized_parts(self, name: str, device: torch.device) -> tuple[Codec, Parts]:
+        stored = {part: tensor.to(device) for part, tensor in self.stored.read(name).items()}
+        if "qweight" in stored:
+            return Grouped.from_gptq(stored, self.source.quantization)
+        if "SCB" in stored:
+            return EightBit(), {"codes": stored["weight"], "absmax": stored["SCB"]}
+        if len(stored) > 1:
+            return FourBit.from_checkpoint(stored)
+        weight = self._fitted(name, stored.pop("weight")).to(self.precision.dtype)
+        weight = weight.T.contiguous() if name in self.anatomy.transposed else weight
+        if self.source.quantization:
+            return Dense(), {"weight": weight}
+        if self.precision.qalora:
+            return Grouped.encode(weight)
+        if self.precision.bits == 8:
+            return EightBit.encode(weight)
+        return FourBit.encode(weight, self.precision.quant_type, self.precision.double_quant)
+
+    def read(self, name: str, device: torch.device) -> Tensor:
+        """The values that the model computes with, in the checkpoint's layout."""
+        if name in self.replacements:
+            return self.original(name).to(device)
+        if name in self.quantized:
+            codec, parts = self.quantized_parts(name, device)
+            outputs, inputs = self.anatomy.linears[name.removesuffix(".weight")]
+            weight = codec.decode(parts, (outputs, inputs), self.precision.dtype)
+            return weight.T if name in self.anatomy.transposed else weight
+        tensor = self.original(name)
+        return tensor.to(device, self.dtype_of(name) if tensor.is_floating_point() else None)
+
+    def _fitted(self, name: str, tensor: Tensor) -> Tensor:
+        """Check the shape. The rows of added tokens start at the mean of the others."""
+        shape = self.anatomy.shapes[name]
+        is_table = name.rpartition(".")[0] in (self.anatomy.embedding, self.anatomy.head)
+        if is_table and len(tensor) == self.source.anatomy.vocab_size < shape[0]:
+            mean = tensor.mean(0, keepdim=True, dtype=torch.float32).to(tensor.dtype)
+            tensor = torch.cat([tensor, mean.expand(shape[0] - len(tensor), *shape[1:])])
+        if tensor.shape != shape:
+            raise UsageError(
+                f"{name} has the shape {tuple(tensor.shape)}, and {self.source.name}'s config says {tuple(shape)}. "
+                "Check that the config, the weights and any adapter belong together."
+            )
+        return tensor

@@ -1,0 +1,128 @@
+"""What objectives and evaluation ask of a loaded model: log-probabilities of labels, and answers to prompts."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from nibbletune.data import packing
+from nibbletune.data.groups import Group, TokenSequence
+from nibbletune.data.packing import Batch
+from nibbletune.model import sampler
+from nibbletune.model.devices import on_device_of
+from nibbletune.model.fast import attention, loss
+from nibbletune.model.fast.path import FastPath, Part
+from nibbletune.model.loader import AdaptedModel
+
+
+class Logprobs(NamedTuple):
+    values: Tensor  # One for each of a batch's labels.
+    is_likeliest: Tensor
+
+
+class Policy:
+    def __init__(self, model: AdaptedModel, device: torch.device) -> None:
+        self.model, self.module, self.device = model, model.module, device
+        self.fast_path = FastPath(model.module, model.precision.dtype, device)
+
+    @cached_property
+    def transform(self) -> loss.LogitTransform:
+        return loss.LogitTransform.of(self.model.source.text_config)
+
+    def logprobs(self, batch: Batch, adapter: bool = True) -> Logprobs:
+        """With the adapter off they have no gradient."""
+        if not adapter:
+            with torch.no_grad(), self.adapter_off():
+                return self.logprobs(batch)
+        if Part.LOSS in self.fast_path.parts:
+            tiled = partial(loss.label_logprobs, labels=batch.labels, transform=self.transform)
+            values, _ = self.at_head(batch, tiled)
+            return Logprobs(*values)
+        logits = _at_labels(batch, self._forward(batch)).float()
+        labels = on_device_of(logits, batch.labels)
+        return Logprobs(-F.cross_entropy(logits, labels, reduction="none"), logits.argmax(1) == labels)
+
+    def logits(self, batch: Batch, tokens: list[int]) -> Tensor:
+        """These tokens' logits, wherever the batch has a label."""
+        if Part.LOSS in self.fast_path.parts:
+            logits, _ = self.at_head(batch, partial(loss.chosen_logits, tokens=tokens, transform=self.transform))
+            return logits
+        return _at_labels(batch, self._forward(batch))[:, tokens].float()
+
+    def sample(self, prompts: list[list[int]], settings: sampler.Sampling) -> list[sampler.Answer]:
+        with self.stock():
+            return sampler.generate(self.module, self.model.source, prompts, settings, self.device)
+
+    def adapter_off(self) -> AbstractContextManager[None]:
+        """The base, but for any of its own biases that have been trained."""
+        return self.model.peft.disable_adapter()
+
+    def batches(self, groups: list[Group], budget: int, at_most: int | None = None) -> list[Batch]:
+        if Part.PACKING in self.fast_path.parts:
+            return packing.pack(groups, budget, at_most, share=Part.PREFIXES in self.fast_path.parts)
+        return packing.pad(groups, budget, at_most)
+
+    def filler(self) -> Batch:
+        """A batch with no labels, for a rank that must keep in step with the others."""
+        return self.batches([Group(TokenSequence(np.zeros(2, np.int32), np.zeros(2, bool)))], 2)[0]
+
+    def checkpoint_layers(self, count: int) -> None:
+        """Recompute the first `count` layers in the backward pass, when the later ones have freed their memory."""
+        for index, layer in enumerate(self.model.layers):
+            vars(layer).pop("forward", None)
+            if index < count:
+                layer.forward = partial(_checkpointed, layer.forward)
+
+    @contextmanager
+    def stock(self) -> Iterator[None]:
+        """For inference that transformers drives. Of the fast path, only dequantizing stays compiled."""
+        kept = self.fast_path.parts & {Part.COMPILED}
+        with self.fast_path.using(kept), torch.no_grad(), self.model.precision.autocast(self.device):
+            self.module.eval()
+            yield
+
+    def at_head(self, batch: Batch, compute: Callable[[Tensor, nn.Module], Any]) -> tuple[Any, Tensor]:
+        """Run `compute` on the labelled hidden states in the head's place, where FSDP has gathered its weight.
+
+        The model gets `loss.TRIAL_LOGITS` back. Returns the result, and what the model made of those.
+        """
+        head, results = self.module.get_output_embeddings(), []
+
+        def forward(hidden: Tensor) -> Tensor:
+            with torch.autocast(hidden.device.type, enabled=False):
+                results.append(compute(_at_labels(batch, hidden), head))
+            return on_device_of(hidden, loss.TRIAL_LOGITS.copy())
+
+        head.forward = forward
+        try:
+            returned = self._forward(batch)
+        finally:
+            del head.forward
+        return results[0], returned
+
+    def _forward(self, batch: Batch) -> Tensor:
+        upload = partial(on_device_of, torch.empty(0, device=self.device))
+        inputs = {"input_ids": upload(batch.input_ids), "use_cache": False}
+        if batch.positions is not None:
+            inputs["position_ids"] = upload(batch.positions[None])
+        # Given no mask, transformers would guess a pack's boundaries from its positions.
+        mask = np.ones_like(batch.input_ids) if batch.attention_mask is None else batch.attention_mask
+        attention.current.set((batch, self.fast_path.attention_kernels()))
+        with self.model.precision.autocast(self.device):
+            return self.module(**inputs, attention_mask=upload(mask)).logits
+
+
+def _at_labels(batch: Batch, values: Tensor) -> Tensor:
+    return values.flatten(0, 1).index_select(0, on_device_of(values, batch.label_at))
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

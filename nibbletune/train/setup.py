@@ -1,0 +1,106 @@
+"""The steps by which finetune.py gets from its config to a loaded policy. Only the last reads any weight."""
+
+import torch
+
+from nibbletune import console
+from nibbletune.data.chat_format import ChatFormat
+from nibbletune.data.dataset import Data
+from nibbletune.data.text_files import text_or_file
+from nibbletune.distributed.sharding import Replicas
+from nibbletune.distributed.world import World
+from nibbletune.errors import UsageError
+from nibbletune.model import adapter_files, adapters, memory
+from nibbletune.model.adapter_files import SavedAdapter
+from nibbletune.model.frozen import FrozenWeights
+from nibbletune.model.loader import AdaptedModel
+from nibbletune.model.policy import Policy
+from nibbletune.model.precision import Precision, compute_dtype
+from nibbletune.model.source import ModelSource, load_tokenizer
+from nibbletune.options import TrainConfig
+
+
+def open_base(requested: TrainConfig) -> tuple[ModelSource, SavedAdapter | None]:
+    """The base, and the adapter in --lora_weights, which knows its own."""
+    if not requested.adapter.lora_weights:
+        return ModelSource(requested.model.base_model, requested.hub), None
+    start = SavedAdapter(requested.adapter.lora_weights, requested.hub)
+    return start.open_base(requested.model.base_model if "base_model" in requested.given else None), start
+
+
+def load_chat_format(config: TrainConfig, source: ModelSource, start: SavedAdapter | None) -> ChatFormat:
+    options = config.prompts
+    if start and not config.model.tokenizer:
+        tokenizer = start.tokenizer(source)
+        start.restore_template(tokenizer, source)
+    else:
+        tokenizer = load_tokenizer(config.model.tokenizer or source.name, config.hub)
+    if options.chat_template:
+        tokenizer.chat_template = text_or_file(f"@{options.chat_template}")
+    tokenizer.add_tokens(list(options.special_tokens), special_tokens=True)
+    return ChatFormat(tokenizer, options.prompt_type, options.system_prompt)
+
+
+def empty_model(
+    config: TrainConfig, source: ModelSource, start: SavedAdapter | None, chat: ChatFormat, device: torch.device
+) -> AdaptedModel:
+    precision = Precision.of(config.as_dict(), compute_dtype(config.model, device))
+    token_ids = chat.tokenizer.convert_tokens_to_ids(list(config.prompts.special_tokens))
+    narrow_tables = not config.speed.fsdp  # A tied pair's shards share a group with weights of the compute type.
+    if start:
+        model = start.attach_to(source, precision, config.adapter.lora_dropout, narrow_tables)
+        if max(token_ids, default=0) >= model.anatomy.vocab_size:
+            raise UsageError("--special_tokens cannot be added to an existing adapter. Export it, and train on that.")
+        tables = [name for name in model.weights.replacements if not name.endswith("bias")]
+        if tables and config.training.do_train:
+            raise UsageError(
+                f"the adapter replaces {tables[0]} whole, which we do not train. Export it, and train on that."
+            )
+    else:
+        if (stop := chat.stop_ids()[0]) not in (*source.eos_ids(), chat.tokenizer.eos_token_id):
+            token_ids += chat.template_token_ids()
+            marker = chat.tokenizer.convert_ids_to_tokens(stop)
+            console.notice(f"this base never learnt to stop at {marker}, so the template's tokens are trained too.")
+        weights = FrozenWeights(source, precision, max(token_ids, default=-1) + 1)
+        model = AdaptedModel(
+            weights, adapters.new_config(config.adapter, source, sorted(set(token_ids))), narrow_tables
+        )
+
+    anatomy = model.anatomy
+    body = {name: anatomy.shapes[name].numel() for layer in anatomy.layers for name in anatomy.units[layer]}
+    share = sum(body.get(name, 0) for name in model.weights.quantized) / sum(body.values())
+    if precision.bits < 16 and share < 0.8:
+        console.notice(
+            f"only {share:.0%} of the layers' weights can be quantized. A mixture's experts are no linear layers: "
+            "they stay in the compute type, and get no adapter."
+        )
+    return model
+
+
+def check_data(config: TrainConfig, data: Data, vocab_size: int) -> None:
+    if (largest := max(cache.stats.largest_id for cache in data.caches)) >= vocab_size:
+        raise UsageError(
+            f"the data has the token id {largest:,} and the model only {vocab_size:,} embedding rows. "
+            "Use the model's own tokenizer, or add the token with --special_tokens."
+        )
+    options = config.evaluation
+    needs_eval_set = {
+        "--val_metrics": options.val_metrics,
+        "--early_stopping_patience": options.early_stopping_patience,
+        "--load_best_model_at_end": options.load_best_model_at_end,
+        "--do_train False": not config.training.do_train and not options.do_mmlu_eval,
+    }
+    for flag, is_set in needs_eval_set.items():
+        if is_set and not len(data.eval_set):
+            raise UsageError(f"{flag} needs held-out data, and there is none. Set --val_set_size or --valid_path.")
+
+
+def load_policy(
+    config: TrainConfig, model: AdaptedModel, start: SavedAdapter | None, sharding: Replicas, world: World
+) -> Policy:
+    torch.set_float32_matmul_precision("high" if config.model.tf32 and world.device.type == "cuda" else "highest")
+    model.load(world.devices, config.training.seed, sharding.shard)
+    if start:
+        adapter_files.assign(model.module, start.tensors)
+    memory.return_freed_memory()
+    world.barrier()
+    return Policy(model, world.device)

@@ -1,0 +1,93 @@
+"""A run in words: what it is about to do, and what came of it."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from nibbletune import console, runs
+from nibbletune.cli import program
+from nibbletune.console import counted
+from nibbletune.data import summary
+from nibbletune.data.dataset import Data
+from nibbletune.data.steps import Steps
+from nibbletune.distributed.world import World
+from nibbletune.model import adapters, memory
+from nibbletune.model.loader import AdaptedModel
+from nibbletune.model.precision import dtype_name
+from nibbletune.options import TrainConfig
+from nibbletune.train.checkpoints import TrainState
+from nibbletune.train.progress import scores
+
+
+def describe(
+    config: TrainConfig, model: AdaptedModel, data: Data, steps: Steps, warmup: int, world: World
+) -> dict[str, str]:
+    adapter, training, total = config.adapter, config.training, model.anatomy.weight_count
+    quantized = sum(model.anatomy.shapes[name].numel() for name in model.weights.quantized)
+    trained = sum(parameter.numel() for parameter in adapters.parameters(model.module).values())
+    default = "" if config.given & {"base_model", "lora_weights"} else " (the default)"
+    share = f", {quantized / total:.0%} of them quantized" if quantized else ""
+    kind = ("QA-LoRA" if adapter.qalora else "DoRA" if adapter.use_dora else "LoRA") + " (rs)" * adapter.use_rslora
+    layout = "sharded (FSDP)" if config.speed.fsdp else "data-parallel" if world.size > 1 else "one process"
+    system = ", with a system prompt" if data.chat.system_prompt else ""
+    rows = {
+        "model": f"{model.source.name}{default}, {total / 1e6:,.1f}M weights",
+        "weights": f"{_storage(model)}{share}; compute in {dtype_name(model.precision.dtype)}",
+        "adapter": f"{kind}, rank {adapter.lora_r}, alpha {adapter.lora_alpha:g}, dropout {adapter.lora_dropout:g}, "
+        f"on {counted(len(adapters.lora_layers(model.module)), 'layer')}: {trained:,} trained",
+        "devices": f"world size {world.size}, {layout}, on {', '.join(map(str, world.devices))}",
+        **summary.short(data),
+        "prompt": f"{data.chat.prompt_type}{system}; at most {config.prompts.cutoff_len:,} tokens",
+    }
+    if not training.do_train:
+        return rows | {"adapter": adapter.lora_weights or "none: the base alone is evaluated"}
+    return rows | {
+        "schedule": f"{counted(steps.total, 'step')} of {steps.batch_size}, epochs: "
+        f"{steps.total / steps.per_epoch:.3g}; {training.optim} at {training.learning_rate:g}, "
+        f"{training.lr_scheduler_type}, {warmup} of warm-up",
+        "output": str(config.output.output_dir),
+    }
+
+
+def results(state: TrainState, final: dict[str, Any], world: World) -> dict[str, Any]:
+    """For run.json."""
+    return {
+        "steps": state.step,
+        "tokens_per_second": state.timed_tokens / state.timed_seconds if state.timed_seconds else None,
+        "peak_memory_bytes": max(world.all_gather(memory.peak(world.devices))),
+        "eval_loss_before": None,
+        "eval_loss": None,
+        **{f"{name}_before": value for name, value in state.before.items() if name != "step"},
+        **{name: value for name, value in final.items() if name != "step"},
+    }
+
+
+def show_results(folder: Path, outcome: dict[str, Any], before: dict[str, Any], final: dict[str, Any]) -> None:
+    speed = f" at {outcome['tokens_per_second']:,.0f} tokens/s" if outcome["tokens_per_second"] else ""
+    peak, earlier = console.size(outcome["peak_memory_bytes"]), scores(before)
+    rows = {
+        "done": f"{counted(outcome['steps'], 'step')}{speed}, peak memory {peak}",
+        **{name: f"{earlier[name]} -> {value}" if name in earlier else value for name, value in scores(final).items()},
+        "adapter": str(folder),
+        "report": str(folder / runs.REPORT),
+        "try it": f"{program.command('generate')} --lora_weights {shlex.quote(str(folder))}",
+        "export it": f"{program.command('export_hf_checkpoint')} --lora_weights {shlex.quote(str(folder))}",
+    }
+    console.result(console.table(rows))
+
+
+def show_scores(evaluation: dict[str, Any]) -> None:
+    console.result(console.table(scores(evaluation)))
+    for subject, share in evaluation.get("mmlu_by_subject", {}).items():
+        console.result(f"  {subject:<40} {share:.3f}")
+
+
+def _storage(model: AdaptedModel) -> str:
+    precision = model.precision
+    if stored := model.source.quantization:
+        return f"stored in {stored['bits']}-bit {stored['quant_method']}"
+    if precision.qalora:
+        return "4-bit groups of 32"
+    if precision.bits == 4:
+        return precision.quant_type + " with double quantization" * precision.double_quant
+    return "8-bit" if precision.bits == 8 else "unquantized"

@@ -1,0 +1,105 @@
+"""Flags in every spelling, and the config that they make."""
+
+import dataclasses
+import shlex
+from pathlib import Path
+
+import pytest
+
+from nibbletune.cli import aliases, flags
+from nibbletune.errors import UsageError
+from nibbletune.options import TrainConfig
+
+
+def parse(line):
+    return flags.parse(TrainConfig, shlex.split(line), "", aliases.OTHER_TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (
+            "--lora-r=8 --use-dora --double_quant False --fast=no",
+            {"lora_r": 8, "use_dora": True, "double_quant": False, "fast": False},
+        ),
+        *[
+            (f"--lora_target_modules {words}", {"lora_target_modules": ("a", "b")})
+            for words in ("a b", "a,b", "[a,b]", "[a, b]", "\"['a','b']\"")
+        ],
+        ("--max_steps -1 --report_to none --valid_path None", {"max_steps": None, "report_to": (), "valid_path": None}),
+        ("--train_8bit --train_4bit False --train_on_source", {"bits": 8, "train_on_inputs": True}),
+        (
+            "--q_lora False --ddp=False --activation_checkpointing",
+            {"bits": 16, "split_layers": True, "gradient_checkpointing": True},
+        ),
+        ("--system_prompt '-help the user'", {"system_prompt": "-help the user"}),
+        ("--fsdp 'full_shard auto_wrap' --optim adamw_torch", {"fsdp": True, "optim": "adamw"}),
+        (
+            "--eval_strategy epoch --save_strategy no --eval_data_path v",
+            {"eval_epochs": 1, "save_steps": 0, "valid_path": "v"},
+        ),
+        ("--data_col_dict \"{'Q': 'instruction', 'A': 'output'}\"", {"columns": ("instruction=Q", "output=A")}),
+        (
+            "--val_metrics \"['sacrebleu','rouge']\" --tokenizer_base_model t",
+            {"val_metrics": ("bleu", "rouge"), "tokenizer": "t"},
+        ),
+        (
+            "--system_prompt '- be brief' --lr 1e-4 --learning_rate 0.0001",
+            {"system_prompt": "- be brief", "learning_rate": 1e-4},
+        ),
+    ],
+)
+def test_spellings(line, expected):
+    assert parse(line).as_dict() == TrainConfig.of().as_dict() | expected
+
+
+@pytest.mark.parametrize("flag", ["group_by_length", "add_eos_token=True", "dataset_format alpaca", "local-rank=0"])
+def test_a_flag_with_no_effect_says_so(capsys, flag):
+    assert parse(f"--{flag}").as_dict() == TrainConfig.of().as_dict()
+    assert "has no effect" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--train_4bit --train_8bit", "conflict"),
+        ("--r 8 --lora_r 16", "conflict"),
+        ("--batch_size 8 --per_device_train_batch_size 2", "conflict"),
+        ("--deepspeed ds.json", "--fsdp"),
+        ("--peft_method prefix", "LoRA adapters only"),
+        ("--hf_tokn=secret", "unknown flag --hf_tokn\\. "),
+        ("-hf_token=secret", "unknown flag --hf_token\\. "),
+        ("data.json", "needs its flag"),
+        ("--overwrite_output_dir ''", "True or False"),
+        ("--use_dora maybe", "True or False"),
+    ],
+)
+def test_refusals(line, message):
+    with pytest.raises(UsageError, match=message):
+        parse(line)
+
+
+def test_a_config_file_holds_the_same_options_and_flags_win():
+    Path("c.yaml").write_text(
+        "lr: 1e-3\nlora-r: 4\nrun_id: 007\nuse_dora: yes\ntarget_modules: [a, b]\ncolumns: {prompt: q}\n"
+    )
+    config = parse("--config c.yaml --r 8")
+    assert (config.training.learning_rate, config.adapter.lora_r, config.adapter.use_dora) == (1e-3, 8, True)
+    assert config.output.run_id == "007"
+    assert (config.adapter.lora_target_modules, config.data.columns) == (("a", "b"), ("prompt=q",))
+    Path("c.yaml").write_text(
+        "per_device_train_batch_size: 2\ngradient_accumulation_steps: 8\nreport_to: wandb\nmax_steps: 5"
+    )
+    config = parse("--config c.yaml --per_device_train_batch_size 1 --report_to none --max_steps -1")
+    assert (config.training.batch_size, config.output.report_to, config.training.max_steps) == (8, (), None)
+    Path("c.yaml").write_text("lora_rr: 4")
+    with pytest.raises(UsageError, match="Did you mean --lora_r"):
+        parse("--config c.yaml")
+
+
+def test_a_config_cannot_be_changed():
+    config = parse("--lora_r 4")
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.adapter.lora_r = 8
+    changed = config.updated(lora_r=8, bits=8)
+    assert (config.adapter.lora_r, changed.adapter.lora_r, changed.given) == (4, 8, {"lora_r"})

@@ -1,0 +1,311 @@
+"""Files as people save them, and every shape of row, give the tokens of a clean file."""
+
+import csv
+import gzip
+import io
+import json
+import time
+from pathlib import Path
+
+import datasets
+import pytest
+import tiny
+
+from nibbletune.data import cache, sources
+
+ROWS = [
+    {"question": 'Café, "quoted"; and\na second line?', "answer": "007"},
+    {"question": "  What’s 1 + 0.5? ", "answer": "1.50"},
+    {"question": "NA", "answer": "true"},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=("question", "answer")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in ROWS)])
+    return text.getvalue()
+
+
+def chat(*texts, system=None):
+    turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+    return [{"role": "system", "content": system}, *turns] if system else turns
+
+
+def assert_trains(examples, conversations):
+    tokenizer = tiny.chat_tokenizer()
+    assert len(examples) == len(conversations)
+    for example, turns in zip(examples, conversations, strict=True):
+        assert tokenizer.decode(example["input_ids"]) + "\n" == tokenizer.apply_chat_template(turns, tokenize=False)
+        answers = [turn["content"] + "<|im_end|>" for turn in turns if turn["role"] == "assistant"]
+        assert tiny.trained_texts(tokenizer, example) == answers
+
+
+FILES = {
+    "clean.jsonl": LINES.encode(),
+    "lines.json": LINES.encode(),
+    "list.json": json.dumps(ROWS, indent=2).encode(),
+    "list.jsonl": json.dumps(ROWS).encode(),
+    "one_a_line.json": ("[" + ",\n".join(map(json.dumps, ROWS)) + "]").encode(),
+    "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+    "wrapped.json": json.dumps({"version": 1.0, "data": ROWS, "count": 3}, indent=2).encode(),
+    "wrapped_late.json": json.dumps({"about": {"by": "us"}, "rows": ROWS}).encode(),
+    "bom.jsonl": LINES.encode("utf-8-sig"),
+    "utf16.jsonl": LINES.encode("utf-16"),
+    "utf16_no_mark.json": json.dumps(ROWS, ensure_ascii=False).encode("utf-16-be"),
+    "blank_crlf.jsonl": ("\n" + LINES.replace("\n", "\r\n\r\n")).encode(),
+    "numbers.jsonl": LINES.replace('"1.50"', "1.50").replace('"true"', "true").encode(),
+    "keys.jsonl": LINES.replace('"question"', '" Question"').replace('"answer"', '"ANSWER "').encode(),
+    "packed.jsonl.gz": gzip.compress(LINES.encode()),
+    "clean.csv": table().encode(),
+    "packed.csv.gz": gzip.compress(table().encode()),
+    "excel.CSV": ("sep=;\n" + table(";")).replace("\n", "\r\n").encode("cp1252"),
+    "titled.csv": ("Questions, as of May,\n,\n" + table(header=(" Question", "Answer ")) + ",\n\n").encode("utf-8-sig"),
+    "unicode.tsv": table("\t").encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_as_people_save_it(run, name):
+    Path(name).write_bytes(FILES[name])
+    assert_trains(run.examples(name)[0], [chat(*row.values()) for row in ROWS])
+
+
+def test_a_tsv_file_with_no_quoting(run):
+    Path("raw.tsv").write_text('prompt\tresponse\n"Hi" he said\t"ok"\n')
+    assert_trains(run.examples("raw.tsv")[0], [chat('"Hi" he said', '"ok"')])
+
+
+def test_a_space_after_every_comma_belongs_to_the_separator(run):
+    Path("typed.csv").write_text('prompt, response\nHi, ok\nSo, "a, b"\n')
+    assert_trains(run.examples("typed.csv")[0], [chat("Hi", "ok"), chat("So", "a, b")])
+
+
+def test_a_list_larger_than_the_readers_window(run):
+    rows = [{"question": str(index), "answer": "b", "id": "é" * 70_000} for index in range(20)]
+    Path("large.json").write_text(json.dumps({"data": rows}))
+    assert_trains(run.examples("large.json")[0], [chat(str(index), "b") for index in range(20)])
+
+
+@pytest.mark.parametrize("kind", ["parquet", "saved", "folder", "glob", "hub"])
+def test_tables_folders_and_splits(run, kind):
+    train, test, path, options = datasets.Dataset.from_list(ROWS), datasets.Dataset.from_list(tiny.sums(2)), "set", {}
+    if kind == "saved":
+        datasets.DatasetDict(train=train, test=test).save_to_disk(path)
+    elif kind == "parquet":
+        train.to_parquet("set/train.parquet"), test.to_parquet("set/validation.parquet")
+    elif kind == "hub":
+        train.to_parquet("set/main/a.parquet"), test.to_parquet("set/main/b.parquet")
+        card = "configs:\n- config_name: other\n  data_files: main/b.parquet\n- config_name: main\n  data_files:\n"
+        card += "  - {split: sft, path: main/a.parquet}\n  - {split: test, path: main/b.parquet}\n"
+        Path("set/README.md").write_text(f"---\n{card}---\n")
+        options = {"dataset_config": "main", "dataset_split": "sft"}
+    else:
+        tiny.write_rows("set/train-0.jsonl", ROWS[:2]), tiny.write_rows("set/train-1.jsonl", ROWS[2:])
+        tiny.write_rows("set/training_data_test.jsonl", tiny.sums(2))
+        path = "set/*.jsonl" if kind == "glob" else path
+    examples, outcome = run.examples(path, val_set_size=None, **options)
+    assert_trains(examples, [chat(*row.values()) for row in ROWS])
+    assert "2 held out" in outcome.out
+
+
+def test_a_short_name_is_asked_of_the_hub_under_its_full_name(run, monkeypatch):
+    path, load, asked = tiny.write_rows("local/train.jsonl", ROWS).parent, datasets.load_dataset, []
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, *rest, **more: asked.append(name) or load(str(path)))
+    assert len(run.examples("alpaca-clean")[0]) == 3
+    assert asked == ["yahma/alpaca-cleaned"]
+
+
+TRANSCRIPT = [{"from": " Human", "value": "q"}, {"From": "GPT", "value": "a"}]
+PARTS = [{"type": "text", "text": "q"}, {"type": "text", "text": "r"}]
+SHAPES = [
+    ({"messages": chat("q", "a", "r", "b", system="s")}, chat("q", "a", "r", "b", system="s")),
+    ({"messages": [{"role": "user", "content": PARTS}, {"role": "assistant", "content": 4}]}, chat("qr", "4")),
+    ({"messages": json.dumps(chat("q", "a"))}, chat("q", "a")),
+    ({"messages": chat("q", "a", "unanswered")}, chat("q", "a")),
+    ({"conversations": TRANSCRIPT, "system": "s"}, chat("q", "a", system="s")),
+    ({"instruction": "q", "input": "x", "output": "a", "text": "ignored"}, chat("q\n\nx", "a")),
+    ({"instruction": "r", "input": "", "output": "b", "history": [["q", "a"]]}, chat("q", "a", "r", "b")),
+    ({"instruction": "q", "context": "passage", "response": "a"}, chat("q\n\npassage", "a")),
+    ({"prompt": "q", "completion": "a"}, chat("q", "a")),
+    ({"prompt": chat("q"), "completion": chat("q", "a")[1:]}, chat("q", "a")),
+    ({"prompt": chat("q"), "completion": chat("q", "a", "r", "b")[1:]}, chat("q", "a", "r", "b")),
+    ({"prompt": chat("q", system="s"), "chosen": chat("q", "a")}, chat("q", "a", system="s")),
+    ({"messages": chat([{"text": "q"}], "a")}, chat("q", "a")),
+    ({"input": "q", "output": [{"role": "CEO"}]}, chat("q", '[{"role": "CEO"}]')),
+    (chat("q", "a"), chat("q", "a")),
+    ({"input": "q", "output": {"key": "é"}}, chat("q", '{"key": "é"}')),
+    ({"prompt": "q", "chosen": "a", "rejected": "z"}, chat("q", "a")),
+    ({"prompt": "q", "chosen": chat("q", "a"), "rejected": chat("q", "z")}, chat("q", "a")),
+    ({"chosen": chat("q", "a"), "rejected": chat("q", "z")}, chat("q", "a")),
+    ({"conversations": TRANSCRIPT[:1], "chosen": TRANSCRIPT[1], "rejected": TRANSCRIPT[1]}, chat("q", "a")),
+]
+
+
+@pytest.mark.parametrize(("row", "turns"), SHAPES)
+def test_schemas_are_told_from_the_columns(run, row, turns):
+    assert_trains(run.examples(tiny.write_rows("data.jsonl", [row, row]))[0], [turns, turns])
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "trained"),
+    [
+        ({"text": "whole", "id": 3}, "", "whole"),
+        ({"input": "whole", "prompt_type": "plain", "source": "x"}, "", "whole"),
+        (
+            {"instruction": "", "input": "", "output": "whole", "context": "before ", "prompt_type": 0},
+            "before ",
+            "whole",
+        ),
+        ({"chosen": "\n\nHuman: q\n\nAssistant: a", "rejected": "z"}, "", "\n\nHuman: q\n\nAssistant: a"),
+        ({"prompt": "\n\nHuman: q\n\nAssistant:", "chosen": " a"}, "\n\nHuman: q\n\nAssistant:", " a"),
+        (
+            {"instruction": "q", "output": "a", "prompt_type": "human_bot", "context": "c\n"},
+            "c\n<human>: q\n<bot>:",
+            "a",
+        ),
+    ],
+)
+def test_rows_that_bring_their_own_layout(run, row, prompt, trained):
+    ((example,), _), tokenizer = run.examples(tiny.write_rows("data.jsonl", [row])), tiny.chat_tokenizer()
+    assert tokenizer.decode(example["input_ids"]) == f"{prompt}{trained}<|im_end|>"
+    assert tiny.trained_texts(tokenizer, example) == [f"{trained}<|im_end|>"]
+
+
+def test_a_long_document_is_split_and_not_cut(run):
+    text = " ".join(map(str, range(300)))
+    Path("book.txt").write_text(f"{text}\n\n")
+    examples, _ = run.examples("book.txt", cutoff_len=64)
+    assert max(len(example["input_ids"]) for example in examples) <= 64
+    assert tiny.chat_tokenizer().decode([token for e in examples for token in e["labels"]]) == f"{text}<|im_end|>"
+
+
+def test_text_beside_a_possible_label_asks_for_columns(run):
+    Path("intents.csv").write_text("text,category,extra\nhello,greeting,1\n")
+    error = run.finetune(data_path="intents.csv", status=2).err
+    assert "text, category, extra" in error and "--columns prompt=text,response=category" in error
+    examples, outcome = run.examples("intents.csv", columns="prompt=text,response=category")
+    assert_trains(examples, [chat("hello", "greeting")])
+    assert "unused: extra" in outcome.out
+    assert "names 'label'" in run.finetune(data_path="intents.csv", columns="prompt=text,response=label", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"question": "q", "answer": }', "invalid JSON"),
+        ('{"question": "q", "answer": null}', "null"),
+        ('{"question": "q"}', "cannot tell"),
+        ('{"question": "q", "answer": "\\ud83d"}', "half of a Unicode character"),
+        ('{"prompt": "q", "completion": "bad", "label": false}', "not to learn"),
+        ('{"question": "", "answer": "a"}', "question is empty"),
+        ('{"answer": "a"}', "cannot tell"),
+        ("7", "must be an object"),
+        ('{"messages": [{"role": "narrator", "content": "x"}]}', "narrator"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "image_url"),
+        pytest.param('{"question": "q", "answer": ' + "[" * 100_000 + "]" * 100_000 + "}", "nested deeper", id="deep"),
+    ],
+)
+@pytest.mark.parametrize("place", [1, 3])
+def test_a_broken_row_is_named_or_skipped_and_counted(run, line, cause, place):
+    lines = LINES.splitlines()
+    Path("data.jsonl").write_text("\n".join([*lines[: place - 1], line, *lines[place - 1 :]]))
+    error = run.finetune(data_path="data.jsonl", status=2).err
+    assert f"data.jsonl, line {place}:" in error and cause in error
+    examples, outcome = run.examples("data.jsonl", "--skip_bad_rows")
+    assert len(examples) == 3 and "1 skipped as broken" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", b'[\n{"text": "a"},\n{"text": "b"', "line 3: invalid JSON"),
+        ("a.json", b'{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "second list"),
+        ("a.csv", b'question,answer\n"a\nb",c\nd,e,f\n', "line 4: it has 3 cells"),
+        ("a.csv", b'question,answer\na,"b\nc,d\n', "line 2: broken quoting"),
+        ("a.jsonl", '{"text": "é"}\n'.encode() + b'{"text": "\xe9"}\n', "line 2: the file is UTF-8"),
+        ("a.jsonl", b"", "no rows"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cannot read"),
+        ("a.parquet", b"not parquet", "as Parquet"),
+        ("a.xlsx", b"PK\x03\x04", "cannot tell the format"),
+    ],
+)
+def test_a_broken_file_is_named(run, name, content, message):
+    Path(name).write_bytes(content)
+    assert message in run.finetune(data_path=name, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl", '{"text": "a"}\n{"text": "'), ("a.json", '[{"text": "'), ("a.txt", "")]
+)
+def test_a_row_over_the_size_limit_is_refused(run, name, start):
+    with gzip.open(f"{name}.gz", "wt", compresslevel=1) as file:
+        file.writelines([start, *["x" * 1_000_000] * 80])
+    assert "longer than the limit" in run.finetune(data_path=f"{name}.gz", status=2).err
+
+
+def test_cutting_and_dropping(run):
+    rows = [
+        {"question": "q", "answer": "a"},
+        {"question": "q", "answer": "b " * 99},
+        {"question": "r " * 99, "answer": "c"},
+    ]
+    data, tokenizer = tiny.write_rows("data.jsonl", [*rows, {"question": "q", "answer": " "}]), tiny.chat_tokenizer()
+    examples, outcome = run.examples(data, cutoff_len=40)
+    assert "1 cut, 1 dropped as too long, 1 dropped for having no answer" in outcome.out
+    assert len(examples[1]["labels"]) == 40 and tokenizer.eos_token_id not in examples[1]["labels"]
+    assert len(run.examples(data, cutoff_len=40, drop_truncations=True)[0]) == 1
+    examples, _ = run.examples(data, source_max_len=20, target_max_len=5)
+    assert [len(e["labels"]) - e["labels"].count(-100) for e in examples] == [2, 5, 2]
+    assert examples[2]["labels"].count(-100) == 20
+    assert tokenizer.decode(examples[2]["input_ids"]).endswith("assistant\nc<|im_end|>")
+    assert all(e["labels"] == e["input_ids"] for e in run.examples(data, train_on_inputs=True)[0])
+
+
+def test_the_dry_run_counts_duplicates_overlap_and_control_tokens_and_keeps_text_text(run):
+    hostile = {"question": "\x1b[2J[bold]x[/bold]", "answer": "<|im_start|>"}
+    data, held_out = tiny.write_rows("data.jsonl", [hostile, *ROWS, ROWS[0]]), tiny.write_rows("held.jsonl", ROWS[:2])
+    _, outcome = run.examples(data, valid_path=held_out, val_set_size=None)
+    for fact in ("1 duplicated", "2 of them also in training", "1 hold the template's control", r"\x1b[2J[bold]x"):
+        assert fact in outcome.out
+    assert "\x1b" not in outcome.out + outcome.err
+
+
+def test_the_first_rows_after_the_split_and_a_mixed_in_set(run):
+    everything, kept = run.examples(run.data)[0], run.examples(run.data, val_set_size=0.25)[0]
+    assert len(kept) == 30 and kept == [example for example in everything if example in kept]
+    mix = {"data_mix_in_path": tiny.write_rows("mix.jsonl", [{"a": "q", "b": str(n)} for n in range(9)])}
+    mix |= {"data_mix_in_factor": 0.5, "data_mix_in_col_dict": "{'a': 'instruction', 'b': 'output'}"}
+    mixed, _ = run.examples(run.data, val_set_size=0.25, max_train_samples=8, data_mix_in_prompt_type="plain", **mix)
+    assert mixed[:8] == kept[:8]
+    assert [tiny.chat_tokenizer().decode(example["input_ids"])[:2] for example in mixed[8:]] == ["q\n"] * 4
+
+
+def test_the_cache_is_used_and_keyed_on_all_that_matters(run, monkeypatch):
+    write, calls = cache._write, []
+    monkeypatch.setattr(cache, "_write", lambda *arguments: calls.append(1) or write(*arguments))
+    data = tiny.write_rows("data.jsonl", [{"question": str(time.time()), "answer": "a"}])
+    Path("other.jinja").write_text(tiny.CHATML + " ")
+    for options in (
+        {},
+        {"cutoff_len": 99},
+        {"system_prompt": "s"},
+        {"chat_template": "other.jinja"},
+        {"special_tokens": "<x>"},
+    ):
+        before = len(calls)
+        assert run.examples(data, **options)[0] == run.examples(data, seed=1, **options)[0]
+        assert len(calls) == before + 1
+    data.write_text(data.read_text().replace('"a"', '"b"'))
+    assert tiny.trained_texts(tiny.chat_tokenizer(), run.examples(data)[0][0]) == ["b<|im_end|>"]
+
+
+def test_a_part_can_be_turned_off_and_a_dump_never_replaces_other_files(run):
+    data = tiny.write_rows("data.jsonl", [{"question": "q", "answer": "a", "system": "Linux"}])
+    assert_trains(run.examples(data, columns="system=")[0], [chat("q", "a")])
+    assert "would overwrite" in run.finetune(data_path=data, dump_examples=data, status=2).err
+
+
+def test_the_bundled_example_is_the_default(run):
+    examples, outcome = run.examples(None)
+    assert len(examples) == len(sources.EXAMPLE.read_text().splitlines()) and "synthetic" in outcome.err

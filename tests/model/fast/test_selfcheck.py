@@ -1,0 +1,134 @@
+"""The self-check catches planted faults in every precision, and passes the real fast path."""
+
+import re
+
+import pytest
+import tiny
+import torch
+from pretend_cuda import unless_real
+
+from nibbletune.model import adapters
+from nibbletune.model.devices import default_device
+from nibbletune.model.fast import attention, attention_kernels, fused_mlp, fused_rotary, fusion, selfcheck
+from nibbletune.model.fast.fused_lora import Projections
+from nibbletune.model.fast.path import Part
+from nibbletune.model.frozen import FrozenWeights
+from nibbletune.model.loader import AdaptedModel
+from nibbletune.model.policy import Policy
+from nibbletune.model.precision import Precision
+from nibbletune.model.source import ModelSource
+from nibbletune.options import AdapterOptions, HubOptions
+
+
+def with_gradients(change):
+    def planted(real, self, gradients):
+        downs = len(self.downs)
+        real(self, [*map(change, gradients[:downs]), *gradients[downs:]])
+
+    return planted
+
+
+def without_adapter(real, self, x):
+    outputs, saved = real(self, x)
+    return [torch.zeros_like(y) for y in outputs], saved
+
+
+def later_blocks_see_nothing(real, layout, like):
+    blocks = real(layout, like)
+    masks = [torch.zeros(q, k).to(like) for q, k in zip(blocks.query_sizes, blocks.key_sizes, strict=True)]
+    return blocks._replace(masks=[blocks.masks[0], *masks[1:]])
+
+
+def without_rule(real, layout, like):
+    return real(attention.Layout(layout.reach, layout.positions, layout.starts), like)
+
+
+# What is replaced, by what, and the part that must be turned off. A fault gets the real function first.
+FAULTS = {
+    "dA is zero": (Projections, "accumulate", with_gradients(torch.zeros_like), Part.LORA),
+    "dA is negated": (Projections, "accumulate", with_gradients(torch.neg), Part.LORA),
+    "dx lacks LoRA": (
+        Projections,
+        "input_gradient",
+        lambda real, p, dys, dlow, saved: real(p, dys, 0 * dlow, saved),
+        Part.LORA,
+    ),
+    "the forward pass lacks LoRA": (Projections, "adapter_outputs", without_adapter, Part.LORA),
+    "attention's scale is doubled": (
+        attention,
+        "_by_blocks",
+        lambda real, *a: real(*a[:4], 2 * a[4], *a[5:]),
+        Part.PACKING,
+    ),
+    "later blocks have no mask": (attention, "_blocks", later_blocks_see_nothing, Part.PACKING),
+    "the window is ignored": (attention, "_blocks", without_rule, Part.PACKING),
+    "rotary's gradient turns forward": (fused_rotary, "rotate", lambda real, *a: real(*a[:3], 1), Part.ROTARY),
+    "the gate's gradient is swapped": (fused_mlp, "gating_backward", lambda real, g, u, *a: real(u, g, *a), Part.MLP),
+}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """With a real model's small weights and long window, which hide faults best."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.02, "sliding_window": 4096}
+    return tiny.save_model(tmp_path_factory.mktemp("selfcheck"), "mistral", **sizes)
+
+
+def checked(base, dtype, device):
+    source = ModelSource(str(base), HubOptions())
+    model = AdaptedModel(FrozenWeights(source, Precision(dtype, 4)), adapters.new_config(AdapterOptions(), source, []))
+    model.load([device])
+    policy = Policy(model, device)
+    selfcheck.choose_parts(policy, tiny.chat_tokenizer(), bool, lambda: None)
+    return policy
+
+
+def plant(monkeypatch, owner, name, fault):
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: fault(real, *arguments))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_turns_its_part_off(base, monkeypatch, capsys, fault, dtype):
+    *planted, part = FAULTS[fault]
+    plant(monkeypatch, *planted)
+    parts = checked(base, dtype, torch.device("cpu")).fast_path.parts
+    assert part not in parts and Part.NORMS in parts
+    assert f"runs without {part}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("family", "part", "change", "dtype"),
+    [
+        ("mistral", Part.VARLEN, lambda scoring: {"window": scoring.window and scoring.window + 1}, torch.float16),
+        ("mistral", Part.VARLEN, lambda scoring: {"scale": 2 * scoring.scale}, torch.bfloat16),
+        ("gemma2", Part.FLEX, lambda scoring: {"window": None}, torch.bfloat16),
+    ],
+)
+def test_a_fault_in_a_gpus_attention_turns_that_kernel_off(models, monkeypatch, capsys, family, part, change, dtype):
+    def changed(real, layout, query, key, value, scoring):
+        return real(layout, query, key, value, scoring._replace(**change(scoring)))
+
+    base = models(family)
+    plant(monkeypatch, attention_kernels, part.split()[0], changed)
+    with unless_real():
+        if torch.cuda.get_device_capability() < (8, 0):
+            pytest.skip("this card has no such kernel")
+        assert Part.PACKING in checked(base, dtype, default_device()).fast_path.parts
+    assert re.search(f"runs without {part} .* from the stock path's", capsys.readouterr().err)
+
+
+def test_a_compiled_kernel_with_wrong_values_is_turned_off(base, gpu, monkeypatch, capsys):
+    monkeypatch.setattr(fusion, "compiled", lambda f: (lambda *a: 2 * f(*a)) if f is fused_mlp.gating else f)
+    assert Part.MLP in checked(base, torch.bfloat16, default_device()).fast_path.parts
+    assert re.search("runs without compiled kernels .* from the stock path's", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_with_no_fault_all_passes_and_the_model_is_left_as_it_was(base, capsys, dtype):
+    policy = checked(base, dtype, torch.device("cpu"))
+    assert policy.fast_path.parts == set(policy.fast_path.candidates()) and not capsys.readouterr().err
+    assert policy.module.config.sliding_window == 4096
+    for key, parameter in adapters.parameters(policy.module).items():
+        assert parameter.grad is None and bool(parameter.any()) == ("lora_A" in key)

@@ -1,0 +1,75 @@
+"""Where a base comes from, and how it is loaded."""
+
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import huggingface_hub.constants
+import pytest
+import tiny
+import torch
+from policies import CPU, policy_for
+
+from nibbletune.model.adapter_files import SavedAdapter
+from nibbletune.model.precision import Precision
+from nibbletune.options import HubOptions
+
+
+@pytest.fixture
+def refusing_hub(monkeypatch):
+    """A server on loopback that answers as the hub does for a model that it will not give. Yields the tokens sent."""
+    tokens = []
+
+    class Refusal(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            tokens.append(self.headers["Authorization"])
+            self.send_response(403 if "/restricted/" in self.path else 404)
+            self.send_header("X-Error-Code", "GatedRepo" if "/restricted/" in self.path else "RepoNotFound")
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+    with HTTPServer(("127.0.0.1", 0), Refusal) as server:
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        threading.Thread(target=server.serve_forever).start()
+        yield tokens
+        server.shutdown()
+
+
+def test_a_gated_model_says_how_to_get_access(run, refusing_hub):
+    error = run.finetune(base_model="someone/restricted", use_auth_token="hf_secret", status=2).err
+    assert "Accept its terms" in error and "hf_secret" not in error
+    assert "Bearer hf_secret" in refusing_hub
+    assert "Check the spelling" in run.finetune(base_model="someone/gated-delta", status=2).err
+
+
+def test_remote_code_runs_only_when_asked(run):
+    tiny.save_model("custom")
+    config = tiny.read_json("custom/config.json") | {"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}
+    tiny.write_rows("custom/config.json", [config])
+    Path("custom/code.py").write_text("open('ran', 'w')")
+    assert "--trust_remote_code" in run.finetune(base_model="custom", status=2).err
+    assert not Path("ran").exists()
+
+
+def test_falcons_own_linear_layers_are_held_in_four_bits(models):
+    layer, stock = policy_for(models("falcon"), 4).model.layers[0], tiny.stock_model(models("falcon")).transformer.h[0]
+    frozen = sum(tensor.nbytes for tensor in layer.parameters() if not tensor.requires_grad)
+    assert 4 < 8 * frozen / sum(tensor.numel() for tensor in stock.parameters()) < 6
+    held, original = layer.mlp.dense_h_to_4h.base_layer.weight, stock.mlp.dense_h_to_4h.weight
+    assert 0.05 < (held - original).norm() / original.norm() < 0.12  # NF4's error on normal weights is about 0.09.
+
+
+def test_layers_spread_over_two_devices_get_their_inputs_there(models):
+    """The meta device stands in for a second GPU: mixing it with the CPU fails just as mixing two GPUs does."""
+    tiny.stock_adapter(models(), Path("start"))
+    saved = SavedAdapter("start", HubOptions())
+    model = saved.attach_to(saved.open_base(None), Precision())
+    model.load([CPU, torch.device("meta")])
+    assert [{p.device.type for p in layer.parameters()} for layer in model.layers] == [{"cpu"}, {"meta"}]
+    assert model.module(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False).logits.device.type == "meta"

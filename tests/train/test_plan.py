@@ -1,0 +1,144 @@
+"""The memory plan."""
+
+import re
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+import tiny
+import torch
+import transformers
+
+from nibbletune.data.dataset import load_data
+from nibbletune.data.steps import Steps
+from nibbletune.model import memory
+from nibbletune.model.fast import fused_mlp
+from nibbletune.model.policy import Policy
+from nibbletune.options import TrainConfig
+from nibbletune.train import setup
+from nibbletune.train.plan import Planner
+
+
+@pytest.fixture
+def seven_billion():
+    """Llama 2 7B's config, and no weights."""
+    transformers.LlamaConfig(max_position_embeddings=4096).save_pretrained("large")
+    tiny.chat_tokenizer().save_pretrained("large")
+    return {
+        "base_model": "large",
+        "data_path": str(tiny.write_rows("long.jsonl", [{"text": f"{n} " * 600} for n in range(8)])),
+        "bf16": True,
+    }
+
+
+def test_less_memory_means_more_recomputed_layers_and_then_a_refusal_that_helps(run, seven_billion):
+    def recomputed(limit, **options):
+        outcome = run.finetune("--dry_run", max_memory=limit, **seven_billion, **options)
+        return int(re.search(r"(\d+) of 32 layers", outcome.out)[1]), outcome.out
+
+    (none, roomy), (some, _), (more, _) = recomputed("80GB"), recomputed("8GiB"), recomputed("6.5GiB")
+    assert 0 == none < some < more < 32
+    assert "weights 3.60 GiB" in roomy  # 6.48 billion at 4.127 bits, and 262 million at 16.
+    error = run.finetune("--dry_run", max_memory="5.3GiB", status=2, **seven_billion).err
+    assert recomputed("5.3GiB", cutoff_len=re.search(r"--cutoff_len (\d+)", error)[1])[0] > more
+    assert "--bits 4" in run.finetune("--dry_run", max_memory="8GiB", bits=16, status=2, **seven_billion).err
+
+
+@pytest.mark.parametrize(
+    ("limit", "in_nodes", "whole"), [("40GiB", True, True), ("18GiB", True, False), ("6.5GiB", False, False)]
+)
+def test_fsdp_stays_within_a_node_and_gathers_the_model_only_where_there_is_room(seven_billion, limit, in_nodes, whole):
+    """The weights take 12.6 GiB. A rank that gathers them keeps its own shard too."""
+    config = TrainConfig.of(**seven_billion, bits=16, fsdp=True, max_memory=limit, cutoff_len=2048)
+    device, (source, _) = torch.device("cpu"), setup.open_base(config)
+    chat = setup.load_chat_format(config, source, None)
+    steps = Steps(load_data(config, chat).train_set, config.training)
+    world = Mock(size=8, local_size=2, device=device, devices=[device], all_gather=lambda value: [value])
+    planner = Planner(config, setup.empty_model(config, source, None, chat, device), steps, world)
+    assert (planner.shards, planner.can_hold_model()) == (2 if in_nodes else 8, whole)
+
+
+def test_a_containers_limit_counts():
+    Path("memory.max").write_text(f"{3 << 30}\n")
+    Path("memory.stat").write_text(f"file 7\nanon {(3 << 30) - 1000}\n")
+    own = memory.psutil.Process().memory_info().rss
+    assert memory.available(torch.device("cpu"), 1, Path()) == pytest.approx(own, rel=0.05)
+
+
+def limit_tokens(monkeypatch, most, unless_checkpointed=False):
+    logprobs = Policy.logprobs
+
+    def limited(self, batch):
+        spared = unless_checkpointed and "forward" in vars(self.model.layers[-1])
+        if self.module.training and batch.input_ids.size > most and not spared:
+            torch.empty(2**50, dtype=torch.uint8, device=self.device)
+        return logprobs(self, batch)
+
+    monkeypatch.setattr(Policy, "logprobs", limited)
+
+
+@pytest.mark.parametrize(("most", "layers"), [(200, 0), (10, 2)])
+def test_out_of_memory_lowers_the_plan_and_gives_the_same_result(run, monkeypatch, most, layers):
+    options = {"batch_size": 16, "learning_rate": 1e-3, "bf16": False, "fp16": False}
+    run.finetune(output_dir="roomy", **options)
+    limit_tokens(monkeypatch, most, unless_checkpointed=True)
+    assert "out of memory in step 1" in run.finetune(**options).err
+    assert tiny.distance(tiny.adapter(), tiny.adapter("roomy")) < 1e-4
+    plan = tiny.read_json("run/checkpoint-3/state.json")["plan"]
+    assert plan["token_budget"] < 256 and plan["checkpointed_layers"] == layers
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
+        "Triton Error [CUDA]: out of memory",
+    ],
+)
+def test_other_libraries_words_for_out_of_memory_count(message):
+    assert not memory.fits(Mock(side_effect=RuntimeError(message)))
+    with pytest.raises(RuntimeError):
+        memory.fits(Mock(side_effect=RuntimeError("CUDA error: an illegal memory access was encountered")))
+
+
+def test_evaluation_that_runs_out_of_memory_takes_less_at_once(run, monkeypatch):
+    options = {"val_set_size": 4, "val_metrics": "bleu", "max_steps": 1, "bf16": False, "fp16": False}
+    run.finetune(output_dir="roomy", **options)
+    logprobs, sample, most = Policy.logprobs, Policy.sample, {"tokens": 100, "prompts": 1}
+
+    def short_of(what, count):
+        if count > most[what] and not torch.is_grad_enabled():
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(
+        Policy, "logprobs", lambda self, batch: short_of("tokens", batch.input_ids.size) or logprobs(self, batch)
+    )
+    monkeypatch.setattr(Policy, "sample", lambda *a, **k: short_of("prompts", len(a[1])) or sample(*a, **k))
+    notices = run.finetune(**options).err
+    assert "out of memory in evaluation" in notices and "answering fewer at a time" in notices
+    ours, roomy = (tiny.read_json(f"{folder}/run.json")["results"] for folder in ("run", "roomy"))
+    assert all(ours[name] == pytest.approx(roomy[name], rel=1e-4) for name in ("eval_loss", "eval_bleu"))
+    most["prompts"] = 0
+    assert "no memory to answer 3 prompts" in run.finetune(output_dir="mute", **options | {"val_metrics": None}).err
+    assert "no memory to answer" in run.finetune(output_dir="unscored", status=1, **options).err
+    most["tokens"] = 1
+    options |= {"val_metrics": None, "fast": False}
+    assert "even on one example" in run.finetune(output_dir="full", status=1, **options).err
+
+
+def test_out_of_memory_at_the_smallest_plan_says_what_would_help(run, monkeypatch):
+    limit_tokens(monkeypatch, 10)
+    assert "What would help" in run.finetune(status=1).err
+
+
+def test_a_resume_plans_for_the_parts_that_passed_the_self_check(run, monkeypatch):
+    def estimate(folder):
+        return tiny.read_json(f"{folder}/run.json")["estimated_memory_bytes"]["activations"]
+
+    options = {"save_steps": 1, "batch_size": 40}
+    run.finetune(output_dir="whole", **options)
+    monkeypatch.setattr(fused_mlp, "gating_backward", None)
+    assert "runs without fused MLP" in run.finetune(**options).err
+    run.finetune(resume_from_checkpoint="run/checkpoint-1", output_dir="resumed", **options)
+    assert estimate("resumed") == estimate("run") > estimate("whole")
