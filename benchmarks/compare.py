@@ -43,7 +43,7 @@ class Job:
 
 JOBS = {
     "gsm8k": Job(Path("gsm8k_train.jsonl"), 8),
-    "banking77": Job(Path("banking77_qa.jsonl"), 8, 2, Path("banking77_system.txt")),
+    "banking77": Job(Path("banking77_qa.jsonl"), 4, system=Path("banking77_system.txt")),
     "chats": Job(Path("oasst1_messages.jsonl"), 4, 2),
 }
 
