@@ -60,7 +60,8 @@ def _recipe(config: ExportConfig) -> dict[str, Any]:
         if options.merges:
             base_files.write_configs(target, folder, dtype, sampler.stop_ids(chat, source))
             tokenizer_name = adapter.record.get("options", {}).get("tokenizer")
-            base_files.write_tokenizer(chat.tokenizer, source, tokenizer_name, folder)
+            follows_file = adapter.conventions.follows_tokenizer_json
+            base_files.write_tokenizer(chat.tokenizer, source, tokenizer_name, follows_file, folder)
         gguf = None
         if options.gguf or options.gguf_adapter:
             gguf = gguf_files.GGUFFiles(options, adapter, target, chat, destination, folder, device)
@@ -80,7 +81,7 @@ def _recipe(config: ExportConfig) -> dict[str, Any]:
         check_base(adapter.base_mismatch(target.weights, every_byte=True), options.verify)
 
         # 3. Measure what was written against what was trained.
-        record = documents.new_record(source.name, options.merge_into, dtype_name(dtype), chat)
+        record = documents.new_record(source.name, options.merge_into, dtype_name(dtype), chat, adapter.conventions)
         results = {"exported": destination.shown, "verified": "the adapter" if options.verify else "no"}
         verifier = Verifier(adapter, trained, chat, device) if options.verify else None
         if verifier:

@@ -21,6 +21,7 @@ from nibbletune.options import TrainConfig
 from nibbletune.train.sweep import Sweep, is_done
 
 if TYPE_CHECKING:
+    from nibbletune.data.readers.snapshot import Snapshot
     from nibbletune.distributed.world import World
     from nibbletune.model.shelf import Shelf
     from nibbletune.upload import Upload
@@ -29,13 +30,15 @@ Results = dict[str, Any]
 
 
 def _recipe(
-    requested: TrainConfig, world: "World", upload: "Upload | None" = None, shelf: "Shelf | None" = None
+    requested: TrainConfig,
+    world: "World",
+    upload: "Upload | None" = None,
+    shelf: "Shelf | None" = None,
+    snapshot: "Snapshot | None" = None,
 ) -> Results:
-    """A sweep's trials hand the base on by the `shelf`."""
+    """A sweep's trials hand the base on by the `shelf`, and read their data from the `snapshot`."""
     # Imported only now, so that --help and a mistyped flag do not wait for torch.
     from nibbletune.data import summary as data_summary
-    from nibbletune.data.dataset import load_data
-    from nibbletune.data.steps import Steps
     from nibbletune.evaluate import row_scores
     from nibbletune.evaluate.evaluator import Evaluator
     from nibbletune.evaluate.mmlu import MMLU
@@ -50,7 +53,6 @@ def _recipe(
     from nibbletune.train.checkpoints import TrainState
     from nibbletune.train.earlier import EarlierRun
     from nibbletune.train.loop import Trainer
-    from nibbletune.train.plan import Planner
     from nibbletune.train.progress import Progress
     from nibbletune.train.resolve import locate, resolve, warmup_steps
     from nibbletune.train.run_dir import new_record, open_run
@@ -62,10 +64,11 @@ def _recipe(
     config = locate(requested, start)
     earlier = world.from_main(lambda: EarlierRun.find(config.output) if config.training.do_train else EarlierRun())
     source = setup.open_base(config, start, earlier, world)
-    config = resolve(config, source, start, world.devices)
-    default_chat = setup.load_chat_format(config, source, start, earlier.day)
+    config = resolve(config, source, start, earlier, world.devices)
+    conventions = setup.choose_conventions(config, start, earlier)
+    default_chat = setup.load_chat_format(config, source, start, earlier, conventions)
     model = setup.empty_model(config, source, start, default_chat, earlier, world)
-    data = load_data(config, default_chat)
+    config, data = setup.load_data_that_fits(config, default_chat, conventions, snapshot, model, world)
     setup.check_data(config, data, model.anatomy.vocab_size, is_trial=shelf is not None)
     setup.warn_if_other_rows(config, data, start)
     data_summary.warn(data, default_chat.settings.prompt_type, config.prompts)
@@ -79,9 +82,9 @@ def _recipe(
         data.train_set.dump(Path(config.output.dump_examples).expanduser())
 
     # 2. Plan the steps and the memory.
-    steps = Steps(data.train_set, config.training)
+    planner = setup.make_planner(config, model, data, objective, world)
+    steps = planner.steps
     warmup = warmup_steps(config, steps.total)
-    planner = Planner(config.speed, config.adapter, config.training.optim, model, steps, world, has_reference)
     overview = summary.describe(config, model, data, steps, warmup, has_reference, world)
     if config.training.do_train:
         advice.warn_of_idle_ranks(planner)
@@ -92,7 +95,7 @@ def _recipe(
         advice.refuse_if_too_large(planner, plan)
         return {}
 
-    record = new_record(config, model, start, data, world.size)
+    record = new_record(config, model, start, data, conventions, world.size)
     if shelf and world.from_main(lambda: is_done(config, record)):
         console.say("This trial has finished earlier.")
         return {}
@@ -125,7 +128,7 @@ def _recipe(
         policy.follow(plan)
         state = replace(run.resumed.state, plan=plan) if run.resumed else TrainState(plan, warmup)
         scorer = Scorer(policy, sharding, world, state, config.speed.micro_batch_size)
-        evaluator = Evaluator(scorer, objective, data, mmlu, questions, config.prompts.cutoff_len or 0)
+        evaluator = Evaluator(scorer, objective, data, mmlu, questions, config.prompts.cutoff_len)
         if not config.training.do_train:
             scores = evaluator.evaluate()
             summary.show_scores(scores)
@@ -139,7 +142,7 @@ def _recipe(
             plan=asdict(plan),
             estimated_memory_bytes=planner.estimate(plan),
         )
-        run.begin(data.chat.tokenizer_to_save(with_tools=data.rows_with("tools") > 0))
+        run.begin(data.chat.tokenizer_to_save(with_tools=data.rows_with("tools") > 0), config.hub)
         # Even in a resumed run, the policy is still as training began.
         samples = evaluator.samples("Before" if start else "Before (the base)")
         if has_reference:
@@ -194,12 +197,13 @@ def _one_run(config: TrainConfig) -> Results:
 
 
 def _every_trial(config: TrainConfig, sweep: Sweep) -> Results:
+    from nibbletune.data.readers.snapshot import temporary_snapshot
     from nibbletune.evaluate import report, sweep_report
     from nibbletune.model import memory
     from nibbletune.model.shelf import Shelf
     from nibbletune.train import setup
 
-    with setup.join_world(config.speed) as world:
+    with setup.join_world(config.speed) as world, temporary_snapshot(config.hub.cache_dir) as snapshot:
         if config.output.dry_run:
             console.result(f"The sweep has {len(sweep.trials)} trials. This is the first, {sweep.trials[0].label}:")
             return _recipe(sweep.trials[0].config, world, shelf=Shelf())
@@ -208,7 +212,7 @@ def _every_trial(config: TrainConfig, sweep: Sweep) -> Results:
         for number, trial in enumerate(sweep.trials, 1):
             console.say(f"\nTrial {number} of {len(sweep.trials)}: {trial.label}")
             try:
-                _recipe(trial.config, world, shelf=shelf)
+                _recipe(trial.config, world, shelf=shelf, snapshot=snapshot)
             except Diverged as failure:
                 console.notice(f"{failure} The sweep goes on.")
             memory.start_afresh(world.devices)

@@ -100,11 +100,13 @@ class DataOptions:
         None, "A file, folder, glob, hub data set, or JSON list of those (default: the bundled example)."
     )
     dataset_config: str | None = option(None, "The configuration of a hub data set.")
-    dataset_split: str | None = option(None, "The split to train on, or a part as in train[:20%] (default: train).")
-    columns: tuple[str, ...] = defining((), "Which column is which, as in prompt=text,response=category.")
+    dataset_split: str | None = option(
+        None, "The split to train on, a part as in train[:20%], or `all` files (default: train)."
+    )
+    columns: tuple[str, ...] = defining((), "Which column is which, as in prompt=text,response=category,unused=notes.")
     encoding: str | None = option(None, "The data files' encoding, such as cp1250, if the guess is wrong.")
     skip_bad_rows: bool = option(False, "Skip and count broken rows instead of stopping at the first.")
-    max_train_samples: int | None = defining(None, "Keep the first N rows left after the held-out split.", minimum=1)
+    max_train_samples: int | None = defining(None, "Train on a seeded sample of this many rows.", minimum=1)
     data_mix_in_path: str | None = option(None, "A second data set to mix in.")
     data_mix_in_factor: float = defining(1.0, "Mixed-in examples for each example of the first data set.", minimum=0)
     data_mix_in_columns: tuple[str, ...] = defining((), "--columns for the second data set.")
@@ -121,7 +123,9 @@ class PromptOptions:
     system_prompt: str | None = defining(None, "Text, or @file, for every row that has no system turn.")
     special_tokens: tuple[str, ...] = defining((), "Tokens to add; their embedding rows are trained and exported.")
     train_on_inputs: bool = defining(False, "Put the loss on the prompts too.")
-    cutoff_len: int | None = defining(None, "Tokens per example (default: 2048, or a shorter context).", minimum=2)
+    cutoff_len: int | None = defining(
+        None, "Tokens per example (default: all that the model and the memory hold).", minimum=2
+    )
     source_max_len: int | None = defining(None, "Tokens per prompt; a longer one loses its beginning.", minimum=2)
     target_max_len: int | None = defining(None, "Tokens per answer; a longer one loses its end.", minimum=1)
     drop_truncations: bool = defining(False, "Drop the rows that are too long instead of cutting them.")
@@ -150,10 +154,18 @@ class ObjectiveOptions:
 class TrainingOptions:
     """Training"""
 
-    batch_size: int = defining(16, "Examples per optimizer step, over all ranks. A pair is one.", minimum=1)
+    batch_size: int = defining(
+        16,
+        "Examples per step, over all ranks; a pair is one. Few rows lower the default to 8 or 4.",
+        minimum=1,
+    )
     num_epochs: float = option(3.0, "Passes over the data; may be fractional.", above=0)
     max_steps: int | None = option(None, "The number of steps. Wins over --num_epochs.", minimum=1)
-    learning_rate: float = defining(2e-4, "The peak learning rate. Preference objectives default to 5e-5.", above=0)
+    learning_rate: float = defining(
+        3e-4,
+        "The peak rate. The default is for a width of 4,096; it is 1e-3 at 576, and 5e-5 for preferences.",
+        above=0,
+    )
     lr_scheduler_type: Schedule = defining("cosine", "One of transformers' schedules.")
     warmup_steps: int | None = defining(None, "Steps of warm-up; always fewer than the run has.", minimum=0)
     warmup_ratio: float = defining(0.03, "The warm-up as a share of the run.", minimum=0, below=1)
@@ -183,7 +195,7 @@ class EvaluationOptions:
         minimum=0,
     )
     valid_path: str | None = option(None, "Evaluate on this data instead of a held-out split.")
-    max_eval_samples: int | None = defining(None, "Evaluate on at most this many rows.", minimum=1)
+    max_eval_samples: int | None = defining(None, "Evaluate on a seeded sample of this many rows.", minimum=1)
     do_eval: bool = defining(True, "False holds nothing out and evaluates nothing.")
     eval_steps: int | None = option(None, "Steps between evaluations (default: a quarter of the run).", minimum=0)
     eval_epochs: float | None = option(None, "Epochs between evaluations.", above=0)

@@ -4,17 +4,18 @@ import datetime
 import json
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from nibbletune import __version__, console, data_list, files, model_cards
+from nibbletune import __version__, console, data_list, files, migrations, model_cards
 from nibbletune.errors import UsageError, brief
+from nibbletune.migrations import FORMAT_VERSION
 from nibbletune.options import OutputOptions, TrainConfig
 
-FORMAT_VERSION = 1
 RUN = "run.json"
 METRICS = "metrics.jsonl"
 REPORT = "report.html"
@@ -32,15 +33,31 @@ _FACTS = {
     "start_fingerprint": "the adapter in --lora_weights",
     "compute_dtype": "the compute type (--bf16, --fp16)",
 }
-# What the first release wrote and this one reads.
+# A record without these is damaged.
 _RUN_KEYS = """status compute_dtype prompt_type data_fingerprint training_examples options.base_model options.bits
 options.quant_type options.double_quant options.qalora options.prompt_type options.system_prompt options.data_path"""
 _EXPORT_KEYS = "files prompt_type options.system_prompt"
 _TYPES: dict[str, type] = {
     **dict.fromkeys(("status", "compute_dtype", "prompt_type", "template_date"), str),
-    **dict.fromkeys(("results", "versions", "template_variables", "base_config"), dict),
+    **dict.fromkeys(("results", "versions", "template_variables", "base_config", "conventions"), dict),
+    "added_tokens": list,
 }
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "datasets")
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """How a run treats its data where no option says. Whatever resumes, evaluates or exports it does the same."""
+
+    follows_tokenizer_json: bool = True  # Or the rules of transformers' tokenizer class.
+    splits_by_prompt: bool = True  # Or by row.
+    limits_by_sample: bool = True  # Or by taking the first rows.
+    asks_about_rows: bool = True  # Or trains on what it can make of them.
+
+    @classmethod
+    def of(cls, record: dict[str, Any] | None) -> "Conventions":
+        recorded = (record or {}).get("conventions", {})
+        return cls(**{name: recorded[name] for name in recorded.keys() & asdict(cls())})
 
 
 @dataclass(frozen=True)
@@ -52,18 +69,29 @@ class PromptFormat:
     variables: dict[str, Any] = field(default_factory=dict)  # For the template.
     day: datetime.date = field(default_factory=datetime.date.today)  # For a template that writes the date.
     stop_ids: tuple[int, ...] = ()  # Those that the run was trained with.
+    added_tokens: tuple[str, ...] = ()  # The user's own, which are tokens wherever a text has them.
 
     @classmethod
     def of(cls, record: dict[str, Any] | None) -> "PromptFormat":
         if not record:
             return cls()
-        day = datetime.date.fromisoformat(record["template_date"]) if "template_date" in record else cls().day
-        variables, stop_ids = record.get("template_variables", {}), tuple(record.get("stop_token_ids", ()))
-        return cls(record["prompt_type"], record["options"]["system_prompt"], variables, day, stop_ids)
+        return cls(
+            record["prompt_type"],
+            record["options"]["system_prompt"],
+            record["template_variables"],
+            datetime.date.fromisoformat(record["template_date"]),
+            tuple(record.get("stop_token_ids", ())),
+            tuple(record["added_tokens"]),
+        )
 
     def for_record(self) -> dict[str, Any]:
         """But for the system prompt, which is among a record's options."""
-        return {"prompt_type": self.prompt_type, "template_variables": self.variables, "template_date": str(self.day)}
+        return {
+            "prompt_type": self.prompt_type,
+            "template_variables": self.variables,
+            "template_date": str(self.day),
+            "added_tokens": list(self.added_tokens),
+        }
 
 
 def versions() -> dict[str, str]:
@@ -87,7 +115,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     In place of a damaged one comes a checkpoint's copy, or else a record with no options. `damage` then says why.
     """
     try:
-        if record := _read(folder / RUN, _RUN_KEYS):
+        if record := _read(folder / RUN, _RUN_KEYS, migrations.run_record):
             return record
         damage = f"{folder / RUN} is missing or empty."
     except _Damaged as error:
@@ -96,7 +124,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     state = {"status": "finished" if is_finished else "unfinished", "damage": damage}
     for checkpoint in reversed(checkpoints(folder).values()):
         with suppress(_Damaged):
-            if copy := _read(checkpoint / RUN, _RUN_KEYS):
+            if copy := _read(checkpoint / RUN, _RUN_KEYS, migrations.run_record):
                 return copy | state
     if (folder / RUN).is_file() and (is_finished or _begins_as_ours(folder / RUN)):
         return {"format_version": FORMAT_VERSION, "options": {}} | state
@@ -105,7 +133,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 
 def read_export_record(folder: Path) -> dict[str, Any] | None:
     try:
-        return _read(folder / EXPORT, _EXPORT_KEYS)
+        return _read(folder / EXPORT, _EXPORT_KEYS, migrations.export_record)
     except _Damaged as error:
         raise UsageError(f"{error} Delete the folder, and export again.") from None
 
@@ -114,7 +142,7 @@ class _Damaged(Exception):
     pass
 
 
-def _read(path: Path, keys: str) -> dict[str, Any] | None:
+def _read(path: Path, keys: str, migrate: Callable[[dict[str, Any], Path], dict[str, Any]]) -> dict[str, Any] | None:
     try:
         record = json.loads(path.read_bytes()) if path.is_file() else None
     except ValueError as error:
@@ -130,6 +158,9 @@ def _read(path: Path, keys: str) -> dict[str, Any] | None:
     for key, kind in _TYPES.items():
         if key in record and not isinstance(record[key], kind):
             raise _Damaged(f"{path} is damaged: its {key} is {record[key]!r:.40}.")
+    record = migrate(record, path.parent)
+    if lacking := [key for key in PromptFormat().for_record() if key not in record]:
+        raise _Damaged(f"{path} is damaged: it lacks {lacking[0]}.")
     return record
 
 
@@ -228,7 +259,7 @@ def differences(before: dict[str, Any], now: dict[str, Any], names: list[str] | 
 
 
 def differing_facts(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Of what both record. Releases differ in that, and versions of transformers in a config's keys."""
+    """Of what both record. Versions of transformers differ in a config's keys."""
     found = [what for key, what in _FACTS.items() if key in before and key in now and before[key] != now[key]]
     old, new = (record.get("base_config", {}) for record in (before, now))
     is_same_library = before.get("versions", {}).get("transformers") == metadata.version("transformers")

@@ -35,7 +35,6 @@ _OWN_TO_OBJECTIVES = {
 }
 _OUTPUT_BEGINNINGS = {"dump_examples": b'{"input_ids": ', "score_rows": b'{"row": '}
 _NOT_IN_A_SWEEP = ("resume_from_checkpoint", "dump_examples", "score_rows", "push_to_hub")
-_PREFERENCE_LEARNING_RATE = 5e-5
 
 
 def check_training(config: TrainConfig) -> TrainConfig:
@@ -59,7 +58,7 @@ def check_options(config: TrainConfig) -> TrainConfig:
         config = config.updated(valid_path=None)
     if config.training.max_steps and "num_epochs" in config.given:
         console.notice("--max_steps wins over --num_epochs.")
-    if not config.data.data_path:
+    if not config.data.data_path and (config.training.do_train or not config.evaluation.valid_path):
         console.notice("with no --data_path, this uses the bundled synthetic example: requests turned into JSON.")
 
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
@@ -203,7 +202,6 @@ def _settle_objective(config: TrainConfig) -> TrainConfig:
     return config.updated(
         beta=options.beta or (2.0 if name == "simpo" else 0.1),
         sft_weight=float(name == "orpo") if options.sft_weight is None else options.sft_weight,
-        learning_rate=config.training.learning_rate if "learning_rate" in config.settled else _PREFERENCE_LEARNING_RATE,
     )
 
 

@@ -24,10 +24,14 @@ def with_recorded_options(config: TrainConfig) -> TrainConfig:
     names_its_data = "data_path" in config.given
     if not trains:
         has_other_work = config.evaluation.do_mmlu_eval and not Path(options["data_path"] or ".").expanduser().exists()
-        if names_its_data or "valid_path" in config.given or has_other_work:
+        if names_its_data or "valid_path" in config.given:
+            names = {"columns", "train_on_inputs"} if "objective" not in config.given else {"columns"}
+        elif has_other_work:
             return config
-        console.notice(f"evaluating on the rows that {run} held out. --valid_path names others.")
-        names = {*_FOR_HELD_OUT_ROWS.split(), *([] if "objective" in config.given else vars(config.objective))}
+        else:
+            console.notice(f"evaluating on the rows that {run} held out. --valid_path names others.")
+            names = set(_FOR_HELD_OUT_ROWS.split())
+        names.update([] if "objective" in config.given else vars(config.objective))
     elif names_its_data:  # A whole command, which says its own length and cadence.
         names = {*_FILES.split(), *(name for name in declared if "defining" in declared[name].metadata)}
     else:

@@ -30,6 +30,7 @@ INDEX = np.dtype(
         ("origin", "<i8"),  # Where its line of the file `origins` begins.
         ("thinking", "i1"),  # The template's switch: 1, -1, or 0 for none.
         ("hash", "<u8"),
+        ("prompt", "<u8"),  # A hash of its row's prompt.
     ]
 )
 _ANSWER, _NEXT_SEQUENCE = 1, 2  # The bits of a token's mark.
@@ -98,7 +99,7 @@ def _write(folder: Path, source: Source, how: Tokenization) -> None:
         (folder / "origins").open("wb") as origins_file,
         bars.phase("Tokenizing") as update,
     ):
-        for origin, thinking, group in how.examples(source, stats):
+        for origin, prompt_hash, thinking, group in how.examples(source, stats):
             sequences, rejected = group.sequences, group.sides.count(REJECTED)
             lengths = [len(sequence.ids) for sequence in sequences]
             ids = np.concatenate([sequence.ids for sequence in sequences])
@@ -116,6 +117,7 @@ def _write(folder: Path, source: Source, how: Tokenization) -> None:
                 origins_file.tell(),
                 thinking,
                 int.from_bytes(identity, "little"),
+                prompt_hash,
             )
             index_file.write(np.array(record, INDEX).tobytes())
             ids_file.write(ids.tobytes())

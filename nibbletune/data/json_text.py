@@ -1,5 +1,6 @@
 """JSON to values and back, with numbers as they were typed."""
 
+import ast
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 from nibbletune.errors import BadRow
 
 MAX_DEPTH = 64
+_LONGEST_LITERAL = 1_000_000  # Python's parser needs far more memory than JSON's.
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels; flatten it"
 
 
@@ -36,6 +38,20 @@ def parse_at(text: str, start: int) -> tuple[Any, int]:
     with _explained():
         value, end = _DECODER.raw_decode(text, start)
     return within_depth(value), end
+
+
+def decoded(value: Any, what: str) -> Any:
+    """A list or an object that is stored as text: as JSON, even twice over, or as pandas prints it into a cell."""
+    while isinstance(value, str):
+        try:
+            value = parse(value)
+        except BadRow as fault:
+            try:
+                literal = value[:_LONGEST_LITERAL].replace("}\n {", "}, {")  # NumPy prints no commas.
+                return parse(write(ast.literal_eval(literal)))
+            except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                raise BadRow(f"{what} is text that holds {fault}") from None
+    return value
 
 
 def write(value: Any) -> str:

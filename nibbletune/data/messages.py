@@ -1,13 +1,15 @@
 """Every way of writing a conversation, brought to the one form that chat templates expect."""
 
-import ast
+import itertools
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from nibbletune.data import json_text, parts
-from nibbletune.data.parts import as_text
+from nibbletune.data import parts, tool_use
+from nibbletune.data.json_text import decoded
+from nibbletune.data.parts import as_text, has_media
 from nibbletune.errors import BadRow
 
 Message = dict[str, Any]
@@ -27,8 +29,12 @@ TRAINED_MARKS = (
     *("train", "training", "trainable", "label"),
 )
 _MASKED_MARKS = ("mask", "masked")
+TURN_MARKS = frozenset((*TRAINED_MARKS, *_MASKED_MARKS))
 MEDIA = re.compile(r"(image|img|picture|photo|audio|video)(_?(url|path|file|\d+))?s?")
-_LONGEST_LITERAL = 1_000_000  # Python's parser needs far more memory than JSON's.
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_SHAREGPT_ANSWER = re.compile(r'\s*\{\s*"from":\s*"gpt",\s*"value":')
+# As pandas prints one into a cell.
+_PRINTED_TURN = re.compile(r"\[?\{'(role|from|content)': .*'(content|value|role)': ", re.DOTALL | re.IGNORECASE)
 
 
 @dataclass
@@ -41,6 +47,8 @@ class Conversation:
     context: str = ""
     prompt_type: str | None = None  # Overrides the flag.
     variables: dict[str, Any] = field(default_factory=dict)  # For the template.
+    has_plain_prompt: bool = False  # It was one text in a column, and not turns.
+    is_verbatim: bool = False  # Its text has its own control tokens, which stay as written.
     is_bad_answer: bool = False
     answer_turns: int = 0  # How many of the last turns came from an answer's own column.
     label: str | None = None  # The verdict on its answer, as the row spells it.
@@ -53,12 +61,21 @@ class Conversation:
 
 def is_turns(value: Any) -> bool:
     """A structured answer may have a `role` too, so a turn also needs something to say."""
-    said = {*_CONTENT, "tool_calls", "function_call"}
+    said = {*_CONTENT, "tool_calls", "function_call", "tool_responses"}
     return isinstance(value, list) and bool(value) and all(_role_of(t) and _fields(t).keys() & said for t in value)
 
 
-def has_known_roles(value: Any) -> bool:
-    return is_turns(value) and all(_role_of(turn) in _ROLE_OF for turn in value)
+def stored_turns(cell: Any) -> list[Any] | None:
+    """A cell's turns, also if they are stored as text. None if it holds anything else."""
+    if isinstance(cell, str) and _PRINTED_TURN.match(cell):
+        cell = decoded(cell if cell.startswith("[") else f"[{cell}]", "a cell of turns")
+    elif isinstance(cell, str) and _LIST_OF_OBJECTS.match(cell):
+        with suppress(BadRow):
+            cell = decoded(cell, "a cell")
+    elif isinstance(cell, str) and _SHAREGPT_ANSWER.match(cell):
+        with suppress(BadRow):
+            cell = [decoded(cell, "a cell")]
+    return cell if is_turns(cell) and all(_role_of(turn) in _ROLE_OF for turn in cell) else None
 
 
 def turns(value: Any) -> list[Message]:
@@ -76,7 +93,7 @@ def turns(value: Any) -> list[Message]:
             last, call = messages[-1], new.pop()
             messages[-1] = call | last | {"tool_calls": last.get("tool_calls", []) + call["tool_calls"]}
         messages += new
-    return messages
+    return _with_results_in_order(messages)
 
 
 def after_last_question(messages: list[Message]) -> int:
@@ -84,12 +101,8 @@ def after_last_question(messages: list[Message]) -> int:
     return max((index + 1 for index, turn in enumerate(messages) if turn["role"] == "user"), default=0)
 
 
-def tool_schemas(value: Any) -> list[Any] | None:
-    value = decoded(value, "the list of tools") if value else []
-    schemas = [decoded(tool, "a tool") for tool in (value if isinstance(value, list) else [value])]
-    if not all(isinstance(schema, dict) for schema in schemas):
-        raise BadRow("each tool must be a JSON object")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in schemas] or None
+def is_empty(turn: Message) -> bool:
+    return not (turn["content"].strip() or "tool_calls" in turn or "reasoning_content" in turn)
 
 
 def template_variables(value: Any) -> dict[str, Any]:
@@ -99,29 +112,9 @@ def template_variables(value: Any) -> dict[str, Any]:
     return variables
 
 
-def decoded(value: Any, what: str) -> Any:
-    """A list or an object that is stored as text: as JSON, even twice over, or as pandas prints it into a cell."""
-    while isinstance(value, str):
-        try:
-            value = json_text.parse(value)
-        except BadRow as fault:
-            try:
-                literal = value[:_LONGEST_LITERAL].replace("}\n {", "}, {")  # NumPy prints no commas.
-                return json_text.parse(json_text.write(ast.literal_eval(literal)))
-            except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-                raise BadRow(f"{what} is text that holds {fault}") from None
-    return value
-
-
 def is_false(value: Any) -> bool:
     """Also as a table spells it."""
     return bool(re.fullmatch(r"false|no|bad|(0|-1)(\.0*)?", as_text(value).strip().lower()))
-
-
-def has_media(value: Any) -> bool:
-    if isinstance(value, list):
-        return any(map(has_media, value))
-    return bool(value) and value == value and value != "[]"  # NaN and "[]" are a table's empty cells.
 
 
 def _fields(turn: dict[str, Any]) -> dict[str, Any]:
@@ -147,9 +140,12 @@ def _unpaired(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _turns(fields: dict[str, Any]) -> list[Message]:
-    """One turn, after any tool results that it carries as parts."""
+    """One turn, with any tool results that it carries as turns of their own."""
     if (spelling := _role_of(fields)) not in _ROLE_OF:
-        raise BadRow(f"the role is {spelling!r}; use system, user, assistant or tool")
+        raise BadRow(
+            f"the role is {spelling!r}; use system, user, assistant or tool, or say which it is, as in "
+            f"--columns user_role={spelling or 'NAME,role_key=KEY'}"
+        )
     if media := [key for key, value in fields.items() if MEDIA.fullmatch(key) and has_media(value)]:
         raise BadRow(f"it has {media[0]}, {parts.NO_MEDIA}")
     body = next((fields[key] for key in _CONTENT if key in fields), None)
@@ -157,7 +153,8 @@ def _turns(fields: dict[str, Any]) -> list[Message]:
     if spelling in ("function_call", "tool_call"):
         body, calls = None, calls or body
     calls = decoded(calls or [], "the call")
-    if body is None and not calls:
+    results = tool_use.read_results(fields.get("tool_responses"))
+    if body is None and not calls and not results:
         raise BadRow("there is no content")
 
     content = parts.read(body)
@@ -169,9 +166,24 @@ def _turns(fields: dict[str, Any]) -> list[Message]:
         if not _is_trained(fields, body):
             turn["weight"] = 0
     if calls := [*(calls if isinstance(calls, list) else [calls]), *content.calls]:
-        turn["tool_calls"] = [_call(decoded(call, "a call")) for call in calls]
+        turn["tool_calls"] = [tool_use.read_call(call) for call in calls]
+    if turn["role"] == "tool" and (call_id := fields.get("call_id") or fields.get("tool_use_id") or fields.get("id")):
+        turn["tool_call_id"] = call_id
     turn |= {key: fields[key] for key in ("name", "tool_call_id") if key in fields}
-    return content.results + ([turn] if content.text or not content.results else [])
+    if results and "tool_calls" in turn:  # Gemma's turn holds the calls, their results, and then the answer.
+        answer = {key: value for key, value in turn.items() if key not in ("tool_calls", "reasoning_content")}
+        return [turn | {"content": ""}, *results, *([answer] if content.text else [])]
+    results += content.results
+    return results + ([turn] if not results or not is_empty(turn) else [])
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    ordered: list[Message] = []
+    for are_results, run in itertools.groupby(messages, lambda turn: turn["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls") if are_results and ordered else None
+        own = list(run)
+        ordered += tool_use.in_order_of(calls, own) if calls else own
+    return ordered
 
 
 def _is_trained(fields: dict[str, Any], body: Any) -> bool:
@@ -183,13 +195,3 @@ def _is_trained(fields: dict[str, Any], body: Any) -> bool:
     if len(marks) > 1 or fields.get("train_detail"):
         raise BadRow("only a part of the answer is marked for training; mark it all or not at all")
     return not is_marked(fields) and marks != {True}
-
-
-def _call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow("a tool call has no name")
-    # Templates encode the arguments themselves; left as a string, they would be encoded twice.
-    arguments = decoded(function.get("arguments") or function.get("parameters") or {}, "a call's arguments")
-    identity = {"id": call["id"]} if "id" in call else {}
-    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -13,6 +13,10 @@ _MEDIA_KEYS = ("image", "imageurl", "audio", "video", "document", "inlinedata", 
 _BESIDE = {"thought", "thoughtsignature", "videometadata"}
 
 
+class Unreadable(str):
+    """In place of a spreadsheet's cell that has no value, what it holds instead. It spoils a row that uses it."""
+
+
 @dataclass
 class Content:
     text: str = ""
@@ -28,6 +32,12 @@ def as_text(value: Any) -> str:
     if isinstance(value, dict | list | bool):
         return json_text.write(value)
     return "" if value is None or value != value else str(value)  # Tables write a missing value as NaN.
+
+
+def has_media(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(has_media, value))
+    return bool(value) and value == value and value != "[]"  # NaN and "[]" are a table's empty cells.
 
 
 def is_parts(value: Any) -> bool:

@@ -70,11 +70,11 @@ def _with_prompt_apart(row: Conversation) -> tuple[Conversation, Conversation]:
     if not (found := _UP_TO_LAST_CUE.match(shared) or _UP_TO_LAST_WORD.match(shared)):
         raise BadRow("its two sides begin with no prompt in common")
 
-    def answered(text: str) -> Conversation:
+    def answered(side: Conversation, text: str) -> Conversation:
         turns = [{"role": "user", "content": found[0]}, {"role": "assistant", "content": text[found.end() :]}]
-        return replace(row, messages=turns, text=None, prompt_type="raw")
+        return replace(side, messages=turns, text=None, prompt_type="raw")
 
-    return answered(row.text), answered(row.rejected.text)
+    return answered(row, row.text), answered(row.rejected, row.rejected.text)
 
 
 def _shared_turns(chosen: Conversation, rejected: Conversation) -> int:

@@ -25,15 +25,17 @@ _FATES = {
     "untrained_turns": "have answers marked as context only",
     "trimmed": "have answers whose outer white space the template trims",
     "unprompted": "open with a greeting that is context only",
-    "control_tokens": "hold the template's control tokens",
+    "empty_turns": "have empty answers that are context only",
+    "quotes_tokens": "quote control tokens, which stay text",
+    "verbatim": "bring their own control tokens and are trained as written",
 }
 _NOTICES = {
     "rewritten": "the template rewrites earlier turns, so in {rows} each answer is trained in a sequence of its own, "
     "with the context that it will have.",
     "completed": "in {rows}, the template drops reasoning or does not follow its own generation prompt. "
     "The prompt is kept, and completed to a well-formed answer.",
-    "loses_text": "in {rows}, the template leaves out or changes text of an answer: reasoning, a call, or words beside "
-    "a call. --dry_run shows what is trained.",
+    "loses_text": "in {rows}, the template leaves out or changes text of an answer. --dry_run shows what is trained.",
+    "loses_calls": "in {rows}, the template leaves out calls. --dry_run shows what is trained.",
     "bad_answer": "the label column marks the answers of {rows} as bad, so they are not trained. "
     "--objective kto would learn to avoid them. If the column means something else, pass --columns label=",
     "unused_rejected": "only the chosen answers of {rows} are trained. "
@@ -56,6 +58,8 @@ def short(data: Data) -> dict[str, str]:
         f"{len(train_set):,} to train on ({len(hashes) - len(np.unique(hashes)):,} duplicated), "
         f"{len(eval_set):,} held out ({data.held_out_in_training():,} of them also in training)"
     )
+    if data.is_all_evaluated:
+        rows["examples"] = f"{len(eval_set):,} to evaluate"
     if train_set.compares:
         chosen, rejected = (len(train_set.with_side(side)) for side in (CHOSEN, REJECTED))
         pairs = console.counted(chosen + rejected - len(train_set), "pair")

@@ -3,22 +3,25 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import transformers
+from xxhash import xxh3_64_intdigest
 
 from nibbletune import bars, console, files
-from nibbletune.data import preferences, truncation
+from nibbletune.data import coverage, json_text, preferences, truncation, vendors
 from nibbletune.data.chat import reasoning
-from nibbletune.data.chat.format import ChatFormat
+from nibbletune.data.chat.format import ChatFormat, Span
 from nibbletune.data.groups import CHOSEN, REJECTED, Group, TokenSequence
-from nibbletune.data.messages import Conversation
+from nibbletune.data.messages import Conversation, is_empty
 from nibbletune.data.readers.sources import Source
 from nibbletune.data.rows import RowParser
+from nibbletune.data.schema import Schema
+from nibbletune.data.verdicts import LabelSurvey
 from nibbletune.errors import BadRow, UsageError, WrongColumns
 from nibbletune.options import PromptOptions
 
@@ -38,6 +41,30 @@ class Origin(NamedTuple):
         asked = [turn for turn in row.messages if turn["role"] == "user"][-1:]
         text = row.text or "\n\n".join(turn[key] for turn in asked for key in ("content", "input") if key in turn)
         return cls(number, place, text[:_KEPT_CHARACTERS] + " (...)" * (len(text) > _KEPT_CHARACTERS))
+
+
+class Example(NamedTuple):
+    origin: Origin
+    prompt_hash: int
+    thinking: int  # The template's switch: 1, -1, or 0 for none.
+    group: Group
+
+
+@dataclass
+class _Trace:
+    """What became of one row."""
+
+    notes: set[str] = field(default_factory=set)
+    texts: list[str] = field(default_factory=list)  # What was rendered, and what was left out with a note.
+
+    def following(self, spans: Iterable[Span]) -> Iterator[Span]:
+        for span in spans:
+            self.texts.append(span.text)
+            yield span
+
+    def excuse(self, note: str, left_out: Any) -> None:
+        self.notes.add(note)
+        self.texts.append(json_text.write(left_out))
 
 
 @dataclass
@@ -85,65 +112,82 @@ class Tokenization:
     options: PromptOptions
     skip_bad_rows: bool
     objective: str
+    asks_about_rows: bool = True  # Whether a text that is lost, or an unclear label, stops the run.
 
     def fingerprint(self) -> str:
         tokenizer, settings = self.chat.tokenizer, self.chat.settings
         backend = getattr(tokenizer, "backend_tokenizer", None)
         day = settings.day if "strftime_now" in str(tokenizer.chat_template) else None
         return files.digest(
-            [self.columns, self.encoding, vars(self.options), self.skip_bad_rows, self.objective],
+            [self.columns, self.encoding, vars(self.options), self.skip_bad_rows, self.objective, self.asks_about_rows],
             [settings.prompt_type, settings.system_prompt, settings.variables, day, tokenizer.chat_template],
+            [settings.added_tokens],
             [backend.to_str() if backend else tokenizer.get_vocab(), tokenizer.special_tokens_map],
             [transformers.__version__, *map(files.checksum, sorted(Path(__file__).parent.rglob("*.py")))],
         )
 
-    def examples(self, source: Source, stats: RowStats) -> Iterator[tuple[Origin, int, Group]]:
-        """Each with its row's thinking switch."""
-        compares = self.objective != "sft"
-        parser, reported = RowParser(self.columns, self.encoding, compares=compares), time.monotonic()
+    def examples(self, source: Source, stats: RowStats) -> Iterator[Example]:
+        parser = RowParser(self.columns, self.encoding, compares=self.objective != "sft")
+        labels, reported = LabelSurvey(), time.monotonic()
         stats.notices = parser.reading.notices
         for number, (where, raw) in enumerate(parser.read(source)):
             stats.counts["read"] += 1
             if time.monotonic() - reported > 15 and not bars.are_shown():
                 console.say(f"Tokenizing {source.name}: {number:,} rows so far")
                 reported = time.monotonic()
-            notes: set[str] = set()
+            trace = _Trace()
             try:
-                schema, row = parser.parse(raw)
-                row, groups = self._compared(row, notes) if compares else (row, self._supervised(row, notes))
+                schema, parsed = parser.parse(raw)
+                row, groups = self._groups(parsed, trace)
+                if groups and self.asks_about_rows and isinstance(raw, dict):
+                    self._refuse_losses(raw, schema, trace)
             except BadRow as fault:
-                if not self.skip_bad_rows:
-                    is_about_the_file = isinstance(fault, WrongColumns) and not stats.schemas
-                    fix = "" if is_about_the_file else " Mend the row, or pass --skip_bad_rows."
-                    raise UsageError(f"{where}: {fault}.{fix}") from None
-                stats.counts["bad"] += 1
-                stats.bad_rows = [*stats.bad_rows, f"{where}: {fault}"][:3]
+                self._skip_or_stop(where, fault, stats)
                 continue
-            stats.counts.update(notes)
-            stats.counts["unused_rejected"] += schema.has_pairs and not compares
-            if notes.isdisjoint(("no_answer", "bad_answer")):
-                stats.schemas[f"{schema}{', trained whole' if row.text is not None else ''}"] += 1
-                self._count(row, stats)
-            switch = self.chat.renderer_of(row).switch_of(row) if row.text is None else 0
-            yield from ((Origin.of(number, where, row), switch, group) for group in groups)
+            labels.add(where, parsed, schema)
+            self._count(row, schema, trace.notes, stats)
+            origin, prompt_hash = Origin.of(number, where, row), _prompt_hash(row)
+            switch = self.chat.renderer_of(row).switch_of(row) if row.text is None and not row.is_verbatim else 0
+            yield from (Example(origin, prompt_hash, switch, group) for group in groups)
+        if self.objective == "sft" and self.asks_about_rows:
+            labels.ask_if_unclear()
 
-    def _supervised(self, row: Conversation, notes: set[str]) -> list[Group]:
+    def _skip_or_stop(self, where: str, fault: BadRow, stats: RowStats) -> None:
+        if not self.skip_bad_rows:
+            is_about_the_file = isinstance(fault, WrongColumns) and not stats.schemas
+            fix = "" if is_about_the_file else " Mend the row, or pass --skip_bad_rows."
+            raise UsageError(f"{where}: {fault}.{fix}") from None
+        stats.counts["bad"] += 1
+        stats.bad_rows = [*stats.bad_rows, f"{where}: {fault}"][:3]
+
+    def _groups(self, row: Conversation, trace: _Trace) -> tuple[Conversation, list[Group]]:
+        """Also the row as it was rendered."""
+        as_read, row = row, self.chat.framing.settled(row)
+        if row.messages != as_read.messages:
+            trace.notes.add("ends_in_stop")
+        if self.objective == "sft":
+            return row, self._supervised(row, trace)
+        row.rejected = row.rejected and self.chat.framing.settled(row.rejected)
+        return self._compared(row, trace)
+
+    def _supervised(self, row: Conversation, trace: _Trace) -> list[Group]:
+        notes = trace.notes
         if row.is_bad_answer:
             notes.add("bad_answer")
             return []
         if any(turn.get("weight") == 0 for turn in row.messages):
             notes.add("untrained_turns")
-        if not _trim_to_last_answer(row, notes):
+        if not _trim_to_last_answer(row, trace):
             notes.add("no_answer")
             return []
         if row.text is not None:
-            return [Group(part) for part in truncation.split(self.chat.document(row), self.options, notes)]
-        return [Group(*sequences)] if (sequences := self._sequences(row, notes)) else []
+            trace.texts += [row.context, row.text]
+            return [Group(part) for part in truncation.split(self.chat.document(row, notes), self.options, notes)]
+        return [Group(*sequences)] if (sequences := self._sequences(row, trace)) else []
 
-    def _compared(self, row: Conversation, notes: set[str]) -> tuple[Conversation, list[Group]]:
-        """Also the row as it was rendered."""
-        sides = preferences.sides_of(row, self.objective)
-        if not all(_trim_to_last_answer(side, notes) for side in sides.values()):
+    def _compared(self, row: Conversation, trace: _Trace) -> tuple[Conversation, list[Group]]:
+        sides, notes = preferences.sides_of(row, self.objective), trace.notes
+        if not all(_trim_to_last_answer(side, trace) for side in sides.values()):
             notes.add("no_answer")
             return row, []
         # Both sides need the same prompt, so the template's thinking switch is on if either of them reasons.
@@ -152,7 +196,7 @@ class Tokenization:
         if len(sides) == 2 and sides[CHOSEN].messages == sides[REJECTED].messages:
             notes.add("equal")
             return both, []
-        encoded = {side: self._sequences(replace(own, variables=both.variables), notes) for side, own in sides.items()}
+        encoded = {side: self._sequences(replace(own, variables=both.variables), trace) for side, own in sides.items()}
         if not all(encoded.values()) or (len(sides) == 2 and _are_equal(*encoded.values())):
             # What told them apart was cut off, or the template leaves it out.
             notes.add("too_long" if notes & {"cut", "too_long"} else "equal")
@@ -163,38 +207,86 @@ class Tokenization:
             notes.discard("rewritten")  # Only turns that are not scored were.
         return both, [Group(*sequences, rejected=len(encoded.get(REJECTED, ())))]
 
-    def _sequences(self, row: Conversation, notes: set[str]) -> list[TokenSequence]:
-        spans = self.chat.example(row, notes, truncation.most_kept(self.options))
+    def _sequences(self, row: Conversation, trace: _Trace) -> list[TokenSequence]:
+        spans = trace.following(self.chat.example(row, trace.notes, truncation.most_kept(self.options)))
         spans = spans if self.objective == "sft" else preferences.with_context_joined(spans)
-        return truncation.cut(spans, self.options, notes)
+        sequences = truncation.cut(spans, self.options, trace.notes)
+        if "cut" in trace.notes:  # The turns past the cut were never rendered.
+            trace.excuse("cut", row.messages)
+        if (
+            "loses_text" in trace.notes and self.chat.renderer_of(row).switch_of(row) < 0
+        ):  # The user has asked for that.
+            trace.excuse("loses_text", [reasoning.apart(turn).get("reasoning_content") for turn in row.messages])
+        return sequences
 
-    def _count(self, row: Conversation, stats: RowStats) -> None:
-        chat = self.chat
-        stats.prompt_types["raw" if row.text is not None else row.prompt_type or chat.settings.prompt_type] += 1
-        stats.counts["control_tokens"] += chat.has_control_tokens(row)
-        stats.counts["whole"] += row.text is not None
+    def _refuse_losses(self, raw: dict[str, Any], schema: Schema, trace: _Trace) -> None:
+        if "loses_calls" in trace.notes and not schema.may_leave_out("tool_calls"):
+            raise BadRow(
+                "the chat template writes only some of a turn's calls. Give each call a turn of its own, or choose "
+                "another --chat_template"
+            )
+        if schema.unused_rejected:  # In a vendor's layout, it lies inside a column that is used.
+            trace.excuse("unused_rejected", vendors.flattened(raw)[schema.unused_rejected])
+        coverage.check(raw, schema, coverage.Rendered(trace.texts, self.chat.stop_tokens))
+
+    def _count(self, row: Conversation, schema: Schema, notes: set[str], stats: RowStats) -> None:
+        stats.counts.update(notes)
+        if not notes.isdisjoint(("no_answer", "bad_answer")):
+            return
+        chat, is_whole = self.chat, row.text is not None
+        stats.schemas[schema.description + ", trained whole" * is_whole] += 1
+        stats.prompt_types[self._prompt_type(row)] += 1
+        stats.counts["whole"] += is_whole or row.is_verbatim
+        stats.counts["verbatim"] += row.is_verbatim
+        stats.counts["further_columns"] += bool(schema.inputs or schema.choices or "solution" in schema.columns)
         stats.counts["tools"] += row.uses_tools
         stats.counts["reasoning"] += reasoning.is_in(row.messages)
         stats.counts["system"] += any(turn["role"] == "system" for turn in row.messages)
-        if row.text is None:
+        if not is_whole and not row.is_verbatim:
             stats.count_variables(chat.renderer_of(row).variables_of(row))
+
+    def _prompt_type(self, row: Conversation) -> str:
+        """How a model that has learnt this row is to be prompted."""
+        text = row.text or "".join(turn["content"] for turn in row.messages[:2])
+        if row.is_verbatim and self.chat.framing.is_chat(text):
+            return self.chat.settings.prompt_type
+        return "raw" if row.text is not None else row.prompt_type or self.chat.settings.prompt_type
+
+
+def _prompt_hash(row: Conversation) -> int:
+    """Of all before the first trained answer to a question, whatever its case and spacing."""
+    texts, has_question = [row.context, row.text or ""], False
+    for turn in row.messages:
+        if has_question and turn["role"] == "assistant" and turn.get("weight") != 0:
+            break
+        texts += [turn["content"], turn.get("input", "")]
+        has_question = has_question or turn["role"] == "user"
+    letters = "".join(texts).casefold().encode(errors="replace")
+    return xxh3_64_intdigest(letters.translate(None, b" \t\r\n"))
 
 
 def _are_equal(first: list[TokenSequence], second: list[TokenSequence]) -> bool:
     return len(first) == len(second) and all(np.array_equal(a.ids, b.ids) for a, b in zip(first, second, strict=True))
 
 
-def _trim_to_last_answer(row: Conversation, notes: set[str]) -> bool:
-    """Drop the turns after the last answer, which nothing could learn from. False if no answer is left."""
+def _trim_to_last_answer(row: Conversation, trace: _Trace) -> bool:
+    """Drop the turns after the last answer, which nothing could learn from. False if no answer is left.
+
+    An empty answer before it becomes context: trained, it would teach the model to stop at once.
+    """
     if row.text is not None:
         return bool(row.text.strip())
-    answers = [
-        index
-        for index, turn in enumerate(row.messages)
-        if index and turn["role"] == "assistant" and turn.get("weight") != 0
-        if turn["content"].strip() or "tool_calls" in turn or "reasoning_content" in turn
+    trained = [
+        index for index, turn in enumerate(row.messages) if turn["role"] == "assistant" and turn.get("weight") != 0
     ]
-    if answers and answers[-1] + 1 < len(row.messages):
-        notes.add("unanswered_end")
-        del row.messages[answers[-1] + 1 :]
-    return bool(answers)
+    last = max((index for index in trained if not is_empty(row.messages[index])), default=0)
+    if not last:
+        return False
+    for index in trained:
+        if index < last and is_empty(row.messages[index]):
+            row.messages[index] = row.messages[index] | {"weight": 0}
+            trace.notes.add("empty_turns")
+    if last + 1 < len(row.messages):
+        trace.excuse("unanswered_end", row.messages[last + 1 :])
+        del row.messages[last + 1 :]
+    return True

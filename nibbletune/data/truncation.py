@@ -52,7 +52,7 @@ def _shortened(
     """A prompt keeps its first token (the BOS) and its end (the cue). A cut answer has no stop token, and is last."""
     kept: list[tuple[list[int], bool]] = []
     room, has_ended, is_cut = 0, False, False
-    for whole, is_answer, opens_sequence in spans:
+    for whole, is_answer, opens_sequence, _ in spans:
         if opens_sequence:
             if any(is_trained for _, is_trained in kept) or (kept and options.train_on_inputs):
                 yield kept

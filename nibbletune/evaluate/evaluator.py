@@ -27,7 +27,13 @@ _SAMPLES, _WORST_SHOWN, _SHOWN_CHARACTERS = 3, 5, 400
 
 class Evaluator:
     def __init__(
-        self, scorer: Scorer, objective: Objective, data: Data, mmlu: MMLU | None, questions: Questions, cutoff_len: int
+        self,
+        scorer: Scorer,
+        objective: Objective,
+        data: Data,
+        mmlu: MMLU | None,
+        questions: Questions,
+        cutoff_len: int | None,
     ) -> None:
         self.scorer, self.policy, self.world = scorer, scorer.policy, scorer.world
         self.objective, self.eval_set, self.mmlu = objective, data.eval_set, mmlu
@@ -135,7 +141,7 @@ class Evaluator:
         return scores
 
     def _answers_and_references(self, prompts: list[Prompt]) -> tuple[list[str], list[str]]:
-        answers = self.answerer.answers(prompts, self.cutoff_len, self.scorer.token_budget)
+        answers = self.answerer.answers(prompts, self.cutoff_len or 2**31, self.scorer.token_budget)
         if None in answers:
             raise Failure("there is no memory to answer the held-out prompts. Leave out --val_metrics and resume.")
         return [str(text).strip() for text in answers], [self.questions.reference(prompt).strip() for prompt in prompts]

@@ -18,7 +18,7 @@ from nibbletune.model.loader import AdaptedModel
 from nibbletune.model.precision import dtype_name
 from nibbletune.model.repository import Repository
 from nibbletune.model.source import ModelSource
-from nibbletune.model.tokenizer import load_tokenizer, save_tokenizer
+from nibbletune.model.tokenizer import load_tokenizer, make_transformers_agree, save_tokenizer
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _TOKENIZER_FILES = (_TOKENIZER_CONFIG, "tokenizer.json", "special_tokens_map.json", "added_tokens.json")
@@ -62,14 +62,15 @@ def _with_stops(source: ModelSource, stop_ids: list[int]) -> dict[str, Any]:
     return settings | {"eos_token_id": stop_ids, "_from_model_config": False}
 
 
-def write_tokenizer(tokenizer: Any, source: ModelSource, named: str | None, folder: Path) -> None:
+def write_tokenizer(tokenizer: Any, source: ModelSource, named: str | None, follows_file: bool, folder: Path) -> None:
     """`named` is the run's --tokenizer. The original files are used if, edited, they load as the trained tokenizer."""
     save_tokenizer(tokenizer, folder)
     with tempfile.TemporaryDirectory() as name:
         trial = Path(shutil.copytree(folder, name, dirs_exist_ok=True))
         try:
             _restore_original(tokenizer, source.tokenizer_home(named), trial)
-            is_same = _behaviour(load_tokenizer(Repository(name, source.repository.hub))) == _behaviour(tokenizer)
+            restored = load_tokenizer(Repository(name, source.repository.hub), follows_file)
+            is_same = _behaviour(restored) == _behaviour(tokenizer)
         except UsageError:  # It has moved, or the base has none.
             is_same = False
         if is_same:
@@ -79,6 +80,11 @@ def write_tokenizer(tokenizer: Any, source: ModelSource, named: str | None, fold
             console.notice(
                 "the tokenizer's original files were not found, so transformers 4 may not read the export's."
             )
+    if not make_transformers_agree(tokenizer, Repository(str(folder), source.repository.hub)):
+        console.notice(
+            "for this type of model, AutoTokenizer puts its own rules in place of those in tokenizer.json, and gives "
+            "other ids than were trained. Load the export's tokenizer with PreTrainedTokenizerFast."
+        )
 
 
 def _restore_original(tokenizer: Any, home: Repository, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from nibbletune.data.messages import Conversation
 _LOW_SHARE = 0.8  # Of the fine-tune, below which a lossy file gets advice.
 
 
-def new_record(base_name: str, merge_into: str, dtype: str, chat: ChatFormat) -> dict[str, Any]:
+def new_record(
+    base_name: str, merge_into: str, dtype: str, chat: ChatFormat, conventions: runs.Conventions
+) -> dict[str, Any]:
     """For export.json."""
     return {
         "format_version": runs.FORMAT_VERSION,
@@ -21,6 +24,7 @@ def new_record(base_name: str, merge_into: str, dtype: str, chat: ChatFormat) ->
         "dtype": dtype,
         **chat.settings.for_record(),
         "options": {"system_prompt": chat.settings.system_prompt},
+        "conventions": asdict(conventions),
         "versions": runs.versions(),
         "kl": None,
         "top1_agreement": None,

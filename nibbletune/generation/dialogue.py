@@ -116,7 +116,7 @@ def _take_turn(assistant: Assistant, prompter: Prompter, row: Conversation, turn
     except KeyboardInterrupt:
         console.say("\nStopped. That message is forgotten, and the up arrow brings it back.")
     else:
-        row.messages += [turn, {"role": "assistant", "content": answer}]
+        row.messages += [turn, {"role": "assistant", "content": answer, "is_generated": True}]
 
 
 def _typed() -> Iterator[str]:

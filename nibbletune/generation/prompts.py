@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 from nibbletune import console
 from nibbletune.data.chat import reasoning
 from nibbletune.data.chat.format import ChatFormat
-from nibbletune.data.messages import Conversation, decoded, tool_schemas
+from nibbletune.data.json_text import decoded
+from nibbletune.data.messages import Conversation
 from nibbletune.data.readers import sources
 from nibbletune.data.readers.text import text_or_file
 from nibbletune.data.rows import RowParser
+from nibbletune.data.tool_use import tool_schemas
 from nibbletune.errors import BadRow, UsageError
 from nibbletune.model import sampler
 from nibbletune.model.source import ModelSource
@@ -45,10 +47,13 @@ class Prompter:
 
     def prompt(self, row: Conversation, where: str = "this prompt cannot be used") -> Prompt:
         row = replace(row, tools=row.tools or self.tools)
+        notes: set[str] = set()
         try:
-            ids = self.chat.prompt(row, self.context_length)
+            ids = self.chat.prompt(row, self.context_length, notes)
         except BadRow as fault:
             raise UsageError(f"{where}: {fault}.") from None
+        if "quotes_tokens" in notes:
+            console.notice("a prompt quotes control tokens, which stay text. --prompt_type raw takes it as written.")
         if len(ids) >= self.context_length:
             raise UsageError(f"{where}: it fills the model's context of {self.context_length:,} tokens. Shorten it.")
         return Prompt(
@@ -69,6 +74,7 @@ class Prompter:
                 raise UsageError(f"{where}: {fault}.") from None
             if row.text is not None:
                 row.messages, row.text = [{"role": "user", "content": row.text}], None
+            row = self.chat.framing.settled(row)
             reference = self._take_answer(row, options.chat_template_kwargs or "", where)
             prompts.append(self.prompt(row, where)._replace(reference=reference))
         if not prompts:
@@ -85,6 +91,8 @@ class Prompter:
             row.variables = switch | row.variables
         if row.is_bad_answer:
             return None
+        if row.is_verbatim:
+            return self.chat.framing.without_stop(answer)["content"]
         if "tool_calls" not in answer:
             return reasoning.inline(answer)["content"]
         try:

@@ -41,8 +41,9 @@ def load_chat_format(options: InputOptions, source: ModelSource, adapter: SavedA
         tokenizer, settings = adapter.tokenizer(source), adapter.prompt_format
         adapter.restore_template(tokenizer, source)
     else:
-        tokenizer, export_json = load_tokenizer(source.repository), source.repository.file(runs.EXPORT)
-        settings = runs.PromptFormat.of(runs.read_export_record(export_json.parent) if export_json else None)
+        record = source.export_record()
+        tokenizer = load_tokenizer(source.repository, runs.Conventions.of(record).follows_tokenizer_json)
+        settings = runs.PromptFormat.of(record)
         remove_defaults(tokenizer, settings)
     if options.system_prompt is not None:
         settings = replace(settings, system_prompt=text_or_file(options.system_prompt))

@@ -42,6 +42,7 @@ class SavedAdapter:
                 raise UsageError(f"{damage} Restore it, or delete it and say with flags how the run was trained.")
             console.notice(f"{damage} A checkpoint's copy is used.")
         self.prompt_format = runs.PromptFormat.of(self.record)
+        self.conventions = runs.Conventions.of(self.record)
         self.config = read_config(self.folder)
         paths = [path for n in (runs.ADAPTER_WEIGHTS, "adapter_model.bin") if (path := self.folder / n).is_file()]
         if not paths:
@@ -70,9 +71,11 @@ class SavedAdapter:
         source = ModelSource(Repository(name, self.hub, runs.revision(name, self.hub.revision, self.base_record())))
         return source.fitted_to(adapted_modules(self.tensors))
 
-    def tokenizer(self, source: ModelSource) -> Any:
+    def tokenizer(self, source: ModelSource, conventions: runs.Conventions | None = None) -> Any:
+        """As it was trained, unless a new run has conventions of its own."""
         has_own = (self.folder / "tokenizer_config.json").is_file()
-        return load_tokenizer(Repository(str(self.folder), self.hub) if has_own else source.repository)
+        home = Repository(str(self.folder), self.hub) if has_own else source.repository
+        return load_tokenizer(home, (conventions or self.conventions).follows_tokenizer_json)
 
     def restore_template(self, tokenizer: Any, source: ModelSource) -> None:
         """Take the trained format and system prompt out of the saved template again, so that flags can replace them."""
@@ -87,7 +90,7 @@ class SavedAdapter:
         if not self.record:
             return Precision()
         dtype = getattr(torch, self.record["compute_dtype"])
-        return Precision.of(self.record["options"], dtype, self.record.get("quantizes_experts", False))
+        return Precision.of(self.record["options"], dtype, self.record["quantizes_experts"])
 
     def attach_to(
         self, source: ModelSource, precision: Precision, dropout: float = 0.0, narrow_tables: bool = False

@@ -24,7 +24,7 @@ class Precision:
     quant_type: str = "nf4"
     double_quant: bool = True
     qalora: bool = False
-    quantizes_experts: bool = False  # bitsandbytes does not, nor did the first release.
+    quantizes_experts: bool = False  # bitsandbytes does not.
 
     @classmethod
     def of(cls, options: dict[str, Any], dtype: torch.dtype, quantizes_experts: bool) -> "Precision":

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from nibbletune import files
+from nibbletune import files, runs
 from nibbletune.errors import UsageError, brief
 from nibbletune.model import skeletons
 from nibbletune.model.anatomy import Anatomy
@@ -44,6 +44,11 @@ class ModelSource:
         # One stays quantized as it is stored. The other is read as floating point, like any base.
         self.quantization, self.float_format = ({}, stored) if is_expanded else (stored, {})
         self.generation_config = files.read_json(path) if (path := repository.file("generation_config.json")) else {}
+
+    def export_record(self) -> dict[str, Any] | None:
+        """If the model is one of our exports."""
+        path = self.repository.file(runs.EXPORT)
+        return runs.read_export_record(path.parent) if path else None
 
     def tokenizer_home(self, name: str | None) -> Repository:
         """`name` is --tokenizer."""

@@ -48,11 +48,16 @@ def refuse_if_too_large(planner: Planner, plan: MemoryPlan, judges_device: bool 
         )
 
 
-def remedies(planner: Planner, plan: MemoryPlan) -> str:
-    parts, model = planner.estimate(plan), planner.model
+def fitting_length(planner: Planner, plan: MemoryPlan) -> int:
+    """About the longest example that the device could hold under this plan."""
+    parts = planner.estimate(plan)
     room = planner.limit - sum(parts.values()) + parts["activations"]
     tokens = planner.pass_tokens(plan) * room / parts["activations"]
-    fitting = int(tokens / len(set(planner.largest_groups[0].sides))) // 16 * 16
+    return int(tokens / len(set(planner.largest_groups[0].sides))) // 16 * 16
+
+
+def remedies(planner: Planner, plan: MemoryPlan) -> str:
+    parts, model, fitting = planner.estimate(plan), planner.model, fitting_length(planner, plan)
     helps = {
         f"--cutoff_len {fitting}": 32 <= fitting < planner.longest,
         "a smaller --cutoff_len": fitting >= planner.longest,

@@ -12,7 +12,7 @@ import safetensors.numpy
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from nibbletune import console, files, runs
+from nibbletune import console, files, migrations, runs
 from nibbletune.errors import UsageError
 from nibbletune.model import adapter_files
 from nibbletune.model.loader import AdaptedModel
@@ -131,12 +131,11 @@ def damage(path: Path) -> str | None:
 def load(path: Path) -> Checkpoint:
     if fault := damage(path):
         raise UsageError(f"{path} is no whole checkpoint: {fault}. Name another, or start from it with --lora_weights.")
-    record, saved = runs.read_record(path) or {}, files.read_json(path / STATE)
-    lines, plan = saved.pop("history"), MemoryPlan(**saved.pop("plan"))
-    saved.setdefault("timed_examples", (saved["step"] - 1) * record["options"]["batch_size"])  # The first release's.
-    state = TrainState(plan, **saved, scores=[line for line in lines if "loss" not in line])
-    # The first release's checkpoints hold the steps' lines themselves.
-    steps = [line for line in lines if "loss" in line] or _logged_steps(path, state.step)
+    record = runs.read_record(path) or {}
+    saved = migrations.checkpoint_state(files.read_json(path / STATE), record)
+    scores, plan, steps = saved.pop("history"), MemoryPlan(**saved.pop("plan")), saved.pop("logged_steps")
+    state = TrainState(plan, **saved, scores=scores)
+    steps = steps or _logged_steps(path, state.step)
     history = sorted(steps + state.scores, key=lambda line: line["step"])
     adapter, optimizer = load_file(path / runs.ADAPTER_WEIGHTS), load_file(path / OPTIMIZER)
     references = safetensors.numpy.load_file(path / REFERENCES) if (path / REFERENCES).exists() else {}

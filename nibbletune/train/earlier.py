@@ -12,6 +12,7 @@ from nibbletune.model.tensor_files import TensorFile
 from nibbletune.options import OutputOptions
 from nibbletune.train import checkpoints
 
+_DROPPING_FEATURES = {"bad_answer", "untrained_turns", "too_long"}
 _DATA_OPTIONS = "data_path dataset_config dataset_split valid_path data_mix_in_path tokenizer chat_template"
 
 
@@ -20,7 +21,7 @@ class EarlierRun:
     """The default stands for none."""
 
     day: datetime.date = field(default_factory=lambda: datetime.date.today())
-    lora_config: Any = None  # Releases differ in what they adapt by default, and a run keeps its own.
+    lora_config: Any = None  # A run keeps its own, whatever is adapted by default now.
     adapted_modules: set[str] = field(default_factory=set)
     began: float = 0.0
     record: dict[str, Any] = field(default_factory=dict)
@@ -35,7 +36,9 @@ class EarlierRun:
             for checkpoint in [*reversed(runs.checkpoints(folder).values()), *named]:
                 if not checkpoints.damage(checkpoint):  # Whoever loads it will say so.
                     return cls._read(checkpoint)
-        return cls()
+        # A finished run need have no checkpoint, and a sweep compares its trials with what they were.
+        record = None if starts_afresh else runs.read_record(Path(str(output.output_dir)).expanduser())
+        return cls(record=record) if record and record["status"] == "finished" and record["options"] else cls()
 
     @classmethod
     def _read(cls, checkpoint: Path) -> "EarlierRun":
@@ -43,32 +46,27 @@ class EarlierRun:
         modules = adapter_files.adapted_modules(TensorFile(checkpoint / runs.ADAPTER_WEIGHTS).names)
         tokenizers = (folder / "tokenizer_config.json" for folder in (checkpoint.parent, checkpoint))
         began = min((path.stat().st_mtime for path in tokenizers if path.exists()), default=0.0)
-        day = runs.PromptFormat.of(record).day if "template_date" in record else datetime.date.fromtimestamp(began)
+        day = runs.PromptFormat.of(record).day
         return cls(day, adapter_files.read_config(checkpoint), modules, began, record)
 
     def fits(self, options: dict[str, Any], modules: list[str]) -> bool:
         """If not, the job is refused once the run folder is opened, or starts afresh."""
-        is_same = bool(self.record) and not runs.differences(self.record, {"options": options})
+        is_same = bool(self.lora_config) and not runs.differences(self.record, {"options": options})
         return is_same and self.adapted_modules <= set(modules)
 
     def may_have_had_other_tokens(self, data: Data, options: dict[str, Any]) -> bool:
-        """Whether the first release, which kept no checksum of the data's files, may have read them otherwise.
+        """Whether a difference in the tokens may come from how the run read its files, and not from their content.
 
-        If no file has changed, it did. If they were copied or touched, it may where the template or the rows need more
-        than it did for them.
+        Its record lists the features of rows that it misread, if any, but has no checksum of the files. If none has
+        changed, the reading has. If they were copied or touched, it may have where the rows have such a feature.
         """
-        before = self.record.get("options", {})
-        if any(Path(str(before.get(name))).name != Path(str(options[name])).name for name in _DATA_OPTIONS.split()):
+        before, misread = self.record.get("options", {}), set(self.record.get("misread_features", ()))
+        names = _DATA_OPTIONS.split()
+        if not misread or any(Path(str(before.get(name))).name != Path(str(options[name])).name for name in names):
             return False
-        is_in_place = all(before.get(name) == options[name] for name in _DATA_OPTIONS.split())
-        if is_in_place and all(
-            path.stat().st_mtime <= self.began for cache in data.caches for path in cache.source.paths
-        ):
+        paths = [path for cache in data.caches for path in cache.source.paths]
+        is_in_place = all(before.get(name) == options[name] for name in names)
+        if is_in_place and all(path.stat().st_mtime <= self.began for path in paths):
             return True
-        if self.record.get("training_examples") != len(data.train_set):
-            return any(map(data.rows_with, ("bad_answer", "untrained_turns", "too_long")))
-        renderer = data.chat.renderer()
-        template, frame = renderer.template, renderer.frame
-        is_framed = (frame.before_answer + frame.after_answer).strip() or renderer.ending.next_turn
-        features = ("trimmed", "rewritten", "completed", "untrained_turns", "bad_answer", "tools")
-        return bool(is_framed or template.has_date or template.writes_reasoning or any(map(data.rows_with, features)))
+        has_other_count = self.record["training_examples"] != len(data.train_set)
+        return bool(data.features() & misread & _DROPPING_FEATURES if has_other_count else data.features() & misread)

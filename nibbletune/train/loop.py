@@ -67,8 +67,8 @@ class Trainer:
             adapter_files.assign(self.policy.module, resumed.adapter)
             self.optimizer.restore(resumed.optimizer)
             self.optimizer.scaler.load_state_dict(self.state.scaler)
-            for name, table in self.objective.references.items():
-                table[:] = resumed.references[name]
+            for name, table in resumed.references.items():
+                self.objective.references[name][:] = table
             resumed.release_tensors()
             self._explain_new_length(resumed.record["options"])
         self._between_steps = threading.RLock()  # Whoever holds it sees a whole step. The watchdog saves under it.

@@ -11,8 +11,9 @@ from nibbletune.errors import UsageError
 from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.model.source import ModelSource
 from nibbletune.options import TrainConfig
+from nibbletune.train import defaults
+from nibbletune.train.earlier import EarlierRun
 
-_DEFAULT_CUTOFF = 2048
 _FROM_ADAPTER_CONFIG = {
     "lora_r": "r",
     "lora_alpha": "lora_alpha",
@@ -32,19 +33,28 @@ def locate(requested: TrainConfig, start: SavedAdapter | None) -> TrainConfig:
 
 
 def resolve(
-    requested: TrainConfig, source: ModelSource, start: SavedAdapter | None, devices: list[torch.device]
+    requested: TrainConfig,
+    source: ModelSource,
+    start: SavedAdapter | None,
+    earlier: EarlierRun,
+    devices: list[torch.device],
 ) -> TrainConfig:
-    """Nothing changes the result again, and run.json records it."""
+    """All but the defaults that wait for the data."""
     inherited = _from_adapter(requested, start) if start else {}
     config = requested.updated(base_model=source.name, **inherited)
-    cutoff, context = config.prompts.cutoff_len, source.context_length or 2**31
-    if cutoff and cutoff > context:
+    if recorded := earlier.record.get("options"):  # A resumed run keeps what was chosen for it.
+        config = config.implying(**{name: recorded[name] for name in set(defaults.CHOSEN_OPTIONS) - config.settled})
+    if "learning_rate" not in config.settled:
+        rate = defaults.learning_rate(source.anatomy.hidden_size, config.objective.objective)
+        config = config.updated(learning_rate=rate)
+    cutoff, context = config.prompts.cutoff_len, source.context_length
+    if cutoff and context and cutoff > context:
         console.notice(f"--cutoff_len is lowered to the model's context, {context:,} tokens.")
     if "system_prompt" in config.given:
         config = config.updated(system_prompt=text_or_file(config.prompts.system_prompt))
     asked_bits = config.model.bits if "bits" in config.given else None
     config = config.updated(
-        cutoff_len=min(cutoff or _DEFAULT_CUTOFF, context),
+        cutoff_len=min(filter(None, (cutoff, context)), default=None),
         bits=source.held_bits(asked_bits) or config.model.bits,
     )
     _check_quantization(config, source.quantization.get("quant_method"))
@@ -76,17 +86,17 @@ def _from_adapter(requested: TrainConfig, start: SavedAdapter) -> dict[str, Any]
     for name, value in fixed.items():
         if name in requested.given and asked[name] not in (value, ()):
             raise UsageError(f"--{name} conflicts with the adapter in {start.folder}, which has {value}. Leave it out.")
-    defaults = {"lora_dropout": start.config.lora_dropout}
+    brought = {"lora_dropout": start.config.lora_dropout}
     if trained := start.record.get("options"):
-        defaults["lora_dropout"] = trained.get("lora_dropout", 0.0)
-        defaults |= {name: trained[name] for name in ("bits", "quant_type", "double_quant", "system_prompt")}
+        brought["lora_dropout"] = trained.get("lora_dropout", 0.0)
+        brought |= {name: trained[name] for name in ("bits", "quant_type", "double_quant", "system_prompt")}
         if not requested.prompts.chat_template:
-            defaults["chat_template_kwargs"] = trained.get("chat_template_kwargs")
+            brought["chat_template_kwargs"] = trained.get("chat_template_kwargs")
             was_detected = trained["prompt_type"] == "auto" and start.record["prompt_type"] != "raw"
-            defaults["prompt_type"] = start.record["prompt_type"] if was_detected else trained["prompt_type"]
+            brought["prompt_type"] = start.record["prompt_type"] if was_detected else trained["prompt_type"]
     if requested.objective.objective != "sft":  # The reference has none, so it would count against every answer.
-        del defaults["lora_dropout"]
-    return fixed | {name: value for name, value in defaults.items() if name not in requested.settled}
+        del brought["lora_dropout"]
+    return fixed | {name: value for name, value in brought.items() if name not in requested.settled}
 
 
 def _check_quantization(config: TrainConfig, stored_as: str | None) -> None:

@@ -6,6 +6,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,9 @@ from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.model.loader import AdaptedModel
 from nibbletune.model.precision import dtype_name
 from nibbletune.model.probe import Probe
-from nibbletune.model.tokenizer import save_tokenizer
-from nibbletune.options import OutputOptions, TrainConfig
+from nibbletune.model.repository import Repository
+from nibbletune.model.tokenizer import make_transformers_agree, save_tokenizer
+from nibbletune.options import HubOptions, OutputOptions, TrainConfig
 from nibbletune.train import checkpoints
 from nibbletune.train.checkpoints import Checkpoint, TrainState
 from nibbletune.train.folder import HeldFolder
@@ -35,13 +37,19 @@ _OWN_TO_A_NODE += (
 
 
 def new_record(
-    config: TrainConfig, model: AdaptedModel, start: SavedAdapter | None, data: Data, world_size: int
+    config: TrainConfig,
+    model: AdaptedModel,
+    start: SavedAdapter | None,
+    data: Data,
+    conventions: runs.Conventions,
+    world_size: int,
 ) -> dict[str, Any]:
     """run.json, as far as it is known before any weight is read."""
     return {
         "format_version": runs.FORMAT_VERSION,
         "status": "unfinished",
         "options": config.as_dict() | {"system_prompt": data.chat.settings.system_prompt},
+        "conventions": asdict(conventions),
         "versions": runs.versions(),
         "world_size": world_size,
         "compute_dtype": dtype_name(model.precision.dtype),
@@ -65,7 +73,7 @@ def open_run(
 ) -> Iterator["RunDir"]:
     """Lock the folder and find what to resume. Nothing in it changes yet.
 
-    `may_differ` lets a run of the first release go on with other tokens than it had.
+    `may_differ` lets a run that misread its data go on with other tokens than it had.
     """
     with ExitStack() as lock:
         run = RunDir(options, record, is_wanted, may_differ, world, lock)
@@ -101,15 +109,17 @@ class RunDir:
         self.resumed, self._overwrites, self.finished_steps = world.from_main(lambda: self._claim(options))
         self.record["finished_steps"] = self.finished_steps
         self.history = self.resumed.history if self.resumed else []  # The lines of metrics.jsonl.
-        before, tokens = self.resumed.record if self.resumed else record, record["data_fingerprint"]
-        is_corrected = "template_date" not in before and before["data_fingerprint"] != tokens
-        if is_corrected := is_corrected and world.from_main(lambda: may_differ):
-            before["data_fingerprint"] = tokens
+        if self.resumed and self.resumed.record["data_fingerprint"] != record["data_fingerprint"]:
+            self._accept_other_tokens(self.resumed, world.from_main(lambda: may_differ))
         self.note()
-        if is_corrected:
+
+    def _accept_other_tokens(self, resumed: Checkpoint, may_differ: bool) -> None:
+        if may_differ:
+            resumed.record["data_fingerprint"] = self.record["data_fingerprint"]
+            resumed.references = {}  # They are scores of the other tokens.
             console.notice(
-                "this run began under a release that turned its data into other tokens. It goes on with the corrected "
-                "ones, so its loss may jump. That release recorded too little to tell if rows were edited too."
+                "this run misread some of its rows when it began. It goes on with the corrected ones, so its loss may "
+                "jump. It recorded too little to tell if rows were edited too."
             )
 
     def note(self, **facts: Any) -> None:
@@ -126,13 +136,14 @@ class RunDir:
                 "Restore that, choose another --output_dir, or start again with --overwrite_output_dir."
             )
 
-    def begin(self, tokenizer: Any) -> None:
+    def begin(self, tokenizer: Any, hub: HubOptions) -> None:
         """The first change to the folder."""
         if not self._folder:
             return
         folder = self.folder()
         with files.reporting_full_disk(folder), tempfile.TemporaryDirectory(files.PARTIAL, ".", folder) as scratch:
             save_tokenizer(tokenizer, Path(scratch))
+            make_transformers_agree(tokenizer, Repository(scratch, hub))
             self.record["tokenizer_files"] = sorted(path.name for path in Path(scratch).iterdir())
             saved = filter(Path.is_file, Path(scratch).rglob("*"))
             self._tokenizer_files = {path.relative_to(scratch): path.read_bytes() for path in saved}

@@ -1,6 +1,5 @@
 """The steps by which finetune.py gets from its config to a loaded policy. Only the last reads any weight."""
 
-import datetime
 import importlib.util
 import json
 from contextlib import suppress
@@ -14,7 +13,10 @@ from nibbletune.cards import Machine
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.dataset import Data, Dataset
 from nibbletune.data.groups import CHOSEN, REJECTED
+from nibbletune.data.loading import load_data
+from nibbletune.data.readers.snapshot import Snapshot
 from nibbletune.data.readers.text import text_or_file
+from nibbletune.data.steps import Steps
 from nibbletune.distributed.planned import PlannedWorld
 from nibbletune.distributed.sharding import Replicas
 from nibbletune.distributed.world import World
@@ -30,10 +32,11 @@ from nibbletune.model.repository import Repository
 from nibbletune.model.source import ModelSource
 from nibbletune.model.tokenizer import load_tokenizer
 from nibbletune.options import ObjectiveOptions, SpeedOptions, TrainConfig
-from nibbletune.runs import PromptFormat
-from nibbletune.train import preference
+from nibbletune.runs import Conventions, PromptFormat
+from nibbletune.train import defaults, preference
 from nibbletune.train.earlier import EarlierRun
 from nibbletune.train.objectives import Objective, Supervised
+from nibbletune.train.plan import Planner
 
 
 def join_world(options: SpeedOptions) -> World:
@@ -51,20 +54,68 @@ def open_base(config: TrainConfig, start: SavedAdapter | None, earlier: EarlierR
     return ModelSource(Repository(name, hub, commit or revision)).fitted_to(adapted)
 
 
+def choose_conventions(config: TrainConfig, start: SavedAdapter | None, earlier: EarlierRun) -> Conventions:
+    """Those of the run that is resumed or evaluated. Data that is new to it is read as a new run would."""
+    if config.training.do_train or not start:
+        return Conventions.of(earlier.record)
+    if "data_path" in config.implied:
+        return start.conventions
+    return Conventions(follows_tokenizer_json=start.conventions.follows_tokenizer_json)
+
+
 def load_chat_format(
-    config: TrainConfig, source: ModelSource, start: SavedAdapter | None, day: datetime.date
+    config: TrainConfig, source: ModelSource, start: SavedAdapter | None, earlier: EarlierRun, conventions: Conventions
 ) -> ChatFormat:
     options = config.prompts
     if start and not config.model.tokenizer:
-        tokenizer = start.tokenizer(source)
+        tokenizer = start.tokenizer(source, conventions)
         start.restore_template(tokenizer, source)
     else:
-        tokenizer = load_tokenizer(source.tokenizer_home(config.model.tokenizer))
+        tokenizer = load_tokenizer(source.tokenizer_home(config.model.tokenizer), conventions.follows_tokenizer_json)
     if options.chat_template:
         tokenizer.chat_template = text_or_file(f"@{options.chat_template}")
     tokenizer.add_tokens(list(options.special_tokens), special_tokens=True)
-    variables = json.loads(options.chat_template_kwargs or "{}")
-    return ChatFormat(tokenizer, PromptFormat(options.prompt_type, options.system_prompt, variables, day))
+    inherited = start.prompt_format if start else PromptFormat.of(source.export_record())
+    settings = PromptFormat(
+        options.prompt_type,
+        options.system_prompt,
+        json.loads(options.chat_template_kwargs or "{}"),
+        earlier.day,
+        added_tokens=tuple(dict.fromkeys((*inherited.added_tokens, *options.special_tokens))),
+    )
+    return ChatFormat(tokenizer, settings)
+
+
+def load_data_that_fits(
+    config: TrainConfig,
+    chat: ChatFormat,
+    conventions: Conventions,
+    snapshot: Snapshot | None,
+    model: AdaptedModel,
+    world: World,
+) -> tuple[TrainConfig, Data]:
+    """Also the final config, which run.json records. Unasked, rows are cut only if no memory plan holds them."""
+    data = load_data(config, chat, conventions, snapshot)
+    longest = int(data.train_set.lengths.max())
+    may_cut = config.training.do_train and "cutoff_len" not in config.settled
+    if may_cut and world.any(longest > defaults.SHORTEST_CUTOFF):
+        context = config.prompts.cutoff_len
+        objective = make_objective(config, data)
+        while shorter := defaults.shorter_cutoff(make_planner(config, model, data, objective, world)):
+            config = config.updated(cutoff_len=shorter)
+            data = load_data(config, chat, conventions, snapshot)
+        if config.prompts.cutoff_len != context:
+            console.notice(
+                f"the longest example has {longest:,} tokens, which the memory cannot hold, so --cutoff_len is "
+                f"{config.prompts.cutoff_len:,}."
+            )
+    return config.updated(batch_size=defaults.batch_size(config, data.train_set)), data
+
+
+def make_planner(config: TrainConfig, model: AdaptedModel, data: Data, objective: Objective, world: World) -> Planner:
+    steps = Steps(data.train_set, config.training)
+    has_reference = bool(objective.references)
+    return Planner(config.speed, config.adapter, config.training.optim, model, steps, world, has_reference)
 
 
 def empty_model(
@@ -75,8 +126,8 @@ def empty_model(
     earlier: EarlierRun,
     world: World,
 ) -> AdaptedModel:
-    record = earlier.record or (start.record if start else {})  # The first release left experts unquantized.
-    quantizes_experts = not record or record.get("quantizes_experts", False)
+    record = earlier.record or (start.record if start else {})
+    quantizes_experts = not record or record["quantizes_experts"]
     precision = Precision.of(config.as_dict(), compute_dtype(config.model, world.native_dtype()), quantizes_experts)
     token_ids = chat.tokenizer.convert_tokens_to_ids(list(config.prompts.special_tokens))
     if start:

@@ -37,6 +37,7 @@ def describe(
     towers = f", without its {' and '.join(model.anatomy.towers)}" if model.anatomy.towers else ""
     system = ", with a system prompt" if prompt.system_prompt else ""
     variables = f", with {json.dumps(prompt.variables, ensure_ascii=False)}" if prompt.variables else ""
+    limit = f"; at most {config.prompts.cutoff_len:,} tokens" if config.prompts.cutoff_len else ""
     rows = {
         "model": f"{model.source.name}{default}, {total / 1e6:,.1f}M weights{towers}",
         "weights": f"{_storage(model)}{share}; compute in {dtype_name(model.precision.dtype)}",
@@ -44,12 +45,14 @@ def describe(
         f"on {counted(len(adapters.lora_layers(model.module)), 'layer')}: {trained:,} trained",
         "devices": f"world size {world.size}, {layout}, on {devices}",
         **summary.short(data),
-        "prompt": f"{prompt.prompt_type}{system}{variables}; at most {config.prompts.cutoff_len:,} tokens",
+        "prompt": f"{prompt.prompt_type}{system}{variables}{limit}",
     }
     if config.objective.objective != "sft":
         rows["objective"] = _objective(config, has_reference)
     if not training.do_train:
         return rows | {"adapter": adapter.lora_weights or "none: the base alone is evaluated"}
+    if chosen := _chosen_defaults(config, model, len(data.train_set)):
+        rows["defaults"] = chosen
     return rows | {
         "schedule": f"{counted(steps.total, 'step')} of {steps.batch_size}, epochs: "
         f"{steps.total / steps.per_epoch:.3g}; {training.optim} at {training.learning_rate:g}, "
@@ -97,6 +100,16 @@ def show_scores(evaluation: dict[str, Any]) -> None:
     console.result(console.table(scores(evaluation)))
     for subject, share in evaluation.get("mmlu_by_subject", {}).items():
         console.result(f"  {subject:<40} {share:.3f}")
+
+
+def _chosen_defaults(config: TrainConfig, model: AdaptedModel, examples: int) -> str:
+    training, objective = config.training, config.objective.objective
+    suited = f"a width of {model.anatomy.hidden_size:,}" if objective == "sft" else objective
+    chosen = {
+        "learning_rate": f"--learning_rate {training.learning_rate:g} for {suited}",
+        "batch_size": f"--batch_size {training.batch_size} for {counted(examples, 'example')}",
+    }
+    return ", ".join(text for name, text in chosen.items() if name not in config.settled)
 
 
 def _objective(config: TrainConfig, has_reference: bool) -> str:

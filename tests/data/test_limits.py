@@ -9,7 +9,9 @@ import pytest
 import tiny
 
 from nibbletune.data.chat import encoder
+from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.readers import json_rows, large_json
+from nibbletune.runs import PromptFormat
 
 WORDS = "It is 12345 so, naïve café.\n\n  The quick fox. "
 
@@ -64,7 +66,7 @@ def test_turns_past_the_cutoff_are_never_rendered(run, tokenized):
 def test_a_long_document_is_tokenized_in_chunks_to_the_same_ids(tokenized, monkeypatch, kind):
     monkeypatch.setattr(encoder, "_CHUNK_CHARACTERS", 100)
     tokenizer = tiny.chat_tokenizer() if kind == "bytes" else tiny.sentencepiece(Path("pieces"))
-    ids = [token for chunk in encoder.Encoder(tokenizer).chunks(WORDS * 100, "") for token in chunk]
+    ids = [token for chunk in ChatFormat(tokenizer, PromptFormat()).encoder.chunks(WORDS * 100, "") for token in chunk]
     assert ids == tokenizer.encode(WORDS * 100, add_special_tokens=False) and max(tokenized) <= 201
 
 

@@ -57,7 +57,7 @@ def prompts(create, gguf, name, settings, thinks):
             except BadRow:  # Llama 3 takes one call at a time.
                 continue
             rendered = ask(messages=turns, tools=tools, think=think, _debug_render_only=True)
-            yield rendered["_debug_info"]["rendered_template"], ours.removeprefix(chat.encoder.bos)
+            yield rendered["_debug_info"]["rendered_template"], ours.removeprefix(chat.bos)
 
 
 def test_ollama_prompts_as_training_did(run, create):

@@ -1,6 +1,5 @@
 """The memory plan."""
 
-import datetime
 import re
 from pathlib import Path
 from unittest.mock import Mock
@@ -14,8 +13,8 @@ import zoo
 from policies import CPU, policy_for
 
 from nibbletune.cards import Machine
-from nibbletune.data.dataset import load_data
 from nibbletune.data.groups import Group, TokenSequence
+from nibbletune.data.loading import load_data
 from nibbletune.data.steps import Steps
 from nibbletune.distributed.planned import PlannedWorld
 from nibbletune.model import memory
@@ -24,6 +23,7 @@ from nibbletune.model.policy import Policy
 from nibbletune.model.repository import Repository
 from nibbletune.model.source import ModelSource
 from nibbletune.options import AdapterOptions, TrainConfig
+from nibbletune.runs import Conventions
 from nibbletune.train import setup
 from nibbletune.train.earlier import EarlierRun
 from nibbletune.train.estimate import MemoryEstimator, PassSize
@@ -65,8 +65,8 @@ def test_fsdp_stays_within_a_node_and_gathers_the_model_only_where_there_is_room
         ModelSource(Repository(str(config.model.base_model), config.hub)),
         PlannedWorld(Machine.named("8xH100"), False),
     )
-    chat, world.local_size = setup.load_chat_format(config, source, None, datetime.date.today()), 2
-    steps = Steps(load_data(config, chat).train_set, config.training)
+    chat, world.local_size = setup.load_chat_format(config, source, None, EarlierRun(), Conventions()), 2
+    steps = Steps(load_data(config, chat, Conventions()).train_set, config.training)
     model = setup.empty_model(config, source, None, chat, EarlierRun(), world)
     planner = Planner(config.speed, config.adapter, "adamw", model, steps, world)
     assert (planner.shards, planner.can_hold_model()) == (2 if in_nodes else 8, whole)

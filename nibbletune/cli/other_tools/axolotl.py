@@ -27,10 +27,6 @@ _COLUMNS = {
 _CHAT_TYPES = re.compile(r"chat_template(\..*)?|sharegpt|completion|(chatml|llama3|zephyr|user_defined)\..*")
 _READ_ANYWAY = {
     "ds_type": None,
-    "roles": None,
-    "message_property_mappings": None,
-    "message_field_role": None,
-    "message_field_content": None,
     "chat_template": None,
     "roles_to_train": ["assistant"],
     "train_on_eos": "turn",
@@ -56,19 +52,33 @@ def _entries_of(flag: str, item: dict[str, Any]) -> list[data_list.Entry]:
     if kind != "alpaca" and not _CHAT_TYPES.fullmatch(str(kind)):
         raise UsageError(f"in {flag}, the type {kind} is unknown here. Use alpaca, chat_template or completion.")
     columns = tuple(f"{part}={item.pop(key)}" for key, part in _COLUMNS.items() if key in item)
+    columns += _role_columns(flag, item)
     entry = data_list.Entry(
         path, item.pop("name", None), item.pop("split", None), columns, "alpaca" if kind == "alpaca" else None
     )
     if unknown := [key for key in item if key not in _READ_ANYWAY or _READ_ANYWAY[key] not in (None, item[key])]:
         raise UsageError(f"in {flag}, {' and '.join(unknown)} cannot be honoured. Leave that out, or change the rows.")
     if item:
-        console.notice(f"in {flag}, {', '.join(item)} has no effect here: roles and layouts are detected.")
+        console.notice(f"in {flag}, {', '.join(item)} has no effect here: formats and layouts are detected.")
     files, home = [files] if isinstance(files, str) else files, Path(path)
     if not isinstance(files, list) or not all(isinstance(name, str) for name in files):
         raise UsageError(f"in {flag}, data_files takes a file or a list of them. Put test files into test_datasets.")
     if files and not (home.is_dir() or path in ("json", "csv", "parquet", "text")):
         raise UsageError(f"in {flag}, data_files of the hub's {path} cannot be chosen. Download them, and name them.")
     return [entry._replace(path=str(home / name if home.is_dir() else name)) for name in files] or [entry]
+
+
+def _role_columns(flag: str, item: dict[str, Any]) -> tuple[str, ...]:
+    """Takes the keys that name the speakers, and a turn's fields, out of the entry."""
+    roles, keys = item.pop("roles", None) or {}, item.pop("message_property_mappings", None) or {}
+    if not isinstance(roles, dict) or not roles.keys() <= {"system", "user", "assistant", "tool"}:
+        raise UsageError(f"in {flag}, roles takes a list of names for each of system, user, assistant and tool.")
+    if not isinstance(keys, dict) or any(own != key for key, own in keys.items() if key not in ("role", "content")):
+        raise UsageError(f"in {flag}, message_property_mappings can rename only role and content. Change the rows.")
+    names = [(f"{key}_key", item.pop(f"message_field_{key}", keys.get(key))) for key in ("role", "content")]
+    for role, own in roles.items():
+        names += [(f"{role}_role", name) for name in (own if isinstance(own, list) else [own])]
+    return rules.role_columns(names)
 
 
 def _per_epoch(option: str) -> Alias:

@@ -18,6 +18,15 @@ _PARTS = {
     "videos": "media",
     "audios": "media",
 }
+_TAGS = {
+    "role_tag": "role_key",
+    "content_tag": "content_key",
+    "system_tag": "system_role",
+    "user_tag": "user_role",
+    "assistant_tag": "assistant_role",
+    "function_tag": "call_role",
+    "observation_tag": "tool_role",
+}
 _TEMPLATES = {"alpaca": "alpaca", "vicuna": "vicuna", "empty": "raw"}
 _ON_OTHER_HUBS = ("script_url", "cloud_file_name", "folder")
 
@@ -117,6 +126,7 @@ def _described(name: str, info: Any, folder: Path, is_text: bool) -> data_list.E
     if is_text:
         columns = {"text": columns.get("prompt", "instruction")}
     named = tuple(f"{part}={column}" for part, column in columns.items())
+    named += rules.role_columns((setting, (info.get("tags") or {}).get(tag)) for tag, setting in _TAGS.items())
     return data_list.Entry(
         info.get("hf_hub_url") or str(folder / info["file_name"]), info.get("subset"), info.get("split"), named
     )

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,16 @@ CACHED = "data is tokenized once into a memory-mapped cache"
 OWN_KERNELS = "the fast path chooses its kernels"
 NO_TOKEN_ROLES = "the template says where an answer ends, and nothing is padded"
 LORA_ONLY = "nibbletune trains LoRA adapters only"
+
+_USUAL_NAMES = {
+    "role_key": ("role", "from"),
+    "content_key": ("content", "value"),
+    "system_role": ("system",),
+    "user_role": ("user", "human"),
+    "assistant_role": ("assistant", "gpt", "model"),
+    "call_role": ("function_call",),
+    "tool_role": ("tool", "observation"),
+}
 
 
 @dataclass(frozen=True)
@@ -130,6 +140,11 @@ def data_options(entries: list[data_list.Entry], has_test_set: bool = False) -> 
         for name, value in zip(names, entry, strict=True)
         if value
     }
+
+
+def role_columns(names: Iterable[tuple[str, Any]]) -> tuple[str, ...]:
+    """Pairs for --columns, from settings such as user_role and a data set's name for each. The usual ones need none."""
+    return tuple(f"{setting}={name}" for setting, name in names if name and name not in _USUAL_NAMES[setting])
 
 
 def own_template(flag: str, name: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+from nibbletune.data.chat.control import ControlTokens, any_of, has_quotes
 from nibbletune.data.readers.text import BAD_BYTE
 from nibbletune.errors import BadRow
 
@@ -13,23 +14,28 @@ _CHUNK_CHARACTERS = 1 << 18
 _UP_TO_LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
+def automatic_bos(tokenizer: Any) -> str:
+    """What the tokenizer puts before every text, if anything."""
+    return tokenizer.bos_token if tokenizer("a").input_ids[0] == tokenizer.bos_token_id else ""
+
+
 class Encoder:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, control: ControlTokens) -> None:
         self.tokenizer, self._backend = tokenizer, getattr(tokenizer, "backend_tokenizer", None)
-        self.bos = tokenizer.bos_token if tokenizer("a").input_ids[0] == tokenizer.bos_token_id else ""
+        self._control = control
         if self._backend:
             self._backend.no_truncation()
             self._backend.no_padding()
 
     @cached_property
-    def control_tokens(self) -> re.Pattern[str]:
+    def _special_tokens(self) -> re.Pattern[str]:
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        return re.compile("|".join(map(re.escape, [self.tokenizer.eos_token, *special])))
+        return any_of([self.tokenizer.eos_token, *special])
 
     def encode(self, text: str, previous: str = "") -> list[int]:
         """SentencePiece puts a space before every text. Behind an anchor, a piece gets none that is not there."""
         if previous and self._adds_leading_space:
-            control = [match[0] for match in self.control_tokens.finditer(previous[-64:])]
+            control = [match[0] for match in self._special_tokens.finditer(previous[-64:])]
             anchor = control[-1] if control and previous.endswith(control[-1]) else "\n"
             anchor_ids, ids = self._ids(anchor), self._ids(anchor + text)
             if ids[: len(anchor_ids)] == anchor_ids:
@@ -67,6 +73,8 @@ class Encoder:
             if BAD_BYTE.match(text, error.start):
                 raise BadRow("it holds a byte that is not of its file's encoding; see --encoding") from None
             raise BadRow(f"it holds half of a Unicode character ({text[error.start]!a})") from None
+        if has_quotes(text):
+            return self._control.encode(text)
         if self._backend:
             return self._backend.encode(text, add_special_tokens=False).ids
         return self.tokenizer.encode(text, add_special_tokens=False)

@@ -3,14 +3,17 @@
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from nibbletune import console
-from nibbletune.data.chat import preambles
-from nibbletune.data.chat.encoder import Encoder
+from nibbletune.data.chat import preambles, reasoning
+from nibbletune.data.chat.control import ControlTokens, has_quotes
+from nibbletune.data.chat.encoder import Encoder, automatic_bos
 from nibbletune.data.chat.layouts import LAYOUTS
 from nibbletune.data.chat.rendering import Piece, Renderer
 from nibbletune.data.chat.template import ANSWER_TURN, CALL_TURN, REASONED_TURN, TOOLS, USER_TURN, ChatTemplate
+from nibbletune.data.chat.verbatim import Framing
 from nibbletune.data.messages import Conversation
 from nibbletune.errors import BadRow, UsageError
 from nibbletune.runs import PromptFormat
@@ -23,15 +26,30 @@ class Span(NamedTuple):
     ids: list[int]
     is_answer: bool
     opens_sequence: bool = False
+    text: str = ""  # All of it, also where the ids lack its middle.
 
 
 class ChatFormat:
     def __init__(self, tokenizer: Any, settings: PromptFormat) -> None:
         if settings.prompt_type == "auto":
             settings = replace(settings, prompt_type="chat" if tokenizer.chat_template else "alpaca")
-        self.tokenizer, self.settings, self.encoder = tokenizer, settings, Encoder(tokenizer)
+        self.tokenizer, self.settings, self.bos = tokenizer, settings, automatic_bos(tokenizer)
         self._renderers: dict[tuple[str, bool], Renderer] = {}
-        self.renderer()
+        frame = self.renderer().template.render([USER_TURN, ANSWER_TURN, USER_TURN], None, {}, ask=True)
+        reasoning_tags = [tag.removesuffix("thought") for tag in reasoning.TAGS]
+        self.control = ControlTokens(tokenizer, frame, kept=[*reasoning_tags, *settings.added_tokens])
+        self.encoder = Encoder(tokenizer, self.control)
+
+    @cached_property
+    def framing(self) -> Framing:
+        is_raw = self.settings.prompt_type == "raw"
+        return Framing(self.renderer().template, self.control.pattern, self.stop_tokens, is_raw)
+
+    @cached_property
+    def stop_tokens(self) -> list[str]:
+        """Those that a row may end in. The usual one is first."""
+        tokens = [*self.tokenizer.convert_ids_to_tokens(self.stop_ids()), self.tokenizer.pad_token]
+        return [token for token in dict.fromkeys(tokens) if token]
 
     def variant(self, **changes: Any) -> "ChatFormat":
         settings = replace(self.settings, **changes)
@@ -50,21 +68,28 @@ class ChatFormat:
 
     def example(self, row: Conversation, notes: set[str] | None = None, keep: int = _UNLIMITED) -> Iterator[Span]:
         """Lazily. Of a span that is longer than `keep` tokens, only that many at each end are sure to be there."""
-        row = self._with_context_placed(row)
-        return self._spans(self.renderer_of(row).example(row, set() if notes is None else notes), row.context, keep)
+        notes = set() if notes is None else notes
+        row = self._prepared(row)
+        pieces = self._as_written(row) if row.is_verbatim else self.renderer_of(row).example(row, notes)
+        return self._spans(pieces, row.context, keep, notes)
 
-    def document(self, row: Conversation) -> Iterator[Span]:
+    def document(self, row: Conversation, notes: set[str] | None = None) -> Iterator[Span]:
         """A row that is trained whole."""
-        text, bos, eos = str(row.text), self.encoder.bos, self.tokenizer.eos_token
-        bos, eos = "" if text.startswith(bos) else bos, "" if text.endswith(eos) else eos
-        before, text = (bos + row.context, text + eos) if row.context else ("", bos + text + eos)
+        text, context = str(row.text), row.context
+        bos = "" if (context + text).startswith(self.bos) else self.bos
+        if not row.is_verbatim:
+            text, context = self.control.quoted(text) + self.tokenizer.eos_token, self.control.quoted(context)
+        if notes is not None and has_quotes(context + text):
+            notes.add("quotes_tokens")
+        before, text = (bos + context, text) if context else ("", bos + text)
         yield from (Span(ids, False) for ids in self.encoder.chunks(before, ""))
         yield from (Span(ids, True) for ids in self.encoder.chunks(text, before))
 
-    def prompt(self, row: Conversation, keep: int = _UNLIMITED) -> list[int]:
+    def prompt(self, row: Conversation, keep: int = _UNLIMITED, notes: set[str] | None = None) -> list[int]:
         """One of more than `keep` tokens may lack its middle."""
-        row = self._with_context_placed(row)
-        spans = self._spans(self.renderer_of(row).prompt(row), row.context, keep)
+        row = self._prepared(row)
+        pieces = self._as_written(row) if row.is_verbatim else self.renderer_of(row).prompt(row)
+        spans = self._spans(pieces, row.context, keep, set() if notes is None else notes)
         return [token for span in spans for token in span.ids] or [self.tokenizer.eos_token_id]
 
     def stop_ids(self) -> list[int]:
@@ -97,11 +122,6 @@ class ChatFormat:
             tokenizer.chat_template = own | {"default": tokenizer.chat_template} | for_tools
         return tokenizer
 
-    def has_control_tokens(self, row: Conversation) -> bool:
-        keys = ("content", "input", "reasoning_content")
-        texts = [row.text or "", *(turn.get(key, "") for turn in row.messages for key in keys)]
-        return any(self.encoder.control_tokens.search(text) for text in texts)
-
     def warn_of_unread(self, variables: Iterable[str]) -> None:
         sources = "".join(renderer.template.source for renderer in self._renderers.values())
         for name in variables:
@@ -112,7 +132,7 @@ class ChatFormat:
         settings, own = self.settings, self.tokenizer.chat_template
         source = own.get("tool_use" if needs_tools else "default") if isinstance(own, dict) else own
         if prompt_type != "chat":
-            source = ("{{ bos_token }}" if self.encoder.bos else "") + LAYOUTS[prompt_type]
+            source = ("{{ bos_token }}" if self.bos else "") + LAYOUTS[prompt_type]
         elif not source:
             raise UsageError("this tokenizer has no chat template. Give --chat_template FILE or another --prompt_type.")
         try:
@@ -126,6 +146,25 @@ class ChatFormat:
     def _trials(self, *answers: dict[str, Any]) -> list[list[Span]]:
         rows = [Conversation([USER_TURN, answer], TOOLS if answer is CALL_TURN else None) for answer in answers]
         return [list(self.example(row)) for row in rows]
+
+    def _prepared(self, row: Conversation) -> Conversation:
+        """With its context in place, and the control tokens in its text quoted."""
+        row = self._with_context_placed(row)
+        if row.is_verbatim or self.settings.prompt_type == "raw":
+            return row
+        quoted = self.control.quoted
+        messages = [turn if turn.get("is_generated") else quoted(turn) for turn in row.messages]
+        variables = quoted(row.variables)
+        return replace(
+            row, messages=messages, tools=quoted(row.tools), context=quoted(row.context), variables=variables
+        )
+
+    def _as_written(self, row: Conversation) -> list[Piece]:
+        """A prompt that is in the template's form already, and any answer to it."""
+        prompt, *answers = (turn["content"] for turn in row.messages)
+        own_start = self.renderer().template.render([USER_TURN], None, {}, ask=True)
+        bos = self.bos if own_start.startswith(self.bos) and not prompt.startswith(self.bos) else ""
+        return [Piece(bos + prompt, opens_sequence=True), *(Piece(answer, is_answer=True) for answer in answers)]
 
     def _with_context_placed(self, row: Conversation) -> Conversation:
         """In h2ogpt's layouts, `context` is earlier text and goes before everything. Elsewhere the user says it."""
@@ -141,14 +180,16 @@ class ChatFormat:
         }
         return replace(row, messages=messages, context="")
 
-    def _spans(self, pieces: Iterable[Piece], context: str, keep: int) -> Iterator[Span]:
+    def _spans(self, pieces: Iterable[Piece], context: str, keep: int, notes: set[str]) -> Iterator[Span]:
         """Each piece is tokenized apart, so no token straddles a prompt and its answer."""
-        previous, bos = "", self.encoder.bos
+        previous, bos = "", self.bos
         for text, is_answer, opens_sequence in pieces:
             if opens_sequence:
                 start = bos if text.startswith(bos) else ""
                 previous, text = "", start + context + text.removeprefix(start)
-            yield Span(self.encoder.ends(text, previous, keep), is_answer, opens_sequence)
+            if has_quotes(text):
+                notes.add("quotes_tokens")
+            yield Span(self.encoder.ends(text, previous, keep), is_answer, opens_sequence, self.control.unquoted(text))
             previous = text or previous
 
 

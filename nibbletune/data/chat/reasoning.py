@@ -32,6 +32,7 @@ class Marks(NamedTuple):
 THINK = Marks("<think>\n", "\n</think>\n\n")
 GEMMA = Marks("<|channel>thought\n", "\n<channel|>")
 _ALL_MARKS = (THINK, GEMMA, Marks("[THINK]", "[/THINK]"))
+TAGS = tuple(mark.strip() for marks in _ALL_MARKS for mark in marks)
 
 
 def apart(turn: Message) -> Message:

@@ -3,6 +3,9 @@
 An answer's prompt is the template's generation prompt for the turns before it. Its text is what the template writes
 after that prompt when the answer is the last turn. If the next prompt begins with all of this, the sequence goes on.
 If the template has rewritten it, another begins.
+
+Rendering every answer with all its history takes quadratic time. So a long chat is rendered in short excerpts, and now
+and then whole, to see that the excerpts gave the same text.
 """
 
 import os
@@ -27,11 +30,22 @@ from nibbletune.data.chat.template import (
 from nibbletune.data.messages import Conversation, Message
 from nibbletune.errors import BadRow
 
+_EXCERPT_ANSWERS = 8
+
 
 class Piece(NamedTuple):
     text: str
     is_answer: bool = False
     opens_sequence: bool = False
+
+
+class Exchange(NamedTuple):
+    """An answer, and the text that leads to it from the answer before."""
+
+    place: int  # Among the turns.
+    asked: str
+    written: str
+    opens_sequence: bool  # Then `asked` is the whole prompt.
 
 
 class Frame(NamedTuple):
@@ -82,26 +96,86 @@ class Renderer:
         return pieces[max(index for index, piece in enumerate(pieces) if piece.opens_sequence) :]
 
     def _pieces(self, messages: list[Message], tools: Any, variables: Variables, notes: set[str]) -> Iterator[Piece]:
-        so_far = ""
-        for index, turn in enumerate(messages):
-            if turn["role"] != "assistant":
-                continue
-            history, is_last = messages[:index], index == len(messages) - 1
+        for place, asked, written, opens_sequence in self._exchanges(messages, tools, variables, notes):
+            turn = messages[place]
+            needs_eos = place == len(messages) - 1 and not self.ending.has_stop
+            yield Piece(asked, opens_sequence=opens_sequence)
+            yield Piece(written + self.template.tokenizer.eos_token * needs_eos, is_answer=turn.get("weight") != 0)
+
+    def _exchanges(
+        self, messages: list[Message], tools: Any, variables: Variables, notes: set[str]
+    ) -> Iterator[Exchange]:
+        """Lazily, in stretches that double, so that rendering each one's end whole adds up to linear time."""
+        answers = [place for place, turn in enumerate(messages) if turn["role"] == "assistant"]
+        so_far, done, is_steady = "", 0, True
+        while done < len(answers):
+            end = max(2 * done, _EXCERPT_ANSWERS)
+            stretch = None
+            if done and is_steady:
+                stretch = self._from_excerpts(messages, answers[done - 1 : end], so_far, tools, variables, notes)
+                is_steady = stretch is not None
+            for exchange in stretch or self._one_by_one(messages, answers[done:end], so_far, tools, variables, notes):
+                so_far = "" if exchange.opens_sequence else so_far
+                so_far += exchange.asked + exchange.written
+                yield exchange
+            done = end
+
+    def _one_by_one(
+        self,
+        messages: list[Message],
+        answers: list[int],
+        so_far: str,
+        tools: Any,
+        variables: Variables,
+        notes: set[str],
+    ) -> Iterator[Exchange]:
+        """Each of the answers at these places with all its history. `so_far` is the sequence before the first."""
+        for place in answers:
+            history, turn = messages[:place], messages[place]
             try:
                 asked, written = self._exchange(history, turn, tools, variables, notes)
             except BadRow:
-                if is_last or any(earlier["role"] == "user" for earlier in history):
+                if place == len(messages) - 1 or any(earlier["role"] == "user" for earlier in history):
                     raise
                 notes.add("unprompted")  # A greeting, under a template that has no prompt for one.
                 continue
             goes_on = bool(so_far) and asked.startswith(so_far)
             if so_far and not goes_on:
                 notes.add("rewritten")
-            yield Piece(asked[len(so_far) :] if goes_on else asked, opens_sequence=not goes_on)
             written = self.ending.close(written, is_call="tool_calls" in turn)
-            eos = self.template.tokenizer.eos_token if is_last and not self.ending.has_stop else ""
-            yield Piece(written + eos, is_answer=turn.get("weight") != 0)
+            yield Exchange(place, asked[len(so_far) :] if goes_on else asked, written, opens_sequence=not goes_on)
             so_far = asked + written
+
+    def _from_excerpts(
+        self,
+        messages: list[Message],
+        answers: list[int],
+        so_far: str,
+        tools: Any,
+        variables: Variables,
+        notes: set[str],
+    ) -> list[Exchange] | None:
+        """The answers after the first, with which `so_far` ends. None if the template looks further back than that."""
+        roles = [turn["role"] for turn in messages[: answers[0]]]
+        if "user" not in roles:
+            return None
+        opening = messages[: roles.index("user") + 1]
+        exchanges, found = [], set[str]()
+        for start in range(0, len(answers) - 1, _EXCERPT_ANSWERS):
+            own = answers[start : start + _EXCERPT_ANSWERS + 1]
+            excerpt, shift = opening + messages[own[0] : own[-1] + 1], own[0] - len(opening)
+            try:
+                _, *new = self._one_by_one(excerpt, [place - shift for place in own], "", tools, variables, found)
+            except BadRow:
+                return None
+            if "rewritten" in found:
+                return None
+            exchanges += [exchange._replace(place=exchange.place + shift) for exchange in new]
+        (whole,) = self._one_by_one(messages, answers[-1:], "", tools, variables, found)
+        if whole.asked + whole.written != so_far + "".join(each.asked + each.written for each in exchanges):
+            return None
+        notes |= found
+        return exchanges
 
     def _exchange(
         self, history: list[Message], answer: Message, tools: Any, variables: Variables, notes: set[str]
@@ -123,7 +197,10 @@ class Renderer:
         if not whole.startswith(asked) or drops_reasoning or stays_open:
             written = self._completion(asked, answer, tools, variables)
             notes.add("completed")
-        if _loses_text(answer := reasoning.apart(answer), written):
+        answer = reasoning.apart(answer)
+        if _loses_calls(answer, written):
+            notes.add("loses_calls")
+        elif any(answer.get(key, "").strip() not in written for key in ("content", "reasoning_content")):
             notes.add("loses_text")
         elif answer["content"] not in written:
             notes.add("trimmed")
@@ -166,7 +243,6 @@ class Renderer:
         return reasoning.inline(reasoning.apart(turn) if needs_opening else turn)
 
 
-def _loses_text(answer: Message, written: str) -> bool:
-    texts = (answer.get(key, "").strip() for key in ("content", "reasoning_content"))
+def _loses_calls(answer: Message, written: str) -> bool:
     calls = Counter(call["function"]["name"] for call in answer.get("tool_calls", ()))
-    return any(text not in written for text in texts) or any(written.count(name) < calls[name] for name in calls)
+    return any(written.count(name) < count for name, count in calls.items())

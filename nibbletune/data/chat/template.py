@@ -66,6 +66,8 @@ class ChatTemplate:
         self.takes_reasoning_inline = is_one_block and not self.writes_reasoning
 
     def render(self, messages: list[Message], tools: list[Any] | None, variables: Variables, ask: bool = False) -> str:
+        if "tool_responses" in self.source:
+            messages = _with_results_in_calls(messages)
         return self._render(self.text, messages, tools or self.trial_tools, variables, ask)
 
     def switch(self, thinks: bool) -> Variables:
@@ -109,3 +111,14 @@ class ChatTemplate:
             if len(prompts - {""}) == 2:
                 return {name: off}, {name: on}
         return {}, {}
+
+
+def _with_results_in_calls(messages: list[Message]) -> list[Message]:
+    """Results that came as Gemma's `tool_responses` go back there, where its template writes them as objects."""
+    folded: list[Message] = []
+    for turn in messages:
+        if "response" in turn and folded and "tool_calls" in folded[-1]:
+            folded[-1] = folded[-1] | {"tool_responses": [*folded[-1].get("tool_responses", []), turn]}
+        else:
+            folded.append(turn)
+    return folded

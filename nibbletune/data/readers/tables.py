@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from nibbletune.data.readers.text import BYTE_ORDER_MARK, MAX_ROW_CHARACTERS, TOO_LONG, Located, Reading, lines
 from nibbletune.errors import BadRow, UsageError
@@ -13,21 +13,46 @@ from nibbletune.errors import BadRow, UsageError
 _DELIMITERS = ",\t;|"
 ROWS_BEFORE_HEADER = 20
 _HEAD_CHARACTERS = 1 << 18
+_LONGEST_HEADER = 4096
 
 Record = tuple[str, list[str]]  # Where it is, and its cells.
 
 
+class HeaderMerit(NamedTuple):
+    """Of a record, as the header. The greatest is the likeliest."""
+
+    known: int  # Column names that we know, up to two.
+    has_names: bool
+    as_wide: int  # Records, from this one on, that have as many cells.
+
+
+def first_lines(file: TextIO) -> list[str]:
+    head = file.read(_HEAD_CHARACTERS).removeprefix(BYTE_ORDER_MARK).split("\n")[:ROWS_BEFORE_HEADER]
+    file.seek(0)
+    return head
+
+
+def is_table(head: list[str], known_columns: Collection[str]) -> bool:
+    """Whether a text begins with column names that we know, or with lines that tabs divide alike."""
+    head = [line[:_LONGEST_HEADER] for line in head if line.strip()]
+    for line, delimiter in itertools.product(head, _DELIMITERS):
+        if header_merit([line.replace('"', "").split(delimiter)], known_columns).known > 1:
+            return line is head[0] or delimiter == "\t"
+    records = list(csv.reader(head, delimiter="\t"))[: ROWS_BEFORE_HEADER // 2]
+    return len(records) > 1 and len(records[0]) > 1 and all(records[0]) and len(set(map(len, records))) == 1
+
+
 def read(file: TextIO, path: Path, reading: Reading) -> Iterator[Located]:
     csv.field_size_limit(2 * MAX_ROW_CHARACTERS)
-    head = file.read(_HEAD_CHARACTERS).removeprefix(BYTE_ORDER_MARK).split("\n")[:ROWS_BEFORE_HEADER]
+    head = first_lines(file)
     if not any(line.strip() for line in head):
         return iter(())
     skipped, delimiter = _header_line(head, reading.known_columns)
     if any(line.strip(_DELIMITERS + " \n") for line in head[:skipped]):
         reading.notice(f"{path.name}: the header is on line {skipped + 1}; what is above it is left out.")
     dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True}
-    first_rows = itertools.islice(filter(None, csv.reader(head[skipped:], delimiter=delimiter)), 2)
-    if all(len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]) for cells in first_rows):
+    names = next(csv.reader(head[skipped:], delimiter=delimiter))
+    if len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
         reading.notice(f"{path.name}: the space after each {delimiter!r} is read as part of the separator.")
         dialect["skipinitialspace"] = True
     if delimiter == "\t" and not _uses_quoting(_records(file, path, skipped, dialect), reading):
@@ -50,14 +75,16 @@ def rows(records: Iterable[Record], path: Path, reading: Reading, advice: str) -
         elif any(stripped) and (len(cells) < width or any(stripped[width:])):
             yield where, BadRow(f"it has {len(cells)} cells and the header {width}; {advice}")
         elif any(stripped):
-            yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            named = enumerate(zip(header, cells, strict=False))
+            # pandas has the same names for columns that have none.
+            yield where, {name or f"Unnamed: {index}": cell for index, (name, cell) in named if name or cell.strip()}
 
 
-def header_merit(records: list[list[str]], known_columns: Collection[str]) -> tuple[int, bool, int]:
-    """Of the first record: it has column names that we know or, failing that, is as wide as many that follow."""
+def header_merit(records: list[list[str]], known_columns: Collection[str]) -> HeaderMerit:
+    """Of the first record."""
     names, *others = ([cell.strip().lower() for cell in cells if cell.strip()] for cells in records)
     as_wide = sum(len(cells) == len(names) for cells in (names, *others)) if len(names) > 1 else 0
-    return min(2, len(set(names) & set(known_columns))), bool(names), as_wide
+    return HeaderMerit(min(2, len(set(names) & set(known_columns))), bool(names), as_wide)
 
 
 def _header_line(head: list[str], known_columns: Collection[str]) -> tuple[int, str]:
@@ -65,7 +92,7 @@ def _header_line(head: list[str], known_columns: Collection[str]) -> tuple[int, 
     reader = csv.reader(re.sub(f"[{_DELIMITERS}] ?", ",", line) for line in head)
     starts = [0, *(reader.line_num for _ in reader)][:-1]
 
-    def merit(candidate: tuple[int, str]) -> tuple[int, bool, int]:
+    def merit(candidate: tuple[int, str]) -> HeaderMerit:
         first, delimiter = candidate
         records = [next(csv.reader([head[start]], delimiter=delimiter), []) for start in starts if start >= first]
         return header_merit(records, known_columns)

@@ -44,7 +44,7 @@ class ModelFile:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_vocab_size(self.model.anatomy.vocab_size)
         self.family.write_settings(writer)
-        self.vocabulary.write(writer, chat.tokenizer, chat.stop_ids(), bool(chat.encoder.bos))
+        self.vocabulary.write(writer, chat.tokenizer, chat.stop_ids(), bool(chat.bos))
         if own := chat.tokenizer.chat_template:
             # llama-server turns thinking on unasked, over the template's default.
             fixed, named = preambles.NEVER_THINKING * never_thinks, own if isinstance(own, dict) else {"default": own}

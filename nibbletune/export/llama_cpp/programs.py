@@ -53,7 +53,7 @@ def calibration_text(location: str, run_options: dict[str, Any], chat: ChatForma
     random.Random(0).shuffle(rows)
     for where, raw in rows:
         try:
-            _, row = parser.parse(raw)
+            row = chat.framing.settled(parser.parse(raw)[1])
             ids += [
                 token for span in (chat.example(row) if row.text is None else chat.document(row)) for token in span.ids
             ]

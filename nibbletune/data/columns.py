@@ -1,0 +1,69 @@
+"""The names that a row's parts go by, and --columns, which gives others."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from nibbletune.data.roles import RoleNames
+from nibbletune.errors import UsageError
+
+CHOSEN = ("chosen", "preferred_output", "chosen_response", "chosen_messages")
+ANSWER_TURNS = ("output_messages", "response_messages", "completion_messages")
+QUESTIONS = ("question", "query", "problem")
+_ANSWERS = ("output", "response", "completion", "answer", "correct_answer", "answerkey", "answer_key", "solution")
+# Each part of an example, and the column names that hold it, in order of preference.
+NAMES = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("instruction", "prompt", *QUESTIONS, "prompt_messages", "input_messages"),
+    "input": ("input",),
+    "response": (*CHOSEN, *_ANSWERS, *ANSWER_TURNS, "answers"),
+    "text": ("text",),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "context": ("context",),
+    "prompt_type": ("prompt_type",),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+}
+PASSAGES = re.compile(r"(passage|paragraph|article|document)s?|story|contexts|background")
+CHOICES = re.compile(r"choices|options|(choice|option|answer)[_ ]?[a-j\d]|[a-e]")
+REASONING = re.compile(r"reasoning(_content)?|thinking|thoughts?|rationale|explanation|(complex_)?cot|chain_of_thought")
+REJECTED = re.compile(r"rejected(_messages|_response)?|non_preferred_output")
+
+_PART_OF = {name: part for part, names in NAMES.items() for name in names}
+# These tell a header from a title, and a row from what is around it. A list of rows may well be called "answers".
+KNOWN = frozenset(_PART_OF) - {"answers"}
+_SINGLE_PARTS = (*NAMES, "reasoning", "solution", "answer_index", "answer_number", "rejected", "label", "media")
+_REPEATABLE_PARTS = ("input", "choices", "unused")
+_ALL_OTHERS = "*"
+
+
+class Columns:
+    """What --columns says. All names are in lower case."""
+
+    def __init__(self, pairs: Sequence[str]) -> None:
+        self.pairs = tuple(pairs)
+        self.named: dict[str, str] = {}  # From a part to its column, or to "" if it is turned off.
+        self.lists: dict[str, list[str]] = {part: [] for part in _REPEATABLE_PARTS}
+        self.roles = RoleNames()
+        for pair in pairs:
+            part, equals, name = (word.strip().lower() for word in pair.partition("="))
+            part = part if part in _SINGLE_PARTS else _PART_OF.get(part, part)
+            if not equals or part not in (*_SINGLE_PARTS, *_REPEATABLE_PARTS, *RoleNames.SETTINGS):
+                parts = ", ".join(dict.fromkeys((*_SINGLE_PARTS, *_REPEATABLE_PARTS, *RoleNames.SETTINGS)))
+                raise UsageError(f"--columns takes PART=COLUMN pairs, not {pair!r}. The parts: {parts}.")
+            if part in RoleNames.SETTINGS:
+                self.roles.set(part, name)
+            elif part == "unused" or (name and part == "choices") or (name and part == "input" and part in self.named):
+                self.lists[part].append(name)
+            else:
+                self.named[part] = name
+        self.required = [name for name in (*self.named.values(), *self.lists["input"], *self.lists["choices"]) if name]
+
+    def allows_unused(self, name: str) -> bool:
+        """Whether the user has said that a column, or a field inside one, may be left out."""
+        return name in self.lists["unused"] or _ALL_OTHERS in self.lists["unused"]
+
+    def flag_with(self, *pairs: str) -> str:
+        """The whole flag to type, since a second one would not add to a file's."""
+        return f"--columns {shlex.quote(','.join((*self.pairs, *pairs)))}"

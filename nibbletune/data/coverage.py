@@ -1,0 +1,139 @@
+"""The check that nothing in a row vanishes: each of its texts is in the rendered example, or is bookkeeping.
+
+It looks only at the row as it was read and at the text that was tokenized. So it catches a column that we do not know,
+a field that we misread, and what a chat template drops, all alike.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from nibbletune.data import bookkeeping
+from nibbletune.data.chat import reasoning
+from nibbletune.data.chat.layouts import LAYOUTS
+from nibbletune.data.json_text import decoded
+from nibbletune.data.parts import Unreadable
+from nibbletune.data.schema import Schema
+from nibbletune.errors import BadRow, WrongColumns
+
+_ESCAPES_AND_PUNCTUATION = re.compile(r"\\++(?:[nrtbf]|u00[01].)?|[^\w\\]+")
+_STORED_STRUCTURE = re.compile(r'\s*[\[{"]')
+# Templates act on these, and do not write them.
+_MARKUP = [*(re.escape(mark) for mark in reasoning.TAGS), r"<[|｜/][^<>\s]*>", r"/(?:no_)?think\b|/system_override"]
+_LAYOUT_WORDS = {*re.findall(r"[a-z]+", " ".join(LAYOUTS.values()).replace("\\n", " ").lower()), "inst", "sys", "s"}
+_LAYOUT_WORDS |= {"question", "answer", "q", "output", "context", "prompt"}
+_SHOWN_CHARACTERS = 60
+
+
+class Text(NamedTuple):
+    path: tuple[str, ...]  # Its column, and the keys that lead to it from there.
+    value: str
+
+
+class Rendered:
+    """An example's text. A template may trim what it is given, or write it as JSON."""
+
+    def __init__(self, texts: Iterable[str], stop_tokens: Iterable[str]) -> None:
+        self._text = "".join(texts)
+        self._markup = re.compile("|".join([*_MARKUP, *map(re.escape, stop_tokens)]))
+        self._position = 0
+
+    def has_exactly(self, text: str) -> bool:
+        """Texts mostly come in their order. Going on from the last one keeps a long chat's time linear."""
+        found = self._text.find(text, self._position)
+        if found >= 0:
+            self._position = found
+        return found >= 0 or text in self._text
+
+    def has_words_of(self, text: str) -> bool:
+        return all(
+            _letters(part) in self._letters or _letters(json.dumps(part)) in self._letters
+            for part in self._markup.split(text)
+        )
+
+    @cached_property
+    def _letters(self) -> str:
+        return _letters(self._text)
+
+
+def check(row: dict[str, Any], schema: Schema, rendered: Rendered) -> None:
+    """Raises for the first text that is lost."""
+    for column, cell in row.items():
+        if column in schema.exempt:
+            continue
+        is_unused = column in schema.unused
+        if is_unused and isinstance(cell, str) and (isinstance(cell, Unreadable) or bookkeeping.is_figure(cell)):
+            continue
+        for lost in _lost_texts((column,), cell, schema, rendered):
+            if not is_unused:
+                raise BadRow(_about_a_field(lost, schema))
+            if not _only_lays_out(lost.value, row, schema):
+                raise WrongColumns(_about_a_column(lost, schema))
+
+
+def _lost_texts(path: tuple[str, ...], value: Any, schema: Schema, rendered: Rendered) -> Iterator[Text]:
+    name = path[-1]
+    if bookkeeping.is_record(name) or schema.may_leave_out(name):
+        return
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _lost_texts((*path, str(key)), item, schema, rendered)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _lost_texts(path, item, schema, rendered)
+    elif isinstance(value, str) and not bookkeeping.is_tag(name, value) and not rendered.has_exactly(value.strip()):
+        if (stored := _stored_structure(value)) is not None:
+            yield from _lost_texts(path, stored, schema, rendered)
+        elif not rendered.has_words_of(value):
+            yield Text(path, value)
+
+
+def _stored_structure(text: str) -> Any:
+    """The list or the object that a text spells, as in a table's cell, or None."""
+    if _STORED_STRUCTURE.match(text):
+        with suppress(BadRow):
+            return decoded(text, "a cell")
+    return None
+
+
+def _only_lays_out(text: str, row: dict[str, Any], schema: Schema) -> bool:
+    """Whether a text is just the row's other columns in a prompt's layout, as Alpaca's `text` is."""
+    rest = text
+    for own in sorted(_strings([row[column] for column in row if column not in schema.unused]), key=len, reverse=True):
+        rest = re.sub(rf"(?<!\w){re.escape(own.strip())}(?!\w)", " ", rest) if own.strip() else rest
+    words = set(re.findall(r"\w+", re.sub(r"<[^<>\s]*>", " ", rest).lower()))
+    return rest != text and words <= _LAYOUT_WORDS
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _letters(text: str) -> str:
+    return _ESCAPES_AND_PUNCTUATION.sub("", text)
+
+
+def _about_a_column(lost: Text, schema: Schema) -> str:
+    column, flag = lost.path[0], schema.asked.flag_with
+    unused = f"{flag(f'unused={column}')} to leave it out"
+    remedy = f"{flag(f'input={column}')} to put it into the prompt, or {unused}" if schema.has_prompt else unused
+    return f"the column {column!r} would not be trained: {_shortened(lost.value)}. Pass {remedy}"
+
+
+def _about_a_field(lost: Text, schema: Schema) -> str:
+    flag = schema.asked.flag_with(f"unused={lost.path[-1]}")
+    return (
+        f"{_shortened(lost.value)}, in {'.'.join(lost.path)}, would not be trained: this layout or the chat template "
+        f"has no place for it. Pass {flag} to let such text go, or try another --chat_template"
+    )
+
+
+def _shortened(text: str) -> str:
+    return repr(text[:_SHOWN_CHARACTERS]) + "..." * (len(text) > _SHOWN_CHARACTERS)
