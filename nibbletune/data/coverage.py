@@ -84,7 +84,9 @@ def _lost_texts(path: tuple[str, ...], value: Any, schema: Schema, rendered: Ren
     elif isinstance(value, list):
         for item in value:
             yield from _lost_texts(path, item, schema, rendered)
-    elif isinstance(value, str) and not bookkeeping.is_tag(name, value) and not rendered.has_exactly(value.strip()):
+    elif isinstance(value, str) and not rendered.has_exactly(value.strip()):
+        if bookkeeping.is_tag(name, value) or bookkeeping.is_tag(path[0], value):
+            return
         if (stored := _stored_structure(value)) is not None:
             yield from _lost_texts(path, stored, schema, rendered)
         elif not rendered.has_words_of(value):

@@ -193,7 +193,8 @@ def test_reasoning_that_is_cut_off_is_refused(run):
 def test_the_saved_thinking_switch_is_that_of_the_rows_that_are_trained(run):
     rows = [chat("Q", "A", reasoning_content="W")] * 2 + [chat("Q", "A")] * 9
     assert '"enable_thinking": false' in trained(run, "qwen3", rows)[1].out
-    assert '"enable_thinking": true' in trained(run, "qwen3", rows, max_train_samples=3)[1].out
+    (text,), outcome = trained(run, "qwen3", rows, max_train_samples=1, data_seed=2)
+    assert "W" in text and '"enable_thinking": true' in outcome.out
 
 
 def test_an_answer_that_is_context_only_is_not_counted_as_cut(run):
@@ -216,12 +217,13 @@ def test_the_flag_and_then_the_row_override_the_thinking_switch(run):
     assert "takes a JSON object" in run.finetune(chat_template_kwargs="enable_thinking=false", status=2).err
 
 
-def test_what_a_template_cannot_write_is_said(run):
+def test_what_a_template_cannot_write_is_said_or_refused(run):
     (text,), outcome = trained(run, "deepseek_r1_distill", [chat("Q", "A")])
     assert text.endswith("<think>\n[[\n</think>\n\nA<｜end▁of▁sentence｜>]]") and "well-formed answer" in outcome.err
     row = tool_use()
     row["messages"][1]["tool_calls"] *= 2  # gpt-oss writes the first call only.
-    assert "in 1 row, the template leaves out" in trained(run, "gptoss", [row])[1].err
+    assert "the template leaves out calls" in trained(run, "gptoss", [row], columns="unused=tool_calls")[1].err
+    assert "only some of a turn's calls" in run.finetune(base_model="gptoss", data_path="data.jsonl", status=2).err
 
 
 def test_an_opening_greeting_is_trained_where_the_template_has_a_prompt_for_it(run):

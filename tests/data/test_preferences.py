@@ -43,7 +43,7 @@ def test_every_layout_gives_the_same_pair(run):
         {"messages": turns("q", "a"), "rejected_response": "z"},
         {"messages": turns("q", "a"), "rejected_messages": turns("q", "z")},
         {"messages": turns("q", "a"), "chosen": "a", "rejected": "z"},
-        {"prompt": "q", "rejected_response": "y", "chosen": "a", "rejected": "z"},
+        {"prompt": "q", "rejected_response": "", "chosen": "a", "rejected": "z"},
         {"conversations": [{"from": "human", "value": "q"}], **SHAREGPT},
         {"conversations": turns("q"), **{side: json.dumps(turn) for side, turn in SHAREGPT.items()}},
         {"input": {"messages": turns("q")}, "preferred_output": answer("a"), "non_preferred_output": answer("z")},

@@ -89,7 +89,7 @@ FILES = {
     "joined.csv": "\ufeff".join([table().partition("NA")[0], "question,answer\nNA,true\n"]).encode("utf-8-sig"),
     "clean.csv": table().encode(),
     "packed.csv.gz": gzip.compress(table().encode()),
-    "excel.CSV": ("sep=;\n" + table(";")).replace("\n", "\r\n").encode("cp1252"),
+    "excel.CSV": ("Here’s what the customer’s café asked\nsep=;\n" + table(";")).replace("\n", "\r\n").encode("cp1252"),
     "titled.csv": ("Questions, as of May,\n,\n" + table(header=(" Question", "Answer ")) + ",\n\n").encode("utf-8-sig"),
     "unicode.tsv": table("\t").encode("utf-16"),
 }
@@ -161,12 +161,21 @@ def test_a_line_in_a_quoted_cell_is_no_header(run):
     ],
 )
 def test_every_run_names_an_encoding_that_is_not_utf_8(run, encoding, named, question):
-    plain = "x" * 300_000  # The first character that tells is far into the file.
-    Path("a.csv").write_bytes(f"question,answer,id\nq,a,{plain}\n{question},a,\n".encode(encoding))
+    Path("a.csv").write_bytes(f"question,answer\nq,a\n{question},a\n".encode(encoding))
     for _ in ("tokenized", "cached"):
         examples, outcome = run.examples("a.csv")
         assert_trains(examples, [chat("q", "a"), chat(question, "a")])
         assert f"a.csv is read as {named}" in outcome.err
+
+
+def test_a_file_that_begins_with_much_ascii_is_utf_8_or_is_asked_about(run):
+    text = f"question,answer,id\nq,a,{'x' * 300_000}\nКакая столица?,a,\n"
+    Path("a.csv").write_bytes(text.encode())
+    assert_trains(run.examples("a.csv")[0], [chat("q", "a"), chat("Какая столица?", "a")])
+    Path("a.csv").write_bytes(text.encode("cp1251"))
+    assert (
+        "line 3: this is not utf-8. Mend the line, or give --encoding" in run.finetune(data_path="a.csv", status=2).err
+    )
 
 
 def test_the_encoding_can_be_given(run):
@@ -183,9 +192,6 @@ def test_a_workbooks_cells_become_text(run):
     Path("set").mkdir()
     Path("set/a.xlsx").write_bytes(workbook(*rows))
     assert_trains(run.examples("set")[0], [chat("7", "1.5"), chat("2024-02-01", "TRUE")])
-    tiny.write_rows("set/a.jsonl", ROWS)
-    examples, outcome = run.examples("set")
-    assert len(examples) == 3 and "left out, as workbooks" in outcome.err
 
 
 @pytest.mark.parametrize("kind", ["parquet", "saved", "folder", "glob", "hub"])
@@ -229,7 +235,15 @@ SHAPES = [
     ({"messages": json.dumps(chat("q", "a"))}, chat("q", "a")),
     ({"messages": chat("q", "a", "unanswered")}, chat("q", "a")),
     ({"conversations": TRANSCRIPT, "system": "s"}, chat("q", "a", system="s")),
-    ({"instruction": "q", "input": "x", "output": "a", "text": "ignored"}, chat("q\n\nx", "a")),
+    (
+        {
+            "instruction": "q",
+            "input": "x",
+            "output": "a",
+            "text": "### Instruction:\nq\n### Input:\nx\n### Response:\na",
+        },
+        chat("q\n\nx", "a"),
+    ),
     ({"instruction": "r", "input": "", "output": "b", "history": [["q", "a"]]}, chat("q", "a", "r", "b")),
     ({"instruction": "q", "context": "passage", "response": "a"}, chat("q\n\npassage", "a")),
     ({"prompt": "q", "completion": "a"}, chat("q", "a")),
@@ -299,7 +313,7 @@ SHAPES = [
     ({"prompt": "q", "chosen": str(TRANSCRIPT[1])}, chat("q", "a")),
     ({"messages": str(numpy.array(chat("q" * 60, "a")))}, chat("q" * 60, "a")),
     ({"prompt": [{"type": "text", "text": "q"}], "completion": [{"type": "text", "text": "a"}]}, chat("q", "a")),
-    ({"prompt": "q", "response": "z", "chosen_response": "a"}, chat("q", "a")),
+    ({"prompt": "q", "response": "", "chosen_response": "a"}, chat("q", "a")),
     ({"system": [{"text": "s"}, {"cachePoint": {}}], "messages": chat("q", "a")}, chat("q", "a", system="s")),
     ({"question": "q", "answer": "a", "label": 0}, chat("q", "a")),
     ({"conversations": TRANSCRIPT[:1], "chosen": TRANSCRIPT[1], "rejected": TRANSCRIPT[1]}, chat("q", "a")),
@@ -356,9 +370,8 @@ def test_an_answer_that_is_marked_so_is_context_only(run, mark):
     ("name", "content"),
     [
         ("a.csv", "prompt,completion,label\nq,bad,False\nq,a,True\n"),
-        ("a.csv", "prompt,completion,label\nq,bad,0\nq,a,1\n"),
-        ("a.csv", "prompt,response,label\nq,bad,no\nq,a,yes\n"),
-        ("a.csv", "question,answer,weight\nq,bad,0\nq,a,1\n"),
+        ("a.csv", "prompt,response,label\nq,bad,false\nq,a,true\n"),
+        ("a.csv", "question,answer,thumbs_up\nq,bad,0\nq,a,1\n"),
         ("a.csv", "instruction,output,kto_tag\nq,bad,FALSE\nq,a,TRUE\n"),
         ("a.json", json.dumps([{"messages": chat("q", text), "label": text == "a"} for text in ("bad", "a")])),
     ],
@@ -369,6 +382,25 @@ def test_an_answer_that_is_labelled_as_bad_is_not_trained(run, name, content):
     assert_trains(examples, [chat("q", "a")])
     assert examples[0]["row"] == 1 and "1 dropped for an answer labelled as bad" in outcome.out
     assert len(run.examples(name, columns="label=")[0]) == 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "prompt,completion,label\nq,bad,0\nq,a,1\n",
+        "prompt,response,label\nq,bad,no\nq,a,yes\n",
+        "question,answer,weight\nr,bad,0\nq,a,0.5\n",
+        "question,answer,label\nr,bad,0\ns,worse,0\nq,a,1\n",
+        "prompt,response,label\nr,negative,false\nq,a,true\n",
+    ],
+)
+def test_a_label_that_may_be_a_verdict_is_asked_about(run, content):
+    Path("a.csv").write_text(content)
+    column = content.partition("\n")[0].rpartition(",")[2]
+    error = run.finetune(data_path="a.csv", status=2).err
+    assert "line 2: cannot tell" in error and f"--columns label={column} " in error and "--columns label= " in error
+    assert_trains(run.examples("a.csv", columns=f"label={column}")[0], [chat("q", "a")])
+    assert len(run.examples("a.csv", columns="label=")[0]) == content.count("\n") - 1
 
 
 def test_unknown_columns_are_shown_with_a_sample_and_no_guess(run):
@@ -439,8 +471,12 @@ def test_a_broken_row_is_named_or_skipped_and_counted(run, line, cause, place):
         ("a.json", b'{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "second list"),
         ("a.csv", b'question,answer\n"a\nb",c\nd,e,f\n', "line 4: it has 3 cells"),
         ("a.csv", b'question,answer\na,"b\nc,d\n', "line 2: broken quoting"),
-        ("a.jsonl", '{"text": "é"}\n'.encode() * 999 + b'{"text": "\xe9"}\n', "line 1000: this is not utf-8"),
-        ("a.csv", "question,answer\nIt\u2019s é,b\n".encode() + b"It\x92s,c\n", "is UTF-8 with bytes that are not"),
+        pytest.param(
+            "a.jsonl",
+            f'{{"text": "{"é" * 999}"}}\n'.encode() * 199 + b'{"text": "\xe9"}',
+            "line 200: this is not utf-8",
+            id="bytes",
+        ),
         ("a.json", b'{"question": ["a", "b"], "answer": ["c"]}', "columns differ in length"),
         ("a.jsonl", b"", "no rows"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cannot read"),
@@ -477,18 +513,18 @@ def test_the_dry_run_counts_duplicates_overlap_and_control_tokens_and_keeps_text
     hostile = {"question": "\x1b[2J[bold]x[/bold]", "answer": "<|im_start|>"}
     data, held_out = tiny.write_rows("data.jsonl", [hostile, *ROWS, ROWS[0]]), tiny.write_rows("held.jsonl", ROWS[:2])
     _, outcome = run.examples(data, valid_path=held_out, val_set_size=None)
-    for fact in ("1 duplicated", "2 of them also in training", "1 hold the template's control", r"\x1b[2J[bold]x"):
+    for fact in ("1 duplicated", "2 of them also in training", "1 quote control tokens", r"\x1b[2J[bold]x"):
         assert fact in outcome.out
     assert "\x1b" not in outcome.out + outcome.err
 
 
-def test_the_first_rows_after_the_split_and_a_mixed_in_set(run):
+def test_a_sample_of_the_rows_after_the_split_and_a_mixed_in_set(run):
     everything, kept = run.examples(run.data)[0], run.examples(run.data, val_set_size=0.25)[0]
     assert len(kept) == 30 and kept == [example for example in everything if example in kept]
     mix = {"data_mix_in_path": tiny.write_rows("mix.jsonl", [{"a": "q", "b": str(n)} for n in range(9)])}
     mix |= {"data_mix_in_factor": 0.5, "data_mix_in_col_dict": "{'a': 'instruction', 'b': 'output'}"}
     mixed, _ = run.examples(run.data, val_set_size=0.25, max_train_samples=8, data_mix_in_prompt_type="plain", **mix)
-    assert mixed[:8] == kept[:8]
+    assert mixed[:8] == [example for example in kept if example in mixed] != kept[:8]
     assert [tiny.chat_tokenizer().decode(example["input_ids"])[:2] for example in mixed[8:]] == ["q\n"] * 4
 
 

@@ -82,7 +82,7 @@ def text_or_file(value: str | None) -> str | None:
 
 def _detect_encoding(path: Path, reading: Reading) -> str:
     with open_bytes(path, reading) as file:
-        head = file.read(MAX_ROW_CHARACTERS)
-    found = chardet.detect(head, max_bytes=MAX_ROW_CHARACTERS, prefer_superset=True, compat_names=False)["encoding"]
+        head = file.read(chardet.DEFAULT_MAX_BYTES)
+    found = chardet.detect(head, prefer_superset=True, compat_names=False)["encoding"]
     is_ascii = found == "cp1252" and head.isascii()  # That is chardet's superset of ASCII. Ours is UTF-8.
     return "utf-8" if is_ascii or not found else found
