@@ -26,6 +26,7 @@ _FATES = {
     "trimmed": "have answers whose outer white space the template trims",
     "unprompted": "open with a greeting that is context only",
     "empty_turns": "have empty answers that are context only",
+    "context_reasoning": "have reasoning in context turns, which the template leaves out of every prompt",
     "quotes_tokens": "quote control tokens, which stay text",
     "verbatim": "bring their own control tokens and are trained as written",
 }

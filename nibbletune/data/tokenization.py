@@ -17,7 +17,7 @@ from nibbletune.data import coverage, json_text, preferences, truncation, vendor
 from nibbletune.data.chat import reasoning
 from nibbletune.data.chat.format import ChatFormat, Span
 from nibbletune.data.groups import CHOSEN, REJECTED, Group, TokenSequence
-from nibbletune.data.messages import Conversation, is_empty
+from nibbletune.data.messages import Conversation, Message, is_empty
 from nibbletune.data.readers.sources import Source
 from nibbletune.data.rows import RowParser
 from nibbletune.data.schema import Schema
@@ -58,8 +58,15 @@ class _Trace:
     texts: list[str] = field(default_factory=list)  # What was rendered, and what was left out with a note.
 
     def following(self, spans: Iterable[Span]) -> Iterator[Span]:
+        """Only text that leads to a trained answer is kept, so only that counts as rendered."""
+        context: list[str] = []
         for span in spans:
-            self.texts.append(span.text)
+            if span.opens_sequence:
+                context.clear()
+            context.append(span.text)
+            if span.is_answer:
+                self.texts += context
+                context.clear()
             yield span
 
     def excuse(self, note: str, left_out: Any) -> None:
@@ -213,10 +220,12 @@ class Tokenization:
         sequences = truncation.cut(spans, self.options, trace.notes)
         if "cut" in trace.notes:  # The turns past the cut were never rendered.
             trace.excuse("cut", row.messages)
-        if (
-            "loses_text" in trace.notes and self.chat.renderer_of(row).switch_of(row) < 0
-        ):  # The user has asked for that.
-            trace.excuse("loses_text", [reasoning.apart(turn).get("reasoning_content") for turn in row.messages])
+        is_thinking_off = self.chat.renderer_of(row).switch_of(row) < 0
+        if "loses_text" in trace.notes and is_thinking_off:  # The user has asked for that.
+            trace.excuse("loses_text", _reasoning_of(row.messages))
+        in_context = _reasoning_of([turn for turn in row.messages if turn.get("weight") == 0])
+        if "rewritten" in trace.notes and in_context:  # A server's prompt will lack it too.
+            trace.excuse("context_reasoning", in_context)
         return sequences
 
     def _refuse_losses(self, raw: dict[str, Any], schema: Schema, trace: _Trace) -> None:
@@ -263,6 +272,10 @@ def _prompt_hash(row: Conversation) -> int:
         has_question = has_question or turn["role"] == "user"
     letters = "".join(texts).casefold().encode(errors="replace")
     return xxh3_64_intdigest(letters.translate(None, b" \t\r\n"))
+
+
+def _reasoning_of(turns: list[Message]) -> list[str]:
+    return [text for turn in turns if (text := reasoning.apart(turn).get("reasoning_content"))]
 
 
 def _are_equal(first: list[TokenSequence], second: list[TokenSequence]) -> bool:

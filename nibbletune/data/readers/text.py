@@ -19,6 +19,7 @@ MAX_ROW_CHARACTERS = 32_000_000
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it"
 BYTE_ORDER_MARK = "\ufeff"
 BAD_BYTE = re.compile("[\udc80-\udcff]")  # What a byte becomes that the encoding has no character for.
+_BAD_ISO_BYTE = re.compile("[\x80-\x9f\udc80-\udcff]")  # ISO 8859 has control codes where Windows has quotes.
 
 Located = tuple[str, dict[str, Any] | BadRow]  # Where a row is, and the row or what is wrong with it.
 
@@ -63,10 +64,11 @@ def open_text(path: Path, reading: Reading) -> Iterator[TextIO]:
 
 def lines(file: TextIO, path: Path) -> Iterator[str]:
     """Without byte-order marks, which files that were joined have in the middle too."""
+    bad_byte = _BAD_ISO_BYTE if file.encoding.startswith("iso8859") else BAD_BYTE
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise UsageError(f"{path}, line {number}: {TOO_LONG}.")
-        if not line.isascii() and BAD_BYTE.search(line):
+        if not line.isascii() and bad_byte.search(line):
             raise UsageError(f"{path}, line {number}: this is not {file.encoding}. Mend the line, or give --encoding.")
         yield line.removeprefix(BYTE_ORDER_MARK)
 
@@ -83,6 +85,5 @@ def text_or_file(value: str | None) -> str | None:
 def _detect_encoding(path: Path, reading: Reading) -> str:
     with open_bytes(path, reading) as file:
         head = file.read(chardet.DEFAULT_MAX_BYTES)
-    found = chardet.detect(head, prefer_superset=True, compat_names=False)["encoding"]
-    is_ascii = found == "cp1252" and head.isascii()  # That is chardet's superset of ASCII. Ours is UTF-8.
-    return "utf-8" if is_ascii or not found else found
+    found = chardet.detect(head, compat_names=False)["encoding"]
+    return "utf-8" if found in ("ascii", None) else str(found)
