@@ -18,10 +18,14 @@ _RECORDS = re.compile(
 # A few words under these names file a row. More are likely to be its matter, as with a `source` to translate.
 _TAGS = re.compile(
     r"(.*_)?(sources?|origin|dataset|subset|split|categor(y|ies)|subcategory|class|labels?|intent|sentiment|tags?"
-    r"|subject|topic|domain|task|type|kind|level|difficulty|status|name|file|author|annotator|model|generator)"
+    r"|subject|topic|domain|task|type|kind|level|difficulty|status|name|file|author|annotator|model|generator"
+    r"|reviewer|remarks?)"
 )
 _MOST_WORDS_IN_A_TAG = 8
-_NO_WORDS = re.compile(r"(?i)\s*(true|false|yes|no|none|null|nan|n/?a)\s*|(?:[\W\d_]|(?<=\d)[etz](?![^\W\d]))*+")
+_NO_WORDS = re.compile(
+    r"(?i)\s*(true|false|yes|no|none|null|nan|n/?a|-?inf|#(n/a|div/0!|value!|ref!|num!|name\?))\s*"
+    r"|(?:[\W\d_]|(?<=\d)[etz](?![^\W\d]))*+"
+)
 
 
 @lru_cache(maxsize=1024)
@@ -42,5 +46,5 @@ def is_tag(name: str, text: str) -> bool:
 
 
 def is_figure(text: str) -> bool:
-    """A number, a date or a truth value. A table's cells are all text, where JSON would tell these apart."""
+    """A number, a date, a truth value, or the lack of one. A table's cells are all text, where JSON would tell these apart."""
     return bool(_NO_WORDS.fullmatch(text))

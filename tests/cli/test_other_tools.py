@@ -83,7 +83,7 @@ def test_llama_recipes_command(run):
     [
         ("--loss_type sigmoid sft --loss_weights 1.0 0.5", {"objective": "dpo", "beta": 0.1, "sft_weight": 0.5}),
         ("--loss_type simpo --cpo_alpha 0.2", {"objective": "simpo", "beta": 2, "sft_weight": 0.2}),
-        ("--rl orpo --orpo_alpha 0.3", {"objective": "orpo", "beta": 0.3, "sft_weight": 1, "learning_rate": 5e-5}),
+        ("--rl orpo --orpo_alpha 0.3", {"objective": "orpo", "beta": 0.3, "sft_weight": 1}),
         ("--rl kto --rl_beta 0.5 --kto_desirable_weight 2", {"objective": "kto", "beta": 0.5, "desirable_weight": 2}),
         (
             "--stage dpo --pref_loss orpo --pref_beta 0.2 --lr 1e-6",
@@ -92,7 +92,7 @@ def test_llama_recipes_command(run):
         ("--stage kto --pref_loss sigmoid --kto_rejected_weight 3", {"objective": "kto", "undesirable_weight": 3}),
         ("--stage dpo --pref_ftx 0.1 --dpo_label_smoothing 0.2", {"sft_weight": 0.1, "label_smoothing": 0.2}),
         ("--stage dpo --pref_loss orpo --pref_ftx 0", {"objective": "orpo", "sft_weight": 1}),
-        ("--stage sft", {"objective": "sft", "beta": None, "learning_rate": 2e-4}),
+        ("--stage sft", {"objective": "sft", "beta": None}),
     ],
 )
 def test_their_spellings_of_the_objectives(line, expected):

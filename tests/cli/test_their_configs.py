@@ -118,9 +118,9 @@ def test_axolotls_lora_file_for_dpo_on_two_ranks(monkeypatch):
 @pytest.mark.parametrize("stage", ["sft", "dpo", "kto"])
 def test_llama_factorys_files_with_dataset_info(run, stage):
     pairs = tiny.pairs(9)
-    tiny.write_rows(
-        "data/a.jsonl", [{"q": row["prompt"], "yes": row["chosen"], "no": row["rejected"], "ok": True} for row in pairs]
-    )
+    judged = [{"ok": True} if stage == "kto" else {"no": row["rejected"]} for row in pairs]
+    rows = [{"q": row["prompt"], "yes": row["chosen"]} | own for row, own in zip(pairs, judged, strict=True)]
+    tiny.write_rows("data/a.jsonl", rows)
     turn = lambda role, text: {"from": role, "value": text}  # noqa: E731
     tiny.write_rows(
         "data/b.jsonl", [{"c": [turn("human", "Hi")], "yes": turn("gpt", "Yes"), "no": turn("gpt", "No")}] * 3
