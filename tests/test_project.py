@@ -72,7 +72,7 @@ def test_the_reference_pages_are_up_to_date():
 
 def test_the_docs_commands_use_real_flags_and_their_links_lead_somewhere():
     kinds = dict(zip(SCRIPTS, (options.TrainConfig, options.ExportConfig, options.GenerateConfig), strict=True))
-    for page in [tiny.ROOT / "README.md", *(tiny.ROOT / "docs").glob("*.md")]:
+    for page in [*tiny.ROOT.glob("*.md"), *(tiny.ROOT / "docs").glob("*.md")]:
         text = page.read_text().replace("\\\n", " ")
         for script, rest in re.findall(rf"({'|'.join(SCRIPTS)})\.py( --[^`\n]*)", text):
             known = {*kinds[script].declared(), *(aliases.ALIASES if script == "finetune" else ())}

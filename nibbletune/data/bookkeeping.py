@@ -46,5 +46,5 @@ def is_tag(name: str, text: str) -> bool:
 
 
 def is_figure(text: str) -> bool:
-    """A number, a date, a truth value, or the lack of one. A table's cells are all text, where JSON would tell these apart."""
+    """A number, a date, a truth value, or the lack of one, as a table's cell spells it."""
     return bool(_NO_WORDS.fullmatch(text))
