@@ -27,7 +27,7 @@ gpu-quick: setup
 	$(BIN)/python benchmarks/gpu.py --quick
 
 demo: setup
-	$(BIN)/python finetune.py --output_dir $(DEMO) --overwrite_output_dir --num_epochs 1 --batch_size 8 --learning_rate 1e-3
+	$(BIN)/python finetune.py --output_dir $(DEMO) --overwrite_output_dir --num_epochs 1 --batch_size 8
 	$(BIN)/python export_hf_checkpoint.py --lora_weights $(DEMO) --overwrite_output_dir
 	$(BIN)/python generate.py --lora_weights $(DEMO) --prompts_file demo/prompts.jsonl --compare --max_new_tokens 40
 	$(BIN)/python generate.py --base_model exports/demo --prompt 'Remind me to phone Yusuf on Sunday'

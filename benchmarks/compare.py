@@ -61,8 +61,9 @@ def train(job: Job, scratch: Path, *more: str, checkout: Path = HERE.parent) -> 
     """Leaves the tokens that it trained on in `scratch`, for the peers."""
     folder = scratch / "run"
     flags = [f"--base_model={job.model}", f"--data_path={job.data}", f"--bits={job.bits}", f"--batch_size={job.batch}"]
-    flags += [f"--max_train_samples={job.batch * (job.timed_steps + 1)}", "--num_epochs=1", "--val_set_size=0"]
-    flags += ["--lr_scheduler_type=linear", "--warmup_steps=0"]  # Trainer's schedule, so that the losses compare.
+    flags += [f"--dataset_split=train[:{job.batch * (job.timed_steps + 1)}]", "--num_epochs=1", "--val_set_size=0"]
+    # The peers' rate and schedule, so that the losses compare.
+    flags += ["--learning_rate=2e-4", "--lr_scheduler_type=linear", "--warmup_steps=0"]
     flags += [f"--system_prompt=@{job.system}"] if job.system else []
     flags += [f"--dump_examples={scratch / 'examples.jsonl'}", f"--output_dir={folder}", "--overwrite_output_dir"]
     run(checkout / "finetune.py", *flags, *more)

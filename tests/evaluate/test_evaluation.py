@@ -211,4 +211,4 @@ def test_wandb_keeps_the_users_project_and_a_resume_goes_on_with_its_run(run, mo
 
 
 def test_a_whole_file_can_be_held_out_when_nothing_is_trained(run):
-    assert "40 held out" in run.finetune(do_train=False, val_set_size=1000).err
+    assert "40 to evaluate" in run.finetune(do_train=False, val_set_size=1000).err
