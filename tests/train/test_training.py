@@ -80,7 +80,7 @@ def test_a_finished_run_follows_the_contract(run):
     )
     folder = Path("runs/llama.sums.7")
     record = tiny.read_json(folder / "run.json")
-    assert (record["format_version"], record["options"]["lora_r"], record["results"]["steps"]) == (1, 16, 4)
+    assert (record["format_version"], record["options"]["lora_r"], record["results"]["steps"]) == (2, 16, 4)
     assert record["results"]["tokens_per_second"] > 0 and record["results"]["peak_memory_bytes"] > 0
     assert record["versions"]["torch"] == torch.__version__ and record["data_fingerprint"]
     assert [line["step"] for line in tiny.metrics(folder)] == [2, 4]
