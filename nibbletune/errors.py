@@ -89,3 +89,7 @@ def brief(error: BaseException) -> str:
 
 class WrongColumns(BadRow):
     """If the first row has this fault, the whole file has it."""
+
+
+class UnclearColumn(BadRow):
+    """The row is sound, so skipping it settles nothing. The user has to say what a column is."""

@@ -14,7 +14,10 @@ FORMAT_VERSION = 2
 Record = dict[str, Any]
 
 # Rows with these features were turned into other tokens. `Data.features` has the names.
-_MISREAD = ("quotes_tokens", "verbatim", "ends_in_stop", "empty_turns", "further_columns", "reasoning", "tools")
+_MISREAD = (
+    *("quotes_tokens", "verbatim", "ends_in_stop", "empty_turns", "further_columns", "reasoning", "tools"),
+    *("workbook", "read_with_notices"),
+)
 _MISREAD_AT_FIRST = (
     *("elaborate_template", "trimmed", "rewritten", "completed"),
     *("untrained_turns", "bad_answer", "too_long"),

@@ -122,3 +122,13 @@ def test_a_run_of_2e28db2_still_refuses_rows_that_were_edited(run, later_version
     Path("data.jsonl").write_text(Path("data.jsonl").read_text().replace("Steps", "Stops"))
     error = run.finetune_as_typed("--config=options.yaml", "--output_dir=unfinished", status=2).err
     assert "differs from it in the tokenized data" in error
+
+
+@pytest.mark.parametrize(("name", "trained", "held_out"), [("on_folder", 8, 2), ("on_sheets", 5, 0)])
+def test_a_run_of_2e28db2_goes_on_where_a_new_one_would_ask_or_read_more(run, later_version_1, name, trained, held_out):
+    """The folder has a doubtful file name and numbers for answers. Of the workbook, one sheet was read."""
+    shutil.copytree(tiny.ROOT / "tests/fixtures/format_1_2e28db2_guessed", ".", dirs_exist_ok=True)
+    shutil.copy(tiny.ROOT / "tests/data/cases/sheets.xlsx", ".")
+    outcome = run.finetune_as_typed(f"--resume_from_checkpoint={name}", "--max_steps=3")
+    assert f"Resuming from {name}/checkpoint-2" in outcome.err and "the corrected ones" in outcome.err
+    assert f"{trained} to train on (0 duplicated), {held_out} held out" in outcome.err

@@ -1,5 +1,6 @@
 """The texts that are about a row, and no part of what a model should read or write."""
 
+import itertools
 import re
 from functools import lru_cache
 
@@ -8,23 +9,31 @@ IDENTIFIERS = re.compile(
     r"(.*_)?(id|idx|index|url|source|title|date|timestamp|meta|metadata|lang|language)|unnamed_0|_*index_level_\d+_*"
 )
 _RECORDS = re.compile(
-    r"(.*_)?(ids?|idx|index|uu?id|guid|hash|md5|sha\d*|ur[li]s?|links?|title|date|time|timestamp|created|updated"
-    r"|meta|metadata|lang|language|locale|scores?|rating|licen[cs]e|version|filename|path)"
-    r"|.*_at|unnamed_0|_*index_level_\d+_*"
-    # How an API's messages and a tool's schema are put together.
-    r"|role|from|(thought_)?signature|cache_control|cache_point|preference_label|finish_reason|stop_reason|usage"
-    r"|required|format|pattern|_schema|_ref|tool_choice"
+    r"(.*_)?(ids?|idx|index|uu?id|guid|hash|md5|sha\d*|ur[li]s?|links?|date|time|timestamp|created|updated"
+    r"|meta|metadata|scores?|rating|licen[cs]e|version|filename|path)"
+    r"|.*_at|meta_info|unnamed_0|_*index_level_\d+_*|finish_reason|stop_reason|usage|tool_choice"
+)
+# How an API's messages and a tool's schema are put together. A column of such a name is another thing.
+_STRUCTURE = re.compile(
+    r"role|from|(thought_)?signature|cache_control|cache_point|preference_label|required|format|pattern|title"
+    r"|_schema|_ref"
 )
 # A few words under these names file a row. More are likely to be its matter, as with a `source` to translate.
 _TAGS = re.compile(
-    r"(.*_)?(sources?|origin|dataset|subset|split|categor(y|ies)|subcategory|class|labels?|intent|sentiment|tags?"
-    r"|subject|topic|domain|task|type|kind|level|difficulty|status|name|file|author|annotator|model|generator"
-    r"|reviewer|remarks?)"
+    r"(.*_)?(sources?|src|origin|dataset|subset|split|categor(y|ies)|subcategory|class|labels?|intent|sentiment|tags?"
+    r"|flags|subject|topic|title|domain|task|q?type|kind|level|difficulty|status|name|file|author|annotator|model"
+    r"|generator|reviewer|remarks?|country)"
+    r"|(?!target|tgt|to_|output)(.*_)?(lang|language|locale)"
 )
-_MOST_WORDS_IN_A_TAG = 8
-_NO_WORDS = re.compile(
-    r"(?i)\s*(true|false|yes|no|none|null|nan|n/?a|-?inf|#(n/a|div/0!|value!|ref!|num!|name\?))\s*"
-    r"|(?:[\W\d_]|(?<=\d)[etz](?![^\W\d]))*+"
+_MOST_WORDS_IN_A_TAG, _MOST_WORDS_IN_A_TASK = 8, 3
+_UNSPACED = "\u0e00-\u0eff\u2e80-\u9fff"  # Thai, Lao, Chinese and Japanese, whose words have about two characters.
+_WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
+_FIGURE = re.compile(
+    r"""(?ix)
+    true | false | yes | no | none | null | nan | n/?a | -?inf
+    | \#(n/a | div/0! | value! | ref! | num! | name\?)  # A spreadsheet's errors.
+    | \(? [-+−]? [$€£¥]? [-+]? ([\d\s.,:/-] | (?<=\d)[etz+][-+]?)*+ [%$€£¥]? \)?  # 1e-5, $1,200, 2024-05-01T10:00Z
+    """
 )
 
 
@@ -40,11 +49,18 @@ def is_record(name: str) -> bool:
     return bool(_RECORDS.fullmatch(plain_name(name)))
 
 
+def is_structure(key: str) -> bool:
+    """Of a field inside a column."""
+    return bool(_STRUCTURE.fullmatch(plain_name(key)))
+
+
 def is_tag(name: str, text: str) -> bool:
-    is_short = len(text.split(maxsplit=_MOST_WORDS_IN_A_TAG)) <= _MOST_WORDS_IN_A_TAG
-    return is_short and bool(_TAGS.fullmatch(plain_name(name)))
+    most = _MOST_WORDS_IN_A_TASK if plain_name(name) == "task" else _MOST_WORDS_IN_A_TAG
+    has_more_words = any(itertools.islice(_WORD.finditer(text), most, None))
+    is_question = text.rstrip().endswith(("?", "？"))
+    return bool(_TAGS.fullmatch(plain_name(name))) and not has_more_words and not is_question
 
 
 def is_figure(text: str) -> bool:
     """A number, a date, a truth value, or the lack of one, as a table's cell spells it."""
-    return bool(_NO_WORDS.fullmatch(text))
+    return bool(_FIGURE.fullmatch(text.strip()))

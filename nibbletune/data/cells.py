@@ -8,12 +8,12 @@ from nibbletune.data.json_text import decoded
 from nibbletune.data.messages import is_turns, stored_turns, turns
 from nibbletune.data.parts import NO_MEDIA, Unreadable, as_text, has_media
 from nibbletune.data.schema import Schema
-from nibbletune.errors import BadRow, WrongColumns
+from nibbletune.errors import BadRow, UnclearColumn
 
 Cells = dict[str, Any]
 
 
-def gather(row: dict[str, Any], schema: Schema, answered: bool) -> Cells:
+def gather(row: dict[str, Any], schema: Schema, asks: bool) -> Cells:
     """Beside the schema's own parts, `attached` lists further texts for the prompt, and `choices` is their lines."""
     _refuse_what_is_no_text(row, schema)
     cells = {part: row[column] for part, column in schema.columns.items()}
@@ -26,9 +26,9 @@ def gather(row: dict[str, Any], schema: Schema, answered: bool) -> Cells:
     if "messages" in cells:
         cells = _with_last_turns(cells, schema)
 
-    lines = choices.read([row[column] for column in schema.choices])
+    lines = choices.read({column: row[column] for column in schema.choices})
     if "response" in cells:
-        cells["response"] = _answer(cells, lines, schema, answered)
+        cells["response"] = _answer(cells, lines, schema, asks)
     cells["attached"] = [as_passage(row[column]) for column in schema.inputs]
     cells["choices"] = "\n".join(lines)
     return cells
@@ -89,15 +89,15 @@ def _with_last_turns(cells: Cells, schema: Schema) -> Cells:
     return cells
 
 
-def _answer(cells: Cells, lines: list[str], schema: Schema, answered: bool) -> Any:
+def _answer(cells: Cells, lines: list[str], schema: Schema, asks: bool) -> Any:
     answer, column = cells["response"], schema.columns["response"]
     if column.strip().lower() == "answers":
         answer = _first_answer(answer)
     if "answer_index" in cells or "answer_number" in cells:
         answer = choices.pointed_at(answer, lines, first=int("answer_number" in cells))
-    elif answered and "response" not in schema.asked.named and choices.may_be_index(answer, lines):
+    elif asks and "response" not in schema.asked.named and choices.may_be_index(answer, lines):
         flag = schema.asked.flag_with
-        raise WrongColumns(
+        raise UnclearColumn(
             f"its {column}, {as_text(answer)}, may be the number of a choice. Pass {flag(f'answer_index={column}')} if "
             f"the first is 0, {flag(f'answer_number={column}')} if it is 1, or {flag(f'response={column}')} to train "
             "the number itself"

@@ -10,11 +10,15 @@ from nibbletune.data.parts import as_text
 from nibbletune.errors import BadRow
 
 _LABELLED = re.compile(r"\(?([A-Za-z])[.):]")
+_NUMBERED_COLUMN = re.compile(r"\D*(\d)\s*")
 
 
-def read(cells: list[Any]) -> list[str]:
-    """A line for each choice. The cells are one for each, or one for all."""
-    choices: Any = cells[0] if len(cells) == 1 else cells
+def read(cells: dict[str, Any]) -> list[str]:
+    """A line for each choice. The cells, by their columns, are one for each choice or one for all."""
+    choices: Any = next(iter(cells.values())) if len(cells) == 1 else list(cells.values())
+    numbers = [numbered[1] for column in cells if (numbered := _NUMBERED_COLUMN.fullmatch(column))]
+    if len(set(numbers)) == len(cells) > 1:  # The answer will name them so.
+        choices = dict(zip(numbers, choices, strict=True))
     if isinstance(choices, str) and choices.lstrip().startswith(("[", "{")) and not re.search(r"'\s+'", choices):
         with suppress(BadRow):
             choices = decoded(choices, "the choices")

@@ -6,18 +6,20 @@ a field that we misread, and what a chat template drops, all alike.
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from nibbletune.data import bookkeeping
+from nibbletune.data import bookkeeping, columns
 from nibbletune.data.chat import reasoning
 from nibbletune.data.chat.layouts import LAYOUTS
 from nibbletune.data.json_text import decoded
-from nibbletune.data.parts import Unreadable
+from nibbletune.data.messages import speaker_of
+from nibbletune.data.parts import Unreadable, as_text
 from nibbletune.data.schema import Schema
-from nibbletune.errors import BadRow, WrongColumns
+from nibbletune.errors import BadRow, UnclearColumn, UsageError
 
 _ESCAPES_AND_PUNCTUATION = re.compile(r"\\++(?:[nrtbf]|u00[01].)?|[^\w\\]+")
 _STORED_STRUCTURE = re.compile(r'\s*[\[{"]')
@@ -26,6 +28,7 @@ _MARKUP = [*(re.escape(mark) for mark in reasoning.TAGS), r"<[|｜/][^<>\s]*>", 
 _LAYOUT_WORDS = {*re.findall(r"[a-z]+", " ".join(LAYOUTS.values()).replace("\\n", " ").lower()), "inst", "sys", "s"}
 _LAYOUT_WORDS |= {"question", "answer", "q", "output", "context", "prompt"}
 _SHOWN_CHARACTERS = 60
+_SURVEYED_ROWS = 1000
 
 
 class Text(NamedTuple):
@@ -59,26 +62,68 @@ class Rendered:
         return _letters(self._text)
 
 
-def check(row: dict[str, Any], schema: Schema, rendered: Rendered) -> None:
-    """Raises for the first text that is lost."""
+class UnusedSurvey:
+    """Watches one source's first rows for a column that looks like bookkeeping, and yet is all that tells them apart.
+
+    So it is with `source` under a prompt that is always "Translate."
+    """
+
+    def __init__(self) -> None:
+        self._rows = 0
+        self._prompts: set[int] = set()
+        self._values: dict[str, set[int]] = defaultdict(set)
+        self._questions: dict[str, str] = {}
+
+    def add(self, where: str, prompt_hash: int, passed_over: list[Text], schema: Schema) -> None:
+        self._rows += 1
+        if self._rows > _SURVEYED_ROWS:
+            return
+        self._prompts.add(prompt_hash)
+        for text in passed_over:
+            self._values[text.path[0]].add(hash(text.value))
+            self._questions.setdefault(text.path[0], f"{where}: {_about_a_column(text, schema)}")
+
+    def ask_if_unclear(self) -> None:
+        for column, values in self._values.items():
+            if len(values) >= 2 * len(self._prompts):
+                raise UsageError(f"{self._questions[column]}. Rows with the same prompt differ in it.")
+
+
+def check(row: dict[str, Any], schema: Schema, rendered: Rendered) -> list[Text]:
+    """Raises for the first text that is lost. Returns the unused cells that were taken for tags or figures."""
+    passed_over = []
     for column, cell in row.items():
-        if column in schema.exempt:
+        if column in schema.exempt or bookkeeping.is_record(column) or schema.may_leave_out(column):
             continue
-        is_unused = column in schema.unused
-        if is_unused and isinstance(cell, str) and (isinstance(cell, Unreadable) or bookkeeping.is_figure(cell)):
-            continue
-        for lost in _lost_texts((column,), cell, schema, rendered):
-            if not is_unused:
+        if column not in schema.unused:
+            if lost := next(_lost_texts((column,), cell, schema, rendered), None):
                 raise BadRow(_about_a_field(lost, schema))
-            if not _only_lays_out(lost.value, row, schema):
-                raise WrongColumns(_about_a_column(lost, schema))
+        elif _is_passed_over(column, cell, row, schema, rendered):
+            passed_over.append(Text((column,), as_text(cell)))
+    return passed_over
+
+
+def _is_passed_over(column: str, cell: Any, row: dict[str, Any], schema: Schema, rendered: Rendered) -> bool:
+    """False if an unused cell only repeats what is trained. Raises if it is no bookkeeping."""
+    if isinstance(cell, Unreadable) or rendered.has_exactly(as_text(cell).strip()):
+        return False
+    if isinstance(cell, str) and bookkeeping.is_figure(cell):
+        return True
+    lost = list(_lost_texts((column,), cell, schema, rendered))
+    for text in lost:
+        if not _only_lays_out(text.value, row, schema):
+            raise UnclearColumn(_about_a_column(text, schema))
+    return not lost and not all(map(rendered.has_words_of, [*_strings(cell)] or [as_text(cell)]))
 
 
 def _lost_texts(path: tuple[str, ...], value: Any, schema: Schema, rendered: Rendered) -> Iterator[Text]:
-    name = path[-1]
-    if bookkeeping.is_record(name) or schema.may_leave_out(name):
+    name, is_field = path[-1], len(path) > 1
+    if bookkeeping.is_record(name) or schema.may_leave_out(name) or (is_field and bookkeeping.is_structure(name)):
         return
     if isinstance(value, dict):
+        speaker = speaker_of(value)  # Elsewhere a name is a tag.
+        if speaker and not schema.may_leave_out("name") and not rendered.has_words_of(speaker):
+            yield Text((*path, "name"), speaker)
         for key, item in value.items():
             yield from _lost_texts((*path, str(key)), item, schema, rendered)
     elif isinstance(value, list):
@@ -125,7 +170,10 @@ def _letters(text: str) -> str:
 def _about_a_column(lost: Text, schema: Schema) -> str:
     column, flag = lost.path[0], schema.asked.flag_with
     unused = f"{flag(f'unused={column}')} to leave it out"
-    remedy = f"{flag(f'input={column}')} to put it into the prompt, or {unused}" if schema.has_prompt else unused
+    name = column.strip().lower()
+    part = "reasoning" if columns.REASONING.fullmatch(name) else "solution" if name == "solution" else "input"
+    used = f"{flag(f'{part}={column}')} to put it into the {'prompt' if part == 'input' else 'answer'}"
+    remedy = f"{used}, or {unused}" if schema.has_prompt else unused
     return f"the column {column!r} would not be trained: {_shortened(lost.value)}. Pass {remedy}"
 
 

@@ -15,6 +15,7 @@ from nibbletune.data.cache import TokenCache
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.groups import REJECTED, SIDES, Group, TokenSequence
 from nibbletune.data.packing import common_prefix
+from nibbletune.data.readers import file_rows
 from nibbletune.data.tokenization import Origin
 from nibbletune.errors import UsageError
 from nibbletune.runs import Conventions
@@ -146,14 +147,20 @@ class Data:
         return sum(cache.stats.counts[feature] for cache in self.caches)
 
     def features(self) -> set[str]:
-        """All that was noted of any row, and whether the template does more than to put turns in order."""
+        """All that was noted of any row or file, and whether the template does more than to put turns in order."""
         renderer = self.chat.renderer()
         template, frame = renderer.template, renderer.frame
         is_framed = (frame.before_answer + frame.after_answer).strip() or renderer.ending.next_turn
         noted = {feature for cache in self.caches for feature, count in cache.stats.counts.items() if count}
-        return noted | (
-            {"elaborate_template"} if is_framed or template.has_date or template.writes_reasoning else set()
-        )
+        if is_framed or template.has_date or template.writes_reasoning:
+            noted.add("elaborate_template")
+        if any(
+            file_rows.suffix_of(path) in file_rows.WORKBOOKS for cache in self.caches for path in cache.source.paths
+        ):
+            noted.add("workbook")
+        if any(cache.stats.notices for cache in self.caches):
+            noted.add("read_with_notices")
+        return noted
 
     def held_out_in_training(self) -> int:
         """How many held-out examples have a prompt that is trained."""

@@ -1,6 +1,7 @@
 """From a run's options to its data: sources found, tokenized, split, limited and mixed."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -27,7 +28,8 @@ def load_data(
 ) -> Data:
     options, seed, cache_dir = config.data, config.training.order_seed, config.hub.cache_dir
     place = options.data_path, options.dataset_config, options.dataset_split, options.data_mix_in_path
-    found = snapshot.sources(place, lambda: _find_sources(config)) if snapshot else _find_sources(config)
+    find = partial(_find_sources, config, conventions.asks_about_rows)
+    found = snapshot.sources(place, find) if snapshot else find()
     how = Tokenization(
         chat,
         _columns_for(found.get("trained") or found["held out"], config),
@@ -47,7 +49,9 @@ def load_data(
     trained = [train.at_most(options.max_train_samples, seed, conventions)] if train else evaluated
     if train and "mixed in" in found:
         mix_chat = chat.variant(prompt_type=options.data_mix_in_prompt_type or chat.settings.prompt_type)
-        mix = tokenize(found["mixed in"], replace(how, chat=mix_chat, columns=options.data_mix_in_columns), cache_dir)
+        mix = _tokenize_mix(
+            found["mixed in"], replace(how, chat=mix_chat, columns=options.data_mix_in_columns), cache_dir
+        )
         barred = held_out.cache.index["prompt"][held_out.indices if conventions.splits_by_prompt else []]
         trained.append(_mix_in(mix, barred, options, len(trained[0].indices), random))
 
@@ -56,19 +60,21 @@ def load_data(
     return Data(train_set, Dataset(evaluated, on_inputs, compares, first_index=len(train_set)), chat)
 
 
-def _find_sources(config: TrainConfig) -> dict[str, Source]:
+def _find_sources(config: TrainConfig, asks: bool) -> dict[str, Source]:
     """By their use: "trained", "held out" and "mixed in". Where the second is missing, the first is split."""
     options, hub, evaluation = config.data, config.hub, config.evaluation
     found = {}
     if path := evaluation.valid_path:
-        found["held out"] = sources.pick(sources.find_splits(path, hub), path, *_VALIDATION_SPLITS, "train")
+        splits = sources.find_splits(path, hub, asks=asks)
+        found["held out"] = sources.pick_noting_others(splits, path, *_VALIDATION_SPLITS, "train")
         if not config.training.do_train:
             return found
 
     location, named = options.data_path or str(sources.EXAMPLE), options.dataset_split
-    splits = sources.find_splits(location, hub, options.dataset_config, named)
+    splits = sources.find_splits(location, hub, options.dataset_config, named, asks)
     if _is_named_for_evaluation(config):
-        return {"held out": sources.pick(splits, location, *([named] if named else [*_VALIDATION_SPLITS, "train"]))}
+        wanted = [named] if named else [*_VALIDATION_SPLITS, "train"]
+        return {"held out": sources.pick_noting_others(splits, location, *wanted)}
     found["trained"] = sources.pick(splits, location, named or "train")
     if "held out" not in found:
         others = [name for name in splits if name != (named or "train").partition("[")[0]]
@@ -79,7 +85,7 @@ def _find_sources(config: TrainConfig) -> dict[str, Source]:
         if others:
             console.notice(f"splits that are not used: {', '.join(others)}.")
     if path := options.data_mix_in_path:
-        found["mixed in"] = sources.pick(sources.find_splits(path, hub), path, "train")
+        found["mixed in"] = sources.pick_noting_others(sources.find_splits(path, hub, asks=asks), path, "train")
     return found
 
 
@@ -112,7 +118,7 @@ def _split(
     count = _held_out_count(config, len(rows), most)
     prompts = cache.index["prompt"][firsts] if conventions.splits_by_prompt else rows
     held = rows[splitting.hold_out(prompts, count, most, random)]
-    if len(held) != count and config.evaluation.val_set_size:
+    if len(held) != count and (config.evaluation.val_set_size or len(held) < count / 2):
         console.notice(f"rows with one prompt stay together, so {len(held):,} are held out, and not {count:,}.")
     is_held = np.isin(cache.index["row"], held)
     train = None if is_held.all() else Selection(cache, np.flatnonzero(~is_held))
@@ -130,8 +136,16 @@ def _held_out_count(config: TrainConfig, available: int, most: int) -> int:
         return count
     count = int(asked) if asked >= 1 else max(1, round(asked * available))
     if count > most:
-        console.notice(f"holding out {count:,} of {available:,} rows would leave too few, so {most:,} are held out.")
+        reason = "would leave too few" if most < available else "is impossible"
+        console.notice(f"holding out {count:,} of {available:,} rows {reason}, so {most:,} are held out.")
     return min(count, most)
+
+
+def _tokenize_mix(source: Source, how: Tokenization, cache_dir: str | None) -> TokenCache:
+    try:
+        return tokenize(source, how, cache_dir)
+    except UsageError as error:
+        raise UsageError(str(error).replace("--columns", "--data_mix_in_columns")) from None
 
 
 def _mix_in(

@@ -101,6 +101,12 @@ def after_last_question(messages: list[Message]) -> int:
     return max((index + 1 for index, turn in enumerate(messages) if turn["role"] == "user"), default=0)
 
 
+def speaker_of(turn: dict[str, Any]) -> str:
+    """The name that a turn gives its speaker, as a row has it. A tool's name says only which call it answers."""
+    is_spoken = _ROLE_OF.get(_role_of(turn) or "", "tool") != "tool"
+    return as_text(_fields(turn).get("name")) if is_spoken else ""
+
+
 def is_empty(turn: Message) -> bool:
     return not (turn["content"].strip() or "tool_calls" in turn or "reasoning_content" in turn)
 

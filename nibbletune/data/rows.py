@@ -30,17 +30,27 @@ from nibbletune.errors import BadRow
 from nibbletune.options import NUMBERED_PROMPT_TYPES
 
 _TRANSCRIPT = re.compile(r"\s*(### )?Human:.*Assistant:", re.DOTALL)
+_SETTLING_PARTS = ("input", "reasoning", "solution", "answer_index", "answer_number", "label")
 
 
 class RowParser:
-    """With `answered` off, a row needs only its prompt. With `compares` on, its rejected answer is read too."""
+    """With `answered` off, a row needs only its prompt. With `compares` on, its rejected answer is read too.
+
+    With `asks` off, an answer that may be a choice's number is taken as it stands.
+    """
 
     def __init__(
-        self, columns: Sequence[str], encoding: str | None = None, answered: bool = True, compares: bool = False
+        self,
+        columns: Sequence[str],
+        encoding: str | None = None,
+        answered: bool = True,
+        compares: bool = False,
+        asks: bool = True,
     ) -> None:
-        self.answered, self.columns = answered, tuple(columns)
+        self.answered, self.columns, self.asks = answered, tuple(columns), asks and answered
         self._schemas = cache(partial(SchemaFinder, answered=answered, compares=compares))
-        self.reading = Reading(self._schemas(self.columns).known_columns, encoding)
+        finder = self._schemas(self.columns)
+        self.reading = Reading(finder.known_columns, encoding, wants_lines=finder.asked.named.get("text") == "text")
 
     def read(self, source: Source) -> Iterator[Located]:
         return vendors.with_instances_apart(source.rows(self.reading), self.reading.known_columns)
@@ -56,8 +66,8 @@ class RowParser:
             raise row
         entry = row.entry if isinstance(row, ListedRow) else None
         row = vendors.flattened(row)
-        schema = self._schemas(self._columns_of(entry)).of(row)
-        cells = gather(row, schema, self.answered)
+        schema = self._schemas(self._columns_of(entry, row)).of(row)
+        cells = gather(row, schema, self.asks)
         if entry and entry.prompt_type:
             cells.setdefault("prompt_type", entry.prompt_type)
         conversation = self._conversation(cells)
@@ -71,11 +81,17 @@ class RowParser:
             conversation.rejected = self._rejected(cells, conversation)
         return schema, conversation
 
-    def _columns_of(self, entry: Entry | None) -> tuple[str, ...]:
+    def _columns_of(self, entry: Entry | None, row: dict[str, Any]) -> tuple[str, ...]:
         """A listed data set may have its own. The flag can still settle what those leave open."""
         if not entry or not entry.columns:
             return self.columns
-        return (*entry.columns, *(pair for pair in self.columns if pair.lower().startswith(("unused=", "label="))))
+        present = {"", *(column.strip().lower() for column in row)}
+        pairs = list(entry.columns)
+        for pair in self.columns:
+            part, _, column = pair.lower().partition("=")
+            if pair not in pairs and (part == "unused" or (part in _SETTLING_PARTS and column in present)):
+                pairs.append(pair)
+        return tuple(pairs)
 
     def _rejected(self, cells: Cells, chosen: Conversation) -> Conversation:
         answer, asked = cells["rejected"], chosen.messages[: after_last_question(chosen.messages)]

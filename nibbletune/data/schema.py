@@ -171,13 +171,12 @@ class SchemaFinder:
             return set(free)
         patterns = {"media": MEDIA, "choices": columns.CHOICES, "reasoning": columns.REASONING}
         patterns |= {"rejected": columns.REJECTED}
-        return {
-            name
-            for part in named
-            for name in free
-            if not named[part]
-            if name in columns.NAMES.get(part, (part,)) or (part in patterns and patterns[part].fullmatch(name))
-        }
+        names = columns.NAMES | {"label": (*_VERDICTS, *_POSSIBLE_VERDICTS)}
+        left_out = set()
+        for part in (part for part, column in named.items() if not column):
+            left_out |= set(free) & set(names.get(part, (part,)))
+            left_out |= set(filter(patterns[part].fullmatch, free)) if part in patterns else set()
+        return left_out
 
 
 def _has_prompt(parts: dict[str, str]) -> bool:

@@ -1,8 +1,41 @@
 """Which rows are held out, and which are kept under a limit. The seed decides both."""
 
+import re
+
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from nibbletune import console
+from nibbletune.data.messages import Conversation
+
+_LONGEST_GREETING = 20  # In bytes, without spaces.
+_TRANSCRIPTS_PROMPT = re.compile(r"\s*(### )?Human:.*?Assistant:", re.DOTALL)
+
+
+def prompt_hash(row: Conversation, cue: str) -> int:
+    """Whatever its case and spacing. `cue` is the text by which the chat template asks for an answer."""
+    prompt = _prompt_of_turns(row) if row.text is None else _prompt_of_text(row.text, cue)
+    letters = (row.context + prompt).casefold().encode(errors="replace")
+    return xxh3_64_intdigest(letters.translate(None, b" \t\r\n"))
+
+
+def _prompt_of_turns(row: Conversation) -> str:
+    """All before the first trained answer. Many chats open with one greeting, so an answer to that does not count."""
+    texts, asked = [], 0
+    for turn in row.messages:
+        if turn["role"] != "assistant" or turn.get("weight") == 0:
+            texts.append(turn["content"] + turn.get("input", ""))
+            asked += len(texts[-1].replace(" ", "").encode(errors="replace")) if turn["role"] == "user" else 0
+        elif asked > _LONGEST_GREETING:
+            break
+    return "".join(texts)
+
+
+def _prompt_of_text(text: str, cue: str) -> str:
+    """A text that is trained whole may be a chat."""
+    if transcript := _TRANSCRIPTS_PROMPT.match(text):
+        return transcript[0]
+    return text.partition(cue)[0] if cue else text
 
 
 def hold_out(prompts: np.ndarray, count: int, most: int, random: np.random.Generator) -> np.ndarray:

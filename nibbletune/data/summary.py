@@ -28,6 +28,7 @@ _FATES = {
     "empty_turns": "have empty answers that are context only",
     "context_reasoning": "have reasoning in context turns, which the template leaves out of every prompt",
     "quotes_tokens": "quote control tokens, which stay text",
+    "ends_in_stop": "have answers that end in a stop token, which is trained once",
     "verbatim": "bring their own control tokens and are trained as written",
 }
 _NOTICES = {

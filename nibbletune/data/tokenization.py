@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import transformers
-from xxhash import xxh3_64_intdigest
 
 from nibbletune import bars, console, files
-from nibbletune.data import coverage, json_text, preferences, truncation, vendors
+from nibbletune.data import coverage, json_text, preferences, splitting, truncation, vendors
 from nibbletune.data.chat import reasoning
 from nibbletune.data.chat.format import ChatFormat, Span
 from nibbletune.data.groups import CHOSEN, REJECTED, Group, TokenSequence
@@ -22,7 +21,7 @@ from nibbletune.data.readers.sources import Source
 from nibbletune.data.rows import RowParser
 from nibbletune.data.schema import Schema
 from nibbletune.data.verdicts import LabelSurvey
-from nibbletune.errors import BadRow, UsageError, WrongColumns
+from nibbletune.errors import BadRow, UnclearColumn, UsageError, WrongColumns
 from nibbletune.options import PromptOptions
 
 _COUNTED_SETTINGS = 256
@@ -134,8 +133,8 @@ class Tokenization:
         )
 
     def examples(self, source: Source, stats: RowStats) -> Iterator[Example]:
-        parser = RowParser(self.columns, self.encoding, compares=self.objective != "sft")
-        labels, reported = LabelSurvey(), time.monotonic()
+        parser = RowParser(self.columns, self.encoding, compares=self.objective != "sft", asks=self.asks_about_rows)
+        labels, unused, reported = LabelSurvey(), coverage.UnusedSurvey(), time.monotonic()
         stats.notices = parser.reading.notices
         for number, (where, raw) in enumerate(parser.read(source)):
             stats.counts["read"] += 1
@@ -146,20 +145,24 @@ class Tokenization:
             try:
                 schema, parsed = parser.parse(raw)
                 row, groups = self._groups(parsed, trace)
+                prompt_hash = splitting.prompt_hash(row, self.chat.framing.cue)
                 if groups and self.asks_about_rows and isinstance(raw, dict):
-                    self._refuse_losses(raw, schema, trace)
+                    unused.add(where, prompt_hash, self._refuse_losses(raw, schema, trace), schema)
             except BadRow as fault:
                 self._skip_or_stop(where, fault, stats)
                 continue
             labels.add(where, parsed, schema)
             self._count(row, schema, trace.notes, stats)
-            origin, prompt_hash = Origin.of(number, where, row), _prompt_hash(row)
+            origin = Origin.of(number, where, row)
             switch = self.chat.renderer_of(row).switch_of(row) if row.text is None and not row.is_verbatim else 0
             yield from (Example(origin, prompt_hash, switch, group) for group in groups)
+        unused.ask_if_unclear()
         if self.objective == "sft" and self.asks_about_rows:
             labels.ask_if_unclear()
 
     def _skip_or_stop(self, where: str, fault: BadRow, stats: RowStats) -> None:
+        if isinstance(fault, UnclearColumn):
+            raise UsageError(f"{where}: {fault}.") from None
         if not self.skip_bad_rows:
             is_about_the_file = isinstance(fault, WrongColumns) and not stats.schemas
             fix = "" if is_about_the_file else " Mend the row, or pass --skip_bad_rows."
@@ -228,7 +231,8 @@ class Tokenization:
             trace.excuse("context_reasoning", in_context)
         return sequences
 
-    def _refuse_losses(self, raw: dict[str, Any], schema: Schema, trace: _Trace) -> None:
+    def _refuse_losses(self, raw: dict[str, Any], schema: Schema, trace: _Trace) -> list[coverage.Text]:
+        """Returns what was passed over as bookkeeping."""
         if "loses_calls" in trace.notes and not schema.may_leave_out("tool_calls"):
             raise BadRow(
                 "the chat template writes only some of a turn's calls. Give each call a turn of its own, or choose "
@@ -236,7 +240,7 @@ class Tokenization:
             )
         if schema.unused_rejected:  # In a vendor's layout, it lies inside a column that is used.
             trace.excuse("unused_rejected", vendors.flattened(raw)[schema.unused_rejected])
-        coverage.check(raw, schema, coverage.Rendered(trace.texts, self.chat.stop_tokens))
+        return coverage.check(raw, schema, coverage.Rendered(trace.texts, self.chat.stop_tokens))
 
     def _count(self, row: Conversation, schema: Schema, notes: set[str], stats: RowStats) -> None:
         stats.counts.update(notes)
@@ -260,18 +264,6 @@ class Tokenization:
         if row.is_verbatim and self.chat.framing.is_chat(text):
             return self.chat.settings.prompt_type
         return "raw" if row.text is not None else row.prompt_type or self.chat.settings.prompt_type
-
-
-def _prompt_hash(row: Conversation) -> int:
-    """Of all before the first trained answer to a question, whatever its case and spacing."""
-    texts, has_question = [row.context, row.text or ""], False
-    for turn in row.messages:
-        if has_question and turn["role"] == "assistant" and turn.get("weight") != 0:
-            break
-        texts += [turn["content"], turn.get("input", "")]
-        has_question = has_question or turn["role"] == "user"
-    letters = "".join(texts).casefold().encode(errors="replace")
-    return xxh3_64_intdigest(letters.translate(None, b" \t\r\n"))
 
 
 def _reasoning_of(turns: list[Message]) -> list[str]:

@@ -10,6 +10,7 @@ _PARAMETERS = ("input_schema", "inputSchema", "args_schema", "parametersJsonSche
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _CALL_IDS = ("id", "call_id", "tool_call_id")
 _CALL_KEYS = {"name", "function", "type", "index", *_ARGUMENTS, *_CALL_IDS}
+_RESULT_KEYS = ("name", "tool_call_id", "response")
 
 
 def tool_schemas(value: Any) -> list[Any] | None:
@@ -42,7 +43,8 @@ def read_results(value: Any) -> list[dict[str, Any]]:
     results = decoded(value or [], "tool_responses")
     if not isinstance(results, list) or not all(isinstance(own, dict) and "response" in own for own in results):
         raise BadRow('tool_responses must be a list such as [{"name": "...", "response": ...}]')
-    return [{"role": "tool", "content": as_text(result["response"])} | result for result in results]
+    kept = [{key: result[key] for key in _RESULT_KEYS if key in result} for result in results]
+    return [{"role": "tool", "content": as_text(result["response"])} | result for result in kept]
 
 
 def in_order_of(calls: list[dict[str, Any]], results: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -50,4 +50,7 @@ class LabelSurvey:
     def _goes_with_the_answer(self) -> bool:
         """As a class's number does with its name. Two answers to one prompt are being compared."""
         answers = [answer for own in self._answers.values() for answer in own]
-        return len(set(answers)) == len(answers) == len(set(self._first_prompts.values()))
+        has_one_answer_a_label = len(answers) == len(self._answers)
+        labels_differ_in_answer = len(set(answers)) == len(answers)
+        labels_differ_in_prompt = len(set(self._first_prompts.values())) == len(self._first_prompts)
+        return has_one_answer_a_label and labels_differ_in_answer and labels_differ_in_prompt

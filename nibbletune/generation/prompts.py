@@ -64,7 +64,7 @@ class Prompter:
         """Each row of --prompts_file up to its last answer, and that answer as the reference."""
         location, parser = str(options.prompts_file), RowParser(options.columns, options.encoding, answered=False)
         splits, prompts = sources.find_splits(location, hub), []
-        source = sources.pick(splits, location, "test", "validation", "train")
+        source = sources.pick_noting_others(splits, location, "test", "validation", "train")
         if options.output_file and any(split.holds(options.output_file) for split in splits.values()):
             raise UsageError("--output_file would overwrite --prompts_file. Choose another.")
         for where, raw in parser.read(source):

@@ -12,7 +12,7 @@ from nibbletune.model.tensor_files import TensorFile
 from nibbletune.options import OutputOptions
 from nibbletune.train import checkpoints
 
-_DROPPING_FEATURES = {"bad_answer", "untrained_turns", "too_long"}
+_DROPPING_FEATURES = {"bad_answer", "untrained_turns", "too_long", "workbook"}  # They change the number of rows.
 _DATA_OPTIONS = "data_path dataset_config dataset_split valid_path data_mix_in_path tokenizer chat_template"
 
 

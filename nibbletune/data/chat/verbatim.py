@@ -43,8 +43,13 @@ class Framing:
             return replace(row, messages=[prompt, *answers], is_verbatim=True)
         return replace(row, messages=[self.without_stop(turn) for turn in row.messages])
 
+    @property
+    def cue(self) -> str:
+        """What asks for an answer. Empty if that is plain words, which any text may have."""
+        return self._cue if _MARKER.search(self._cue) else ""
+
     def is_chat(self, text: str) -> bool:
-        return bool(_MARKER.search(self._cue)) and self._cue in text
+        return bool(self.cue) and self.cue in text
 
     def _has_framed_prompt(self, row: Conversation) -> bool:
         """It begins as the template does, and leaves off where an answer is asked for."""

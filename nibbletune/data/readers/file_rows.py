@@ -21,7 +21,7 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read(path: Path, reading: Reading, sheets: list[str] | None = None) -> Iterator[Located]:
+def read(path: Path, reading: Reading, sheet: str | None = None) -> Iterator[Located]:
     suffix = suffix_of(path)
     if suffix not in FORMATS:
         raise UsageError(f"cannot tell the format of {path}. Save it as one of {', '.join(FORMATS)}.")
@@ -32,7 +32,7 @@ def read(path: Path, reading: Reading, sheets: list[str] | None = None) -> Itera
     elif suffix in WORKBOOKS:
         from nibbletune.data.readers import workbooks
 
-        yield from workbooks.read(path, reading, sheets)
+        yield from workbooks.read(path, reading, sheet)
     else:
         with open_text(path, reading) as file:
             yield from _reader_for(file, suffix, reading)(file, path, reading)
@@ -64,6 +64,8 @@ def _reader_for(file: TextIO, suffix: str, reading: Reading) -> TextReader:
     if suffix != ".txt":
         return tables.read if suffix in (".csv", ".tsv") else json_rows.read
     head = tables.first_lines(file)
+    if reading.wants_lines and not any(tables.has_column(line, "text") for line in head[:1]):
+        return _read_documents
     if _BEGINS_AS_JSON.match("\n".join(head)):
         return json_rows.read
     return tables.read if tables.is_table(head, reading.known_columns) else _read_documents

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -11,9 +10,10 @@ from typing import Any
 
 import huggingface_hub.constants
 
-from nibbletune import data_list, files
+from nibbletune import console, data_list, files
 from nibbletune.data import columns
-from nibbletune.data.readers import file_rows, folders
+from nibbletune.data.readers import file_rows, folders, splits
+from nibbletune.data.readers.splits import Member
 from nibbletune.data.readers.text import Located, Reading
 from nibbletune.errors import UsageError, brief
 from nibbletune.options import HubOptions
@@ -59,13 +59,13 @@ class ListedRow(dict[str, Any]):
 
 
 def find_splits(
-    location: str, hub: HubOptions, config: str | None = None, chosen: str | None = None
+    location: str, hub: HubOptions, config: str | None = None, chosen: str | None = None, asks: bool = True
 ) -> dict[str, Source]:
-    """`chosen` is a split that the user has named."""
+    """`chosen` is a split that the user has named. With `asks` off, a name that leaves a doubt is guessed at."""
     if data_list.is_list(location):
         if config:
             raise UsageError("--dataset_config is for one data set. Give each entry of the list a config of its own.")
-        return {"train": _from_list(data_list.parse(location), hub)}
+        return {"train": _from_list(data_list.parse(location), hub, asks)}
     path = Path(location).expanduser()
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         return _from_datasets(str(path), lambda datasets: datasets.load_from_disk(str(path)))
@@ -78,11 +78,13 @@ def find_splits(
         return _from_datasets(name, lambda datasets: _load_dataset(datasets, name, config, hub))
     if config:
         raise UsageError(f"--dataset_config is for hub data sets, and {location} is local. Leave it out.")
-    if (chosen or "").partition("[")[0] == folders.EVERY_SPLIT:
-        return {folders.EVERY_SPLIT: _from_files(paths)}
-    if len(paths) == 1:
-        return _from_one_file(paths[0])
-    return {split: _from_files(members) for split, members in folders.by_split(paths, bool(chosen)).items()}
+    if (chosen or "").partition("[")[0] == splits.EVERY_SPLIT:
+        return {splits.EVERY_SPLIT: _from_files([Member(file) for file in paths])}
+    members = [member for file in paths for member in _members_of(file)]
+    if len(members) == 1:
+        return {"train": _from_files(members)}
+    grouped = splits.by_split(members, bool(chosen)) if asks else splits.by_last_word(members)
+    return {split: _from_files(own) for split, own in grouped.items()}
 
 
 def pick(splits: dict[str, Source], location: str, *wanted: str) -> Source:
@@ -93,6 +95,14 @@ def pick(splits: dict[str, Source], location: str, *wanted: str) -> Source:
         if (part := _PART.fullmatch(name)) and part[1] in splits:
             return _part_of(splits[part[1]], part[2], part[3])
     raise UsageError(f"{location} has no {wanted[0]} split, only {', '.join(splits)}. Name one with --dataset_split.")
+
+
+def pick_noting_others(found: dict[str, Source], location: str, *wanted: str) -> Source:
+    source = pick(found, location, *wanted)
+    sliced = wanted[0].partition("[")[0]
+    if others := [name for name, other in found.items() if other is not source and name != sliced]:
+        console.notice(f"splits of {location} that are not used: {', '.join(others)}.")
+    return source
 
 
 def _part_of(source: Source, start: str, end: str) -> Source:
@@ -109,11 +119,13 @@ def _part_of(source: Source, start: str, end: str) -> Source:
     return Source(f"{source.name} [{start}:{end}]", source.paths, [source.selection, start, end], rows)
 
 
-def _from_list(entries: list[data_list.Entry], hub: HubOptions) -> Source:
+def _from_list(entries: list[data_list.Entry], hub: HubOptions, asks: bool) -> Source:
     members = []
     for entry in entries:
-        splits = find_splits(entry.path, hub, entry.config, entry.split)
-        members.append((entry, pick(splits, entry.path, *([entry.split] if entry.split else ["train", *splits]))))
+        found = find_splits(entry.path, hub, entry.config, entry.split, asks)
+        members.append(
+            (entry, pick_noting_others(found, entry.path, *([entry.split] if entry.split else ["train", *found])))
+        )
 
     def rows(reading: Reading) -> Iterator[Located]:
         for entry, source in members:
@@ -139,22 +151,22 @@ def _could_be_hub_name(location: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", location)) and not is_file_name
 
 
-def _from_one_file(path: Path) -> dict[str, Source]:
-    """It is the split `train`, but for any sheets that are named for another."""
-    sheets = defaultdict(list)
-    for title in file_rows.sheets_of(path, Reading()):
-        sheets[folders.SPLIT_OF.get(title.strip().lower(), "train")].append(title)
-    if len(sheets) < 2 or "train" not in sheets:
-        return {"train": _from_files([path])}
-    return {split: _from_files([path], titles) for split, titles in sheets.items()}
+def _members_of(file: Path) -> list[Member]:
+    """A workbook's sheets are taken apart only if their names may say splits."""
+    reading = Reading(columns.KNOWN)
+    if not any(map(splits.may_name_a_split, file_rows.sheets_of(file, reading))):
+        return [Member(file)]
+    from nibbletune.data.readers import workbooks
+
+    return [Member(file, sheet) for sheet in workbooks.sheets_with_rows(file, reading)] or [Member(file)]
 
 
-def _from_files(paths: list[Path], sheets: list[str] | None = None) -> Source:
+def _from_files(members: list[Member]) -> Source:
     return Source(
-        name=folders.listed(paths) + (f" ({', '.join(sheets)})" if sheets else ""),
-        paths=paths,
-        selection=[paths, sheets],  # The cache keeps each row's place, which has its file's name.
-        read=lambda reading: (row for path in paths for row in file_rows.read(path, reading, sheets)),
+        name=splits.listed(members),
+        paths=list(dict.fromkeys(member.file for member in members)),
+        selection=list(map(str, members)),  # The cache keeps each row's place, which has its file's name.
+        read=lambda reading: (row for file, sheet in members for row in file_rows.read(file, reading, sheet)),
     )
 
 

@@ -33,13 +33,27 @@ def first_lines(file: TextIO) -> list[str]:
 
 
 def is_table(head: list[str], known_columns: Collection[str]) -> bool:
-    """Whether a text begins with column names that we know, or with lines that tabs divide alike."""
+    """Whether a text begins with column names that we know, or with names above lines that are divided alike."""
     head = [line[:_LONGEST_HEADER] for line in head if line.strip()]
     for line, delimiter in itertools.product(head, _DELIMITERS):
-        if header_merit([line.replace('"', "").split(delimiter)], known_columns).known > 1:
-            return line is head[0] or delimiter == "\t"
-    records = list(csv.reader(head, delimiter="\t"))[: ROWS_BEFORE_HEADER // 2]
-    return len(records) > 1 and len(records[0]) > 1 and all(records[0]) and len(set(map(len, records))) == 1
+        names = line.replace('"', "").split(delimiter)
+        if header_merit([names], known_columns).known > 1:
+            return delimiter == "\t" or (line is head[0] and _are_names(names))
+    for delimiter in _DELIMITERS:
+        records = list(csv.reader(head, delimiter=delimiter))[: ROWS_BEFORE_HEADER // 2]
+        is_even = len(records) > 1 and len(set(map(len, records))) == 1 and sum(map(bool, records[0])) > 1
+        if is_even and (delimiter == "\t" or _are_names(records[0])):
+            return True
+    return False
+
+
+def has_column(header: str, name: str) -> bool:
+    return name in (cell.strip(' "') for cell in re.split(f"[{_DELIMITERS}]", header.lower()))
+
+
+def _are_names(cells: list[str]) -> bool:
+    """And not the clauses of a sentence."""
+    return all(len(cell.split()) <= 2 and not cell.endswith((".", "?", "!")) for cell in cells)
 
 
 def read(file: TextIO, path: Path, reading: Reading) -> Iterator[Located]:
@@ -84,7 +98,7 @@ def header_merit(records: list[list[str]], known_columns: Collection[str]) -> He
     """Of the first record."""
     names, *others = ([cell.strip().lower() for cell in cells if cell.strip()] for cells in records)
     as_wide = sum(len(cells) == len(names) for cells in (names, *others)) if len(names) > 1 else 0
-    return HeaderMerit(min(2, len(set(names) & set(known_columns))), bool(names), as_wide)
+    return HeaderMerit(min(2, len(set(names) & {*known_columns, "answers"})), bool(names), as_wide)
 
 
 def _header_line(head: list[str], known_columns: Collection[str]) -> tuple[int, str]:

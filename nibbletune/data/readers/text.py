@@ -30,6 +30,7 @@ class Reading:
 
     known_columns: Collection[str] = ()  # They tell a header from a title, and a row from what is around it.
     encoding: str | None = None
+    wants_lines: bool = False  # A .txt file is one document a line, even if it looks like a table.
     notices: list[str] = field(default_factory=list)
     copies: Mapping[Path, Path] = field(default_factory=dict)  # To read in place of the files that they are of.
 

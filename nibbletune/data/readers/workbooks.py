@@ -34,10 +34,17 @@ def visible_sheets(path: Path, reading: Reading) -> list[str]:
         return [sheet.title for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
 
 
-def read(path: Path, reading: Reading, titles: list[str] | None = None) -> Iterator[Located]:
-    """`titles` limits it to some of the sheets."""
+def sheets_with_rows(path: Path, reading: Reading) -> list[str]:
+    """If no sheet has a column that we know, any may hold rows."""
     with _opened(path, reading) as workbook:
-        sheets = [sheet for sheet in workbook.worksheets if titles is None or sheet.title in titles]
+        found = _choose_tables(workbook.worksheets, path, reading, only_likeliest=False)
+        return [table.sheet.title for table in found]
+
+
+def read(path: Path, reading: Reading, title: str | None = None) -> Iterator[Located]:
+    """`title` limits it to one sheet."""
+    with _opened(path, reading) as workbook:
+        sheets = [sheet for sheet in workbook.worksheets if title in (None, sheet.title)]
         for sheet, rows_above, _ in _choose_tables(sheets, path, reading):
             name = f"{path}, sheet {sheet.title!r}" if len(workbook.worksheets) > 1 else str(path)
             if rows_above:
@@ -59,14 +66,16 @@ def _opened(path: Path, reading: Reading) -> Iterator[Any]:
         raise UsageError(f"cannot read {path} as a workbook: {brief(error)}. Save it as CSV.") from None
 
 
-def _choose_tables(sheets: list[Any], path: Path, reading: Reading) -> list[_Table]:
+def _choose_tables(sheets: list[Any], path: Path, reading: Reading, only_likeliest: bool = True) -> list[_Table]:
     """If no sheet has a column that we know, the likeliest table, whose columns the user is then asked about."""
     found = [table for sheet in sheets if (table := _find_table(sheet, reading))]
     visible = [table for table in found if table.sheet.sheet_state == "visible"]
     if not visible:
         return []
     best = max(visible, key=lambda table: table.merit)
-    chosen = [table for table in visible if table.merit.known == best.merit.known] if best.merit.known else [best]
+    chosen = [table for table in visible if table.merit.known == best.merit.known]
+    if only_likeliest and not best.merit.known:
+        chosen = [best]
     for table in found:
         if table not in chosen:
             reason = "it lacks the columns" if table in visible else "it is hidden"
