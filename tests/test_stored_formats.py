@@ -132,3 +132,27 @@ def test_a_run_of_2e28db2_goes_on_where_a_new_one_would_ask_or_read_more(run, la
     outcome = run.finetune_as_typed(f"--resume_from_checkpoint={name}", "--max_steps=3")
     assert f"Resuming from {name}/checkpoint-2" in outcome.err and "the corrected ones" in outcome.err
     assert f"{trained} to train on (0 duplicated), {held_out} held out" in outcome.err
+
+
+@pytest.fixture
+def version_2():
+    """Written with the defaults, from the base and the data of 2e28db2's runs."""
+    earlier = tiny.ROOT / "tests/fixtures/format_1_2e28db2"
+    shutil.copytree(earlier / "base", "base")
+    shutil.copy(earlier / "data.jsonl", ".")
+    shutil.copytree(tiny.ROOT / "tests/fixtures/format_2", ".", dirs_exist_ok=True)
+
+
+def test_a_checkpoint_of_format_2_resumes_to_the_finished_run(run, version_2):
+    run.finetune_as_typed("--resume_from_checkpoint=finished/checkpoint-2", "--output_dir=resumed")
+    assert tiny.distance(tiny.adapter("resumed"), tiny.adapter("finished")) < 1e-3
+    resumed, finished = (tiny.read_json(f"{name}/run.json")["results"]["eval_loss"] for name in ("resumed", "finished"))
+    assert resumed == pytest.approx(finished, rel=1e-4)
+
+
+def test_a_run_and_an_export_of_format_2_answer_and_export_as_they_did(run, version_2):
+    answers = tiny.read_json("answers.json")
+    assert run.generate(prompt=PROMPT, max_new_tokens=8, lora_weights="finished").out == f"{answers['finished']}\n"
+    assert run.generate(prompt=PROMPT, max_new_tokens=8, base_model="exported").out == f"{answers['exported']}\n"
+    run.export(lora_weights="finished")
+    assert tiny.kl(tiny.stock_model("exported"), tiny.stock_model("export")) < 1e-6
