@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from functools import lru_cache
 
 # Even beside a lone text, none of these is what a model should answer with.
@@ -28,6 +29,10 @@ _TAGS = re.compile(
 _MOST_WORDS_IN_A_TAG, _MOST_WORDS_IN_A_TASK = 8, 3
 _UNSPACED = "\u0e00-\u0eff\u2e80-\u9fff"  # Thai, Lao, Chinese and Japanese, whose words have about two characters.
 _WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
+_DATE_WORDS = re.compile(
+    r"(?i)\b(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?"
+    r"|(nov|dec)(ember)?|[ap]m|utc|gmt)\b|(?<=\d)(st|nd|rd|th)\b"
+)
 _FIGURE = re.compile(
     r"""(?ix)
     true | false | yes | no | none | null | nan | n/?a | -?inf
@@ -63,4 +68,7 @@ def is_tag(name: str, text: str) -> bool:
 
 def is_figure(text: str) -> bool:
     """A number, a date, a truth value, or the lack of one, as a table's cell spells it."""
-    return bool(_FIGURE.fullmatch(text.strip()))
+    plain = unicodedata.normalize("NFKC", text)
+    if re.search(r"\d", plain):
+        plain = _DATE_WORDS.sub("", plain)
+    return bool(_FIGURE.fullmatch(plain.strip()))
