@@ -64,10 +64,10 @@ def _reader_for(file: TextIO, suffix: str, reading: Reading) -> TextReader:
     if suffix != ".txt":
         return tables.read if suffix in (".csv", ".tsv") else json_rows.read
     head = tables.first_lines(file)
-    if reading.wants_lines and not any(tables.has_column(line, "text") for line in head[:1]):
-        return _read_documents
     if _BEGINS_AS_JSON.match("\n".join(head)):
         return json_rows.read
+    if reading.wants_lines and not any(tables.has_column(line, "text") for line in head[:1]):
+        return _read_documents
     return tables.read if tables.is_table(head, reading.known_columns) else _read_documents
 
 
