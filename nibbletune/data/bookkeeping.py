@@ -54,16 +54,19 @@ def is_record(name: str) -> bool:
     return bool(_RECORDS.fullmatch(plain_name(name)))
 
 
+@lru_cache(maxsize=1024)
 def is_structure(key: str) -> bool:
     """Of a field inside a column."""
     return bool(_STRUCTURE.fullmatch(plain_name(key)))
 
 
 def is_tag(name: str, text: str) -> bool:
+    if not _TAGS.fullmatch(plain_name(name)):
+        return False
     most = _MOST_WORDS_IN_A_TASK if plain_name(name) == "task" else _MOST_WORDS_IN_A_TAG
     has_more_words = any(itertools.islice(_WORD.finditer(text), most, None))
     is_question = text.rstrip().endswith(("?", "？"))
-    return bool(_TAGS.fullmatch(plain_name(name))) and not has_more_words and not is_question
+    return not has_more_words and not is_question
 
 
 def is_figure(text: str) -> bool:

@@ -80,8 +80,10 @@ class UnusedSurvey:
             return
         self._prompts.add(prompt_hash)
         for text in passed_over:
-            self._values[text.path[0]].add(hash(text.value))
-            self._questions.setdefault(text.path[0], f"{where}: {_about_a_column(text, schema)}")
+            column = text.path[0]
+            self._values[column].add(hash(text.value))
+            if column not in self._questions:
+                self._questions[column] = f"{where}: {_about_a_column(text, schema)}"
 
     def ask_if_unclear(self) -> None:
         for column, values in self._values.items():

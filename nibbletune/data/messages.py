@@ -31,6 +31,7 @@ TRAINED_MARKS = (
 _MASKED_MARKS = ("mask", "masked")
 TURN_MARKS = frozenset((*TRAINED_MARKS, *_MASKED_MARKS))
 MEDIA = re.compile(r"(image|img|picture|photo|audio|video)(_?(url|path|file|\d+))?s?")
+TRANSCRIPTS_PROMPT = re.compile(r"\s*(### )?Human:.*?Assistant:", re.DOTALL)
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _SHAREGPT_ANSWER = re.compile(r'\s*\{\s*"from":\s*"gpt",\s*"value":')
 # As pandas prints one into a cell.

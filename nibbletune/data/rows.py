@@ -1,6 +1,5 @@
 """Rows as conversations, whatever their layout."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -11,6 +10,7 @@ from nibbletune.data.cells import Cells, as_passage, gather, is_within
 from nibbletune.data.chat.layouts import LAYOUTS
 from nibbletune.data.json_text import decoded
 from nibbletune.data.messages import (
+    TRANSCRIPTS_PROMPT,
     Conversation,
     Message,
     after_last_question,
@@ -29,7 +29,6 @@ from nibbletune.data_list import Entry
 from nibbletune.errors import BadRow
 from nibbletune.options import NUMBERED_PROMPT_TYPES
 
-_TRANSCRIPT = re.compile(r"\s*(### )?Human:.*Assistant:", re.DOTALL)
 _SETTLING_PARTS = ("input", "reasoning", "solution", "answer_index", "answer_number", "label")
 
 
@@ -125,7 +124,7 @@ class RowParser:
         elif not row.messages or (self.answered and extra and not as_text(prompt) and not as_text(response)):
             return replace(row, messages=[], text=as_text(cells.get("text")) or extra or as_text(response))
         elif response is not None:
-            if _TRANSCRIPT.match(row.messages[0]["content"]) and len(row.messages) == 1:
+            if TRANSCRIPTS_PROMPT.match(row.messages[0]["content"]) and len(row.messages) == 1:
                 row.prompt_type = row.prompt_type or "raw"
             row.messages.append({"role": "assistant", "content": as_text(response)})
             row.answer_turns = 1

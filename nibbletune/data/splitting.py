@@ -1,15 +1,12 @@
 """Which rows are held out, and which are kept under a limit. The seed decides both."""
 
-import re
-
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from nibbletune import console
-from nibbletune.data.messages import Conversation
+from nibbletune.data.messages import TRANSCRIPTS_PROMPT, Conversation
 
 _LONGEST_GREETING = 20  # In bytes, without spaces.
-_TRANSCRIPTS_PROMPT = re.compile(r"\s*(### )?Human:.*?Assistant:", re.DOTALL)
 
 
 def prompt_hash(row: Conversation, cue: str) -> int:
@@ -33,7 +30,7 @@ def _prompt_of_turns(row: Conversation) -> str:
 
 def _prompt_of_text(text: str, cue: str) -> str:
     """A text that is trained whole may be a chat."""
-    if transcript := _TRANSCRIPTS_PROMPT.match(text):
+    if transcript := TRANSCRIPTS_PROMPT.match(text):
         return transcript[0]
     return text.partition(cue)[0] if cue else text
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import cached_property
 
 from nibbletune.data.chat.control import any_of
 from nibbletune.data.chat.template import QUESTION, SYSTEM, USER_TURN, ChatTemplate
@@ -43,7 +44,7 @@ class Framing:
             return replace(row, messages=[prompt, *answers], is_verbatim=True)
         return replace(row, messages=[self.without_stop(turn) for turn in row.messages])
 
-    @property
+    @cached_property
     def cue(self) -> str:
         """What asks for an answer. Empty if that is plain words, which any text may have."""
         return self._cue if _MARKER.search(self._cue) else ""
