@@ -17,6 +17,7 @@ libraries.import_bitsandbytes()  # As the scripts do, before anything else impor
 
 import pretend_cuda
 import pytest
+import shortcuts
 import tiny
 import torch
 
@@ -43,6 +44,16 @@ def own_folder(tmp_path, monkeypatch):
 def own_settings():
     """A test that calls the package's modules has no main() to put torch's global settings back."""
     with libraries.torch_settings_restored():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def shortcuts_taken(request):
+    unasked = [
+        shortcut for marker, shortcut in shortcuts.BY_MARKER.items() if not request.node.get_closest_marker(marker)
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        shortcuts.take(unasked, patch)
         yield
 
 

@@ -46,6 +46,7 @@ def test_a_bfloat16_layer_dispatches_few_operations_on_a_cpu():
     assert operations(3) - operations(2) <= 360  # Views and allocations too.
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run `make gpu` itself")
 def test_make_gpu_at_toy_size():
     output = benchmark("gpu.py", "--quick", "--toy")
@@ -56,10 +57,12 @@ def test_make_gpu_at_toy_size():
     assert (rows["none"][1], rows["--gradient_checkpointing"][1]) == ("0", "2")
 
 
+@pytest.mark.exhaustive
 def test_the_soak_test_at_its_smallest():
     assert re.search(r"\| 2 \| adamw \| 1 \| \d", benchmark("soak.py", "--kills=2", "--optim=adamw"))
 
 
+@pytest.mark.exhaustive
 def test_the_plans_estimate_is_near_the_peak_counted_at_real_widths():
     rows = [line.split(" | ") for line in benchmark("long_context.py", "peaks", "--layers=4").splitlines()[2:]]
     assert len(rows) == 7

@@ -1,5 +1,6 @@
 """The scripts through their CUDA branches: on the machine's GPU, or else on a pretend one."""
 
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import tiny
 import torch
 import zoo
 from gptq_checkpoints import write_gptq
+from grids import grid
 from policies import EVERYTHING, compare_first_step
 from pretend_cuda import unless_real
 
@@ -41,18 +43,19 @@ def tuned_path():
     return EVERYTHING | {"compiled kernels"} | ({"varlen attention"} if is_recent else set())
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("weights", [*FORMATS, "gptq"])
+@pytest.mark.selfcheck
+@grid(("weights", "precision"), [("nf4", "bf16"), ("gptq", "fp16")], rest=product([*FORMATS, "gptq"], ["bf16", "fp16"]))
 def test_each_weight_format_in_each_precision(run, gpu, weights, precision):
     if weights == "gptq":
         write_gptq(run.model, act_order=precision == "fp16")
     assert whole_journey(run, **FORMATS.get(weights, {"base_model": "gptq"}), **{precision: True}) == tuned_path()
 
 
-@pytest.mark.parametrize(
+@pytest.mark.selfcheck
+@grid(
     ("family", "options"),
-    [
-        ("llama", {"lora_dropout": 0.1, "gradient_checkpointing": True, "optim": "adamw_8bit"}),
+    [("llama", {"lora_dropout": 0.1, "gradient_checkpointing": True, "optim": "adamw_8bit"})],
+    rest=[
         ("qwen2", {"use_dora": True, "lora_bias": "all"}),
         ("llama_tied", {"special_tokens": "<new>", "val_metrics": "exact_match"}),
     ],
@@ -61,11 +64,12 @@ def test_adapter_variants(run, models, gpu, family, options):
     assert whole_journey(run, base_model=models(family), **options) >= tuned_path() - {"fused MLP"}
 
 
-@pytest.mark.parametrize(
+@pytest.mark.selfcheck
+@grid(
     ("family", "options"),
-    [
+    [("llama_tied", {"special_tokens": "<new>", "optim": "adamw_8bit"})],
+    rest=[
         ("llama", {"fp16": True, "special_tokens": "<new>", "gradient_checkpointing": True}),
-        ("llama_tied", {"special_tokens": "<new>", "optim": "adamw_8bit"}),
         ("gemma3", {"bits": 8}),
     ],
 )
@@ -76,7 +80,8 @@ def test_layers_split_over_two_cards(run, models, request, family, options):
     assert whole_journey(run, base_model=models(family), split_layers=True, **options) == tuned_path()
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gemma2", "gemma3", "gpt_neox"])
+@pytest.mark.selfcheck
+@grid("family", ["mistral", "gemma2"], rest=["llama", "qwen3", "gemma3", "gpt_neox"])
 def test_the_gradient_is_that_of_stock_peft_on_a_cpu(run, models, family):
     systems = ["Add the numbers. " * 9, "No"]
     data = tiny.write_rows("data.jsonl", [row | {"system": systems[n % 2]} for n, row in enumerate(tiny.sums(12))])
@@ -85,15 +90,18 @@ def test_the_gradient_is_that_of_stock_peft_on_a_cpu(run, models, family):
         assert attention_kernels() == {"flex attention" if family == "gemma2" else "varlen attention"}
 
 
-@pytest.mark.parametrize(
+@pytest.mark.selfcheck
+@grid(
     ("capability", "family", "head_dim", "options", "kernels"),
     [
         (75, "llama", 16, {}, set()),
+        (89, "gpt2", 16, {}, set()),  # It has dropout in its attention.
+        (89, "gemma2", 256, {}, set()),
+    ],
+    rest=[
         (75, "gemma2", 16, {}, set()),
         (89, "llama", 16, {"bf16": False, "fp16": False}, set()),
-        (89, "gpt2", 16, {}, set()),  # It has dropout in its attention.
         (89, "gemma3", 256, {}, {"varlen attention"}),
-        (89, "gemma2", 256, {}, set()),
         (90, "gemma2", 256, {}, {"flex attention"}),
     ],
 )
@@ -111,13 +119,15 @@ def test_cudnn_attention_is_off_while_a_script_runs(run, gpu):
     assert seen == {False} and is_on()
 
 
-@pytest.mark.parametrize(
+@grid(
     ("family", "options", "waits"),
     [
         ("llama", {"micro_batch_size": 1, "special_tokens": "<new>"}, 1),
+        ("llama", {"fp16": True}, 3),  # The loss scale and its age are read too.
+    ],
+    rest=[
         ("gemma2", {"gradient_checkpointing": True, "bits": 8}, 1),
         ("gemma2", {"special_tokens": "<new>", "bf16": False, "fp16": False}, 1),
-        ("llama", {"fp16": True}, 3),  # The loss scale and its age are read too.
     ],
 )
 def test_a_step_waits_for_the_gpu_only_at_its_end(run, models, pretend, monkeypatch, family, options, waits):
@@ -144,6 +154,7 @@ def test_the_pretend_cuda_refuses_what_cuda_refuses(pretend):
     assert first.sum().item() == 2 and len(cuda.waits) == 1
 
 
+@pytest.mark.selfcheck
 def test_without_a_compiler_the_kernels_run_eagerly_and_say_so(run, gpu, monkeypatch):
     def broken(function):
         raise RuntimeError("Failed to find C compiler.")
@@ -164,9 +175,8 @@ def test_a_bfloat16_run_answers_in_float16_on_a_t4(run, pretend):
     assert "emulates bfloat16" in run.finetune("--dry_run", bf16=True).err
 
 
-@pytest.mark.parametrize(
-    ("family", "precision"), [("qwen3_5_moe", "bf16"), ("gpt_oss", "bf16"), ("nemotron_h", "fp16")]
-)
+@pytest.mark.selfcheck
+@grid(("family", "precision"), [("gpt_oss", "bf16")], rest=[("qwen3_5_moe", "bf16"), ("nemotron_h", "fp16")])
 def test_mixtures_and_hybrids(run, gpu, family, precision):
     base = zoo.save(family, Path("base"), tiny.chat_tokenizer())
     path = whole_journey(run, base_model=base, learning_rate=1e-3, gradient_checkpointing=True, **{precision: True})
@@ -174,6 +184,7 @@ def test_mixtures_and_hybrids(run, gpu, family, precision):
     assert ("grouped experts" in path) == (precision == "bf16" and torch.cuda.get_device_capability() >= (8, 0))
 
 
+@pytest.mark.exhaustive
 def test_keys_that_layers_share_cross_to_another_card_and_are_recomputed(run, request):
     if torch.cuda.device_count() < 2:
         request.getfixturevalue("pretend")(count=2)
@@ -183,13 +194,11 @@ def test_keys_that_layers_share_cross_to_another_card_and_are_recomputed(run, re
     assert tiny.distance(tiny.adapter(), tiny.adapter("one")) < 1e-3
 
 
-@pytest.mark.parametrize(
+@pytest.mark.selfcheck
+@grid(
     ("objective", "options"),
-    [
-        ("dpo", {"bits": 8, "fp16": True, "special_tokens": "<new>"}),
-        ("kto", {"base_model": "gptq", "qalora": True}),
-        ("orpo", {"optim": "adamw_8bit"}),
-    ],
+    [("dpo", {"bits": 8, "fp16": True, "special_tokens": "<new>"})],
+    rest=[("kto", {"base_model": "gptq", "qalora": True}), ("orpo", {"optim": "adamw_8bit"})],
 )
 def test_preferences_in_other_formats_and_precisions(run, gpu, objective, options):
     write_gptq(run.model)

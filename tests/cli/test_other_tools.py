@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from processes import launch, torchrun
+from processes import finish_as_typed
 
 from nibbletune.cli import flags, preflight
 from nibbletune.cli.other_tools.dialect import OtherTools
@@ -25,7 +25,7 @@ def test_h2ogpts_falcon_commands(run, models):
     Path("set/README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: data/train.jsonl\n---\n")
     line = f"--data_path=set --drop_truncations=True --train_4bit=True --base_model={models('falcon')}"
     line += " --micro_batch_size=1 --batch_size=3 --num_epochs=0.3"
-    launch([*torchrun(3), *line.split()])
+    finish_as_typed(3, line)
     assert len(tiny.metrics("runs/falcon.set.0")) == 3
     run.export(lora_weights=None, output_dir=None)
     assert run.generate(
@@ -47,7 +47,7 @@ def test_fastchats_command(run):
       --warmup_ratio 0.03 --lr_scheduler_type cosine --logging_steps 1
       --fsdp_transformer_layer_cls_to_wrap LlamaDecoderLayer --tf32 True --model_max_length 256
       --gradient_checkpointing True --lazy_preprocess True"""
-    output = launch([*torchrun(1), *line.split()])
+    output = finish_as_typed(1, line)
     assert all(
         f"--{flag} has no effect" in output for flag in ("lazy_preprocess", "per_device_eval_batch_size", "tf32")
     )
@@ -73,7 +73,7 @@ def test_a_trainer_script_on_preference_data(run):
 def test_llama_recipes_command(run):
     line = f"""--enable_fsdp --use_peft --peft_method lora --pure_bf16 --model_name {run.model} --batch_size_training 4
       --lr 1e-4 --num_epochs 1 --output_dir output --data_path {run.data}"""
-    assert "sharded" in launch([*torchrun(2), *line.split()])
+    assert "sharded" in finish_as_typed(2, line)
     assert options_of("output")["batch_size"] == 8
     run.export(lora_weights="output")
 

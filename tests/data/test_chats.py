@@ -11,6 +11,7 @@ import pytest
 import tiny
 import transformers
 from chat_templates import tokenizer_for
+from grids import grid
 from policies import compare_first_step
 
 from nibbletune.data import packing
@@ -83,7 +84,7 @@ def by_family(table, name):
     return next((value for pattern, value in table.items() if re.match(pattern, name)), None)
 
 
-@pytest.mark.parametrize("name", chat_templates.NAMES)
+@grid("name", chat_templates.VARIED, rest=chat_templates.NAMES)
 def test_every_answer_is_what_the_template_writes_after_its_generation_prompt(name):
     format, stop = ChatFormat(tokenizer_for(name), PromptFormat()), by_family(STOPS, name)
     frame = format.renderer().frame

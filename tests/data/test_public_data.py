@@ -5,6 +5,7 @@ import json
 
 import pytest
 import tiny
+from grids import grid
 
 
 def said_by(key, text, *roles):
@@ -35,7 +36,7 @@ def long_context(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("long"), max_position_embeddings=10**5)
 
 
-@pytest.mark.parametrize("name", ANSWERS)
+@grid("name", ["glaive_toolcall_en_demo.json", "llmbar_preference.jsonl", "h2ogpt_personality.json"], rest=ANSWERS)
 def test_the_trained_text_is_the_answers(run, shared, long_context, name):
     path, tokenizer = shared / "data" / name, tiny.chat_tokenizer()
     with path.open() as file:

@@ -8,6 +8,7 @@ import pytest
 import tiny
 import tokenizers
 import transformers
+from grids import grid
 from rendered import CASES, chatml, texts_of
 from tokenizers import normalizers, pre_tokenizers
 
@@ -93,7 +94,7 @@ def test_quoted_control_tokens_are_text(run):
     assert "2 quote control tokens" in outcome.out
 
 
-@pytest.mark.parametrize("name", chat_templates.NAMES)
+@grid("name", chat_templates.VARIED, rest=chat_templates.NAMES)
 def test_no_field_can_forge_a_turn(name):
     chat = ChatFormat(chat_templates.tokenizer_for(name), PromptFormat())
     control = {index: token.content for index, token in chat.tokenizer.added_tokens_decoder.items() if token.special}
@@ -203,7 +204,7 @@ def long_chat(count, with_calls=False):
 NUMBERED = tiny.CHATML.replace("{{ m.role }}", "{{ m.role }}{{ loop.index if m.role == 'user' else '' }}")
 
 
-@pytest.mark.parametrize("name", [*chat_templates.NAMES, "numbered"])
+@grid("name", [*chat_templates.VARIED, "numbered"], rest=chat_templates.NAMES)
 def test_excerpts_of_a_long_chat_give_what_its_whole_history_does(monkeypatch, name):
     tokenizer = tiny.byte_level() if name == "numbered" else chat_templates.tokenizer_for(name)
     tokenizer.chat_template = tokenizer.chat_template or NUMBERED

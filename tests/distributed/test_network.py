@@ -40,6 +40,7 @@ def nodes():
         yield starts
 
 
+@pytest.mark.exhaustive
 def test_nodes_that_know_themselves_as_loopback_train_together(run, nodes):
     flags = tiny.as_flags({"base_model": run.model, "data_path": run.data, "max_steps": 2, "ddp_timeout": 60})
     with ExitStack() as stack:

@@ -15,6 +15,7 @@ import psutil
 import pytest
 import tiny
 import torch
+from grids import grid
 from processes import Launched, Ranks, finish, launch, torchrun
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
@@ -42,13 +43,15 @@ def assert_same_as_one_rank(run, options):
         assert ours == pytest.approx(alone, rel=1e-4)
 
 
-def test_three_ranks_under_torchrun(run, options):
-    output = launch([*torchrun(3), *tiny.as_flags(options)])
-    assert output.count("world size 3") == output.count("step 4/4  loss") == 1
-    assert "the 3 ranks are underfed" in output
+@grid("ranks", [2], rest=[3])
+def test_ranks_under_torchrun_train_as_one_does(run, options, ranks):
+    output = launch([*torchrun(ranks), *tiny.as_flags(options)])
+    assert output.count(f"world size {ranks}") == output.count("step 4/4  loss") == 1
+    assert f"the {ranks} ranks are underfed" in output
     assert_same_as_one_rank(run, options)
 
 
+@pytest.mark.exhaustive
 def test_torchrun_restarts_a_killed_rank_and_the_run_resumes(options):
     command = [*torchrun(2, "--max-restarts=1"), *tiny.as_flags(options | {"max_steps": 60, "save_steps": 2})]
     with Launched(command) as job:
@@ -58,6 +61,7 @@ def test_torchrun_restarts_a_killed_rank_and_the_run_resumes(options):
     assert [line["step"] for line in tiny.metrics()] == list(range(1, 61))
 
 
+@pytest.mark.exhaustive
 def test_accelerate_launch_with_an_fsdp_config(run, options):
     config = {
         "compute_environment": "LOCAL_MACHINE",
@@ -94,16 +98,19 @@ def note_shards(rank):
     loop.Trainer._step = noting
 
 
-@pytest.mark.parametrize(
+@pytest.mark.selfcheck
+@grid(
     ("family", "extra"),
     [
         ("llama", {"micro_batch_size": 2}),
-        ("llama_tied", {"bits": 16, "gradient_checkpointing": True, "use_dora": True}),
         ("qwen2", {"bits": 8, "lora_bias": "all", "special_tokens": "sum"}),
+        ("mixtral", {"bits": 16, "gradient_checkpointing": True}),
+    ],
+    rest=[
+        ("llama_tied", {"bits": 16, "gradient_checkpointing": True, "use_dora": True}),
         ("llama", {"qalora": True}),
         ("bloom", {}),
         ("mixtral", {"bf16": True, "micro_batch_size": 1}),
-        ("mixtral", {"bits": 16, "gradient_checkpointing": True}),
         ("lfm2", {"gradient_checkpointing": True}),
     ],
 )
@@ -135,7 +142,7 @@ def leave_room_for(shards, rank):
     Planner._least_needed = lambda self, count: self.limit * shards // count
 
 
-@pytest.mark.parametrize("shards", [2, 4])
+@grid("shards", [2], rest=[4])
 def test_fsdp_shards_within_a_node_that_can_hold_the_model(run, options, monkeypatch, shards):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     output = finish(4, options | {"fsdp": True}, note_gathers if shards == 2 else partial(leave_room_for, 4))
@@ -146,6 +153,7 @@ def test_fsdp_shards_within_a_node_that_can_hold_the_model(run, options, monkeyp
     assert_same_as_one_rank(run, options)
 
 
+@pytest.mark.report
 def test_the_reports_samples_gather_the_weights_once_or_are_left_out(run, options):
     def gathers(prepare):
         Path("gathers0").write_text("")
@@ -176,6 +184,7 @@ def stop_at_once_on_rank_one(rank):
     _GrowingAnswers.__init__ = stopping
 
 
+@pytest.mark.report
 def test_fsdp_ranks_that_would_stop_at_different_tokens_finish(options):
     output = finish(
         2, options | {"fsdp": True, "val_metrics": "exact_match", "ddp_timeout": 30}, stop_at_once_on_rank_one
@@ -202,9 +211,10 @@ def run_out_of_memory_in_evaluation(failing_rank, failing_passes, rank):
     LlamaDecoderLayer.forward, Evaluator.__init__ = failing, arming
 
 
-@pytest.mark.parametrize(
+@grid(
     ("fsdp", "rank", "passes"),
-    [(False, 1, {"loss": 1}), (True, 1, {"loss": 1}), (True, 1, {"loss": 2}), (True, 0, {"answer": 1})],
+    [(True, 1, {"loss": 2}), (True, 0, {"answer": 1})],
+    rest=[(False, 1, {"loss": 1}), (True, 1, {"loss": 1})],
 )
 def test_out_of_memory_on_one_rank_in_evaluation_gives_the_same_scores(run, models, options, fsdp, rank, passes):
     if fsdp and not hasattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state"):
@@ -233,6 +243,7 @@ def test_one_gradient_reduction_a_step(options):
     assert Path("reductions0").read_text() == "xxxx"
 
 
+@pytest.mark.exhaustive
 def test_four_nodes_with_no_shared_disk_lose_one_restart_and_finish(run):
     """The flags are those of h2ogpt's report of an empty adapter."""
     base = tiny.save_model(Path("pythia").absolute(), "gpt_neox")
@@ -316,7 +327,7 @@ def test_an_error_on_one_rank_ends_all_with_that_error_and_saves_the_last_step(o
     assert Path("run/checkpoint-2").is_dir()
 
 
-@pytest.mark.parametrize(("frozen", "named"), [(1, "rank 1"), (0, "the first node")])
+@grid(("frozen", "named"), [(1, "rank 1")], rest=[(0, "the first node")])
 def test_a_frozen_peer_ends_the_job_within_the_timeout(options, frozen, named):
     with Ranks(2, options | {"max_steps": 10**6, "ddp_timeout": 8}) as ranks:
         ranks.reach(2)
@@ -325,7 +336,7 @@ def test_a_frozen_peer_ends_the_job_within_the_timeout(options, frozen, named):
         assert other.exitcode == 1 and f"{named} has been silent" in ranks.output()
 
 
-@pytest.mark.parametrize(("number", "fsdp"), [(signal.SIGTERM, False), (signal.SIGINT, True)])
+@grid(("number", "fsdp"), [(signal.SIGINT, True)], rest=[(signal.SIGTERM, False)])
 def test_a_signal_to_one_rank_saves_and_stops_all_and_one_rank_resumes(run, options, number, fsdp):
     options |= {"max_steps": 40, "learning_rate": 1e-4}
     with Ranks(2, options | {"fsdp": fsdp}) as ranks:

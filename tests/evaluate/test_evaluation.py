@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from grids import grid
 from processes import finish
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import FLOAT32
@@ -128,7 +129,7 @@ def test_mmlu_from_the_hub_is_five_shot_when_asked(run, monkeypatch):
     assert asked == [("cais/mmlu", "all")] * 2
 
 
-@pytest.mark.parametrize("fsdp", [False, True])
+@grid("fsdp", [True], rest=[False])
 def test_every_measure_is_the_same_on_two_ranks(run, fsdp):
     options = {
         "base_model": run.model,
@@ -150,6 +151,7 @@ def test_every_measure_is_the_same_on_two_ranks(run, fsdp):
         assert results("two")[key] == pytest.approx(results()[key], rel=1e-3)
 
 
+@pytest.mark.report
 def test_the_report_is_self_contained_escaped_and_reproduces_the_run(run):
     held_out = tiny.write_rows(
         "held.jsonl", [{"question": "<script>alert(1)</script>", "answer": "<img src=x> & more"}]

@@ -1,12 +1,14 @@
 """The export, loaded by plain transformers, against the adapter on stock PEFT."""
 
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
 import transformers
+from grids import grid
 from safetensors.torch import load_file, save_file
 from tiny import FLOAT32
 
@@ -24,20 +26,17 @@ def assert_exported(reference, folder="export"):
     return model
 
 
-@pytest.mark.parametrize(
+@grid(
     ("family", "bits", "options"),
     [
-        ("llama", 4, {}),
         ("llama", 16, {"use_rslora": True}),
         ("llama", 4, {"use_dora": True}),
         ("llama_tied", 4, {"lora_target_modules": "q_proj,down_proj"}),
-        ("gpt2", 4, {}),
         ("gpt2", 16, {"use_dora": True}),
         ("gpt_neox", 4, {"lora_bias": "all"}),
-        ("qwen2", 16, {"lora_bias": "lora_only"}),
-        ("gemma2", 4, {}),
         ("mixtral", 16, {}),
     ],
+    rest=[("llama", 4, {}), ("gpt2", 4, {}), ("qwen2", 16, {"lora_bias": "lora_only"}), ("gemma2", 4, {})],
 )
 def test_the_export_is_the_trained_model(run, models, family, bits, options):
     run.finetune(base_model=models(family), bits=bits, **options, **FLOAT32)
@@ -158,8 +157,7 @@ def test_a_zeroed_adapter_fails(run):
     assert "would change nothing" in run.export(status=2).err
 
 
-@pytest.mark.parametrize("alpha", [16, 40, 1e-6])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@grid(("alpha", "dtype"), [(40, "bfloat16"), (1e-6, "float32")], rest=product([16, 40, 1e-6], ["float32", "bfloat16"]))
 def test_a_wrong_scale_fails_and_leaves_nothing_behind(run, alpha, dtype):
     run.finetune()
     tiny.edit_json("run/adapter_config.json", lora_alpha=alpha)
@@ -210,7 +208,7 @@ def test_with_no_flags_the_newest_finished_run_is_exported_in_shards_with_a_card
     assert str(run.data.parent) not in card and not Path("exports/newer/report.html").exists()
 
 
-@pytest.mark.parametrize("prompt_type", ["chat", "alpaca", "vicuna", "human_bot", "plain", "new template"])
+@grid("prompt_type", ["alpaca", "plain", "new template"], rest=["chat", "vicuna", "human_bot"])
 def test_plain_transformers_prompts_the_export_as_trained_and_it_stops(run, prompt_type):
     options = {"prompt_type": prompt_type}
     if prompt_type == "new template":  # Its end-of-turn token is one that the base never learnt to stop at.

@@ -11,6 +11,7 @@ import pytest
 import tiny
 import transformers
 import zoo
+from grids import grid
 from llama_cpp import assert_same_probabilities
 from peft import PeftModel
 from safetensors.torch import save_file
@@ -82,17 +83,10 @@ def make_base(kind):
     return base
 
 
-@pytest.mark.parametrize(
+@grid(
     ("kind", "file_type"),
-    [
-        ("gpt2 splitting", "f16"),
-        ("smollm", "q8_0"),
-        ("llama3", "f16"),
-        ("mistral", "f16"),
-        ("smollm3", "f16"),
-        ("qwen2", "f16"),
-        ("qwen3", "f16"),
-    ],
+    [("smollm", "q8_0"), ("llama3", "f16"), ("mistral", "f16")],
+    rest=[("gpt2 splitting", "f16"), ("smollm3", "f16"), ("qwen2", "f16"), ("qwen3", "f16")],
 )
 def test_llama_cpp_agrees(run, kind, file_type):
     data = tiny.write_rows("data.jsonl", ROWS)
@@ -165,7 +159,7 @@ def base_gguf(run):
     return "plain/plain.f16.gguf"
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_moe", "mistral3", "ministral3", "qwen3_5", "qwen3_5_moe"])
+@grid("family", ["gemma3", "ministral3", "qwen3_5_moe"], rest=["qwen3_moe", "mistral3", "qwen3_5"])
 def test_todays_families_agree_with_llama_cpp_merged_and_as_an_adapter(run, family):
     run.finetune(base_model=make_todays_base(family), bits=16, max_steps=2, learning_rate=2e-3)
     run.export("--gguf_adapter", gguf="f16", dtype="float32")

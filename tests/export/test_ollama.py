@@ -7,6 +7,7 @@ import llama_cpp
 import pytest
 import zoo
 from chat_templates import NAMES, tokenizer_for
+from grids import grid
 from test_gguf import make_todays_base
 from test_serving import PLAIN, REASONED, fit
 from transformers import AutoTokenizer
@@ -81,8 +82,10 @@ def test_ollama_prompts_as_training_did(run, create):
             assert theirs == ours, name
 
 
-@pytest.mark.parametrize(
-    ("name", "thinks"), [("smollm2", True), ("qwen3_5_think", True), ("qwen3_5_think", False), ("qwen3_coder", False)]
+@grid(
+    ("name", "thinks"),
+    [("smollm2", True)],
+    rest=[("qwen3_5_think", True), ("qwen3_5_think", False), ("qwen3_coder", False)],
 )
 def test_calls_and_thoughts_reach_their_fields(run, create, name, thinks):
     tools = [{"type": "function", "function": TOOLS[0]["function"] | {"description": "Looks."}}]
@@ -109,7 +112,7 @@ def test_every_template_gets_a_modelfile_and_nearly_all_have_tools():
     assert len(ours) > 20 and all(".Tools" in texts[name] or "RENDERER" in texts[name] for name in ours)
 
 
-@pytest.mark.parametrize("family", ["ministral3", "gemma3", "qwen3_5"])
+@grid("family", ["ministral3"], rest=["gemma3", "qwen3_5"])
 def test_the_families_that_ollama_runs_itself_agree_there(run, create, family):
     window = {"sliding_window": 512} if family == "gemma3" else {}  # With a tiny one, Ollama differs from the others.
     run.finetune(base_model=make_todays_base(family, **window), bits=16, max_steps=4)

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 import llama_cpp
-import pytest
 import tiny
 import transformers
 from chat_templates import tokenizer_for
+from grids import grid
 
 PLAIN = {"messages": [{"role": "user", "content": "What is it?"}, {"role": "assistant", "content": "It is so."}]}
 REASONED = {
@@ -33,7 +33,7 @@ def ask(post, row, turns=1, **more):
     return choice["message"]
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_think", "gptoss", "gemma4_v10"])
+@grid("name", ["qwen3_5_think"], rest=["gptoss", "gemma4_v10"])
 def test_content_reasoning_and_calls_reach_their_fields(run, name):
     tool_use = tiny.tool_row(as_string=True)
     tool_use["messages"][1]["tool_calls"][0]["id"] = tool_use["messages"][2]["tool_call_id"] = "1"

@@ -1,11 +1,13 @@
 """What "verified" must not be said of, and what a failure must be blamed on."""
 
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from grids import grid
 from safetensors.torch import load_file, save_file
 
 
@@ -41,8 +43,7 @@ def test_a_damaged_base_is_refused_by_export_and_resume_and_named_by_generation(
     assert tiny.read_json("run/run.json")["status"] == "finished" and not Path("export").exists()
 
 
-@pytest.mark.parametrize("compute", [{}, {"bf16": True}])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@grid(("compute", "dtype"), [({"bf16": True}, "bfloat16")], rest=product([{}, {"bf16": True}], ["float32", "bfloat16"]))
 def test_an_older_runs_check_passes_its_base_and_fails_a_damaged_one(run, base, compute, dtype):
     run.finetune(base_model=base, learning_rate=1e-4, **compute)
     as_of_the_first_release()

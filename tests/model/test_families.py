@@ -12,6 +12,7 @@ import torch
 import transformers
 import zoo
 from gptq_checkpoints import write_gptq
+from grids import grid
 from peft import PeftModel
 from policies import first_gradient, policy_for, random_groups
 from safetensors.torch import load_file, save_file
@@ -30,7 +31,8 @@ def with_adapter(model, folder):
     return model
 
 
-@pytest.mark.parametrize("family", zoo.FAMILIES)
+@pytest.mark.selfcheck
+@grid("family", ["qwen3_5_moe", "gemma4", "nemotron_h"], rest=zoo.FAMILIES)
 def test_a_family_trains_packed_exports_whole_and_answers(run, family, monkeypatch):
     monkeypatch.setattr(verify, "_SMALL", 0)  # Every table is streamed, as at real sizes.
     base = zoo.save(family, Path("base"), tiny.chat_tokenizer())

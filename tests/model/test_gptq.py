@@ -1,5 +1,7 @@
 """GPTQ bases and QA-LoRA."""
 
+from itertools import product
+
 import gguf
 import llama_cpp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 import tiny
 import torch
 from gptq_checkpoints import write_gptq
+from grids import grid
 from llama_cpp import assert_same_probabilities
 from policies import EVERYTHING
 from processes import finish
@@ -55,8 +58,8 @@ def test_other_formats_are_refused_by_name(run, change, name):
     assert name in run.finetune(base_model="gptq", status=2).err
 
 
-@pytest.mark.parametrize("qalora", [False, True])
-@pytest.mark.parametrize("dtype", ["float32", "bf16", "fp16"])
+@pytest.mark.selfcheck
+@grid(("qalora", "dtype"), [(False, "bf16"), (True, "fp16")], rest=product([False, True], ["float32", "bf16", "fp16"]))
 def test_gptq_trains_on_the_fast_path_in_every_type(run, qalora, dtype):
     write_gptq(run.model)
     outcome = run.finetune(
@@ -87,7 +90,7 @@ def by_pefts_formula(folder):
     return model
 
 
-@pytest.mark.parametrize("group", [32, 64])
+@grid("group", [64], rest=[32])
 def test_qalora_exports_exactly_and_to_q4_1_with_every_code_unchanged(run, group):
     codes = write_gptq(run.model, group=group)
     run.finetune(base_model="gptq", qalora=True, bf16=False, fp16=False)
@@ -155,7 +158,7 @@ def test_an_inexact_q4_1_is_refused_and_the_merge_offered(run, settings, qalora,
     run.export()
 
 
-@pytest.mark.parametrize("extra", ["", "--fp16", "--qalora", "--fp16 --qalora"])
+@grid("extra", ["--fp16 --qalora"], rest=["", "--fp16", "--qalora"])
 def test_qa_loras_command(run, shared, extra):
     line = f"""--model_path {shared}/gptq/group32 --bits 4 --output_dir ./output --dataset {run.data}
       --do_train True --do_eval True --do_mmlu_eval True --source_max_len 384

@@ -9,6 +9,8 @@ import tiny
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
+# One of each way to write turns, reasoning and calls.
+VARIED = ["gemma3", "gemma4_v10", "gptoss", "llama3_1", "mistral_medium_3_5", "qwen3", "qwen3_5_think", "smollm2"]
 _CONTROL = re.compile(r"<[|｜][^<>\s'\"{}]*>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</assistant>|</s>")
 _PLAIN = re.compile(r"</?(?:think|tool_call|tool_response)>")
 

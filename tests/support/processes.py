@@ -14,6 +14,8 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
+import shortcuts
 import tiny
 
 FINETUNE = str(tiny.ROOT / "finetune.py")
@@ -23,7 +25,7 @@ ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 # The server finds its modules only through the environment.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(tiny.ROOT), str(tiny.ROOT / "tests/support")])
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["nibbletune.evaluate.report", "transformers.models.llama.modeling_llama", "tiny"])
+_forks.set_forkserver_preload(["preloaded"])
 
 
 def free_port():
@@ -45,9 +47,10 @@ def logged_step(folder="run"):
     return 0
 
 
-def _rank(folder, environment, log, arguments, prepare):
+def _rank(folder, environment, log, arguments, taken, prepare):
     import finetune
 
+    shortcuts.take(taken, pytest.MonkeyPatch())
     os.chdir(folder)
     os.environ.update(environment)
     with open(log, "w") as file:
@@ -60,7 +63,7 @@ def _rank(folder, environment, log, arguments, prepare):
 class Ranks(contextlib.AbstractContextManager):
     """Ranks with no launcher to end them, so that each has to end by itself. `prepare(rank)` runs first in each."""
 
-    def __init__(self, size, options, prepare=None, by_rank=None):
+    def __init__(self, size, options, prepare=None, by_rank=None, words=()):
         shared = {
             **os.environ,
             **ON_CPU,
@@ -71,9 +74,9 @@ class Ranks(contextlib.AbstractContextManager):
         self.logs, self.processes = [Path(f"rank{rank}.log").absolute() for rank in range(size)], []
         for rank, log in enumerate(self.logs):
             environment = shared | {"RANK": str(rank), "LOCAL_RANK": "0"}
-            arguments = tiny.as_flags(options | (by_rank or {}).get(rank, {}))
+            arguments = [*words, *tiny.as_flags(options | (by_rank or {}).get(rank, {}))]
             self.processes.append(
-                _forks.Process(target=_rank, args=(os.getcwd(), environment, log, arguments, prepare))
+                _forks.Process(target=_rank, args=(os.getcwd(), environment, log, arguments, shortcuts.taken, prepare))
             )
             self.processes[-1].start()
 
@@ -107,6 +110,11 @@ class Ranks(contextlib.AbstractContextManager):
 
 def finish(size, options, prepare=None):
     with Ranks(size, options, prepare) as ranks:
+        return ranks.end(*[0] * size)
+
+
+def finish_as_typed(size, line):
+    with Ranks(size, {}, words=line.split()) as ranks:
         return ranks.end(*[0] * size)
 
 

@@ -3,9 +3,9 @@
 import re
 from unittest.mock import patch
 
-import pytest
 import tiny
 import transformers
+from grids import grid
 
 from nibbletune.model.fast.path import Part
 from nibbletune.train import forecast
@@ -29,14 +29,16 @@ def planned(run, model, tokens, **options):
     return dict(re.findall(r"^(\S+(?: \S+)?)  +(.*)", outcome.out, re.MULTILINE)), outcome.err
 
 
-@pytest.mark.parametrize(
+@grid(
     ("model", "tokens", "options", "rung"),
     [
         ("8B", 100_000, {}, "up to 100,000 tokens a pass, 32 of 32 layers recomputed in tiles; in host memory"),
+        ("70B", 2048, {"plan_for": "2x4090", "fsdp": True}, "in host memory"),
+    ],
+    rest=[
         ("8B", 4096, {"max_memory": "7.5GiB"}, "in host memory"),
         ("70B", 2048, {}, "the weights of"),
         ("70B", 2048, {"plan_for": "2x4090"}, "the weights of"),
-        ("70B", 2048, {"plan_for": "2x4090", "fsdp": True}, "in host memory"),
         ("30B-A3B", 4096, {}, "up to 4,096 tokens a pass"),
     ],
 )
@@ -63,9 +65,7 @@ def test_the_cards_decide_the_compute_type_the_ranks_and_a_refusal(run):
     assert "Add --dry_run" in run.finetune(plan_for="4090", status=2).err
 
 
-@pytest.mark.parametrize(
-    ("model", "tokens", "options"), [("70B", 512, {}), ("30B-A3B", 512, {"bits": 16}), ("8B", 50_000, {})]
-)
+@grid(("model", "tokens", "options"), [("70B", 512, {})], rest=[("30B-A3B", 512, {"bits": 16}), ("8B", 50_000, {})])
 def test_a_plan_outlasts_the_self_check_and_follows_the_machine(run, model, tokens, options):
     with patch.object(forecast, "describe", return_value={}) as seen:
         planned(run, model, tokens, plan_for="4090", **options)

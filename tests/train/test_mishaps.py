@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from grids import grid
 from processes import Ranks
 
 from nibbletune.train import loop
@@ -75,8 +76,11 @@ def break_stream(descriptor, how, rank):
         setattr(sys, ("stdin", "stdout", "stderr")[descriptor], None)
 
 
-@pytest.mark.parametrize("how", ["full", "closed"])
-@pytest.mark.parametrize(("descriptor", "dry_run", "status"), [(1, False, 0), (2, False, 0), (1, True, 1)])
+@grid(
+    ("how", "descriptor", "dry_run", "status"),
+    [("full", 1, False, 0), ("closed", 2, False, 0), ("closed", 1, True, 1)],
+    rest=[("closed", 1, False, 0), ("full", 2, False, 0), ("full", 1, True, 1)],
+)
 def test_a_full_or_closed_stream_costs_no_run(run, how, descriptor, dry_run, status):
     options = {"base_model": run.model, "data_path": run.data, "output_dir": "run", "max_steps": 2, "dry_run": dry_run}
     with Ranks(1, options, partial(break_stream, descriptor, how)) as job:
@@ -101,7 +105,7 @@ def test_a_run_whose_folder_is_renamed_or_deleted_finishes_whole(run, in_step, m
     run.export(lora_weights=home)
 
 
-@pytest.mark.parametrize("damage", [truncate, drop_status, os.unlink, lambda path: Path(path).write_text("{}")])
+@grid("damage", [truncate, drop_status], rest=[os.unlink, lambda path: Path(path).write_text("{}")])
 def test_a_damaged_record_is_taken_from_a_checkpoint(run, interrupted, damage):
     interrupted()
     damage("run/run.json")
@@ -122,7 +126,7 @@ def test_a_damaged_record_with_no_copy_is_named_and_can_be_overwritten(run, dama
     run.finetune("--overwrite_output_dir")
 
 
-@pytest.mark.parametrize("name", ["ids", "marks", "index", "stats.json"])
+@grid("name", ["ids", "stats.json"], rest=["marks", "index"])
 def test_a_damaged_token_cache_is_made_again(run, interrupted, name):
     run.finetune(output_dir="whole", max_steps=6)
     interrupted(cache_dir="cache")

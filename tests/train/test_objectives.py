@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import trl
 import zoo
+from grids import grid
 from peft import PeftModel
 from safetensors.torch import load_file
 from tiny import FLOAT32
@@ -143,7 +144,7 @@ def test_the_bases_own_dropout_is_off(run):
     check_smoothed_dpo_with_a_supervised_term(run, base_model=base)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "nemotron_h"])
+@grid("family", ["nemotron_h"], rest=["qwen3_5_moe"])
 def test_mixtures_and_hybrids(run, family):
     base = zoo.save(family, Path("base"), tiny.chat_tokenizer())
     check_smoothed_dpo_with_a_supervised_term(
@@ -175,7 +176,7 @@ def options_for(objective, run):
     return options | FLOAT32 | {"objective": objective, "val_set_size": 4, "batch_size": 5, "learning_rate": 1e-3}
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
+@grid("objective", ["kto"], rest=OBJECTIVES)
 def test_one_three_and_two_sharded_ranks_agree(run, objective):
     options = options_for(objective, run) | {"max_steps": 5}  # The fourth step has one row.
     run.finetune(**options)
@@ -187,7 +188,7 @@ def test_one_three_and_two_sharded_ranks_agree(run, objective):
             assert ours == pytest.approx(alone, abs=1e-3)
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
+@grid("objective", ["dpo"], rest=OBJECTIVES)
 def test_a_killed_run_resumes_bit_for_bit(run, objective):
     options = options_for(objective, run) | {"max_steps": 24, "save_steps": 3, "lora_dropout": 0.1}
     processes.finish(1, options | {"output_dir": "whole"})
@@ -198,7 +199,7 @@ def test_a_killed_run_resumes_bit_for_bit(run, objective):
     assert tiny.metrics(key="eval_loss") == tiny.metrics("whole", "eval_loss")
 
 
-@pytest.mark.parametrize("objective", ["dpo", "kto"])
+@grid("objective", ["kto"], rest=["dpo"])
 def test_a_resume_in_the_first_epoch_scores_new_rows_with_the_same_reference(run, objective):
     options = options_for(objective, run) | {"max_steps": 4, "save_steps": 2}
     run.finetune(**options)
@@ -234,7 +235,8 @@ def test_a_save_in_the_middle_of_a_reference_pass_holds_the_policy(run, monkeypa
     assert tiny.distance(tiny.adapter("."), tiny.adapter("run/checkpoint-2")) == 0
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.report
+@grid("objective", ["dpo", "kto"], rest=OBJECTIVES)
 def test_it_learns_reports_and_exports(run, objective):
     options = options_for(objective, run) | {"max_steps": 12, "val_metrics": "exact_match"}
     outcome = run.finetune(**options)
@@ -260,7 +262,7 @@ def test_evaluation_alone_compares_an_adapter_with_the_base(run):
     assert "the reference is the base" in outcome.err
 
 
-@pytest.mark.parametrize("held_out", [0, 4])
+@grid("held_out", [4], rest=[0])
 def test_a_collapse_of_the_chosen_answers_is_reported(run, held_out):
     rows = [row | {"rejected": row["chosen"] + " So."} for row in tiny.pairs(20)]
     options = {"data_path": tiny.write_rows("rows.jsonl", rows), "val_set_size": held_out, "max_steps": 20}

@@ -146,6 +146,7 @@ def test_out_of_memory_at_the_smallest_plan_says_what_would_help(run, monkeypatc
     assert "What would help" in run.finetune(status=1).err
 
 
+@pytest.mark.selfcheck
 def test_a_resume_plans_for_the_parts_that_passed_the_self_check(run, monkeypatch):
     def estimate(folder):
         return tiny.read_json(f"{folder}/run.json")["estimated_memory_bytes"]["activations"]

@@ -8,11 +8,12 @@ import shutil
 import signal
 import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import processes
-import pytest
 import tiny
+from grids import grid
 from processes import Ranks, finish
 
 from nibbletune.distributed import watchdog
@@ -42,7 +43,7 @@ def die_in_the_save_of(step, rank):
     checkpoints.save_file = dying
 
 
-@pytest.mark.parametrize("optim", ["adamw", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"])
+@grid("optim", ["adamw", "adamw_8bit"], rest=["paged_adamw_8bit", "paged_adamw_32bit"])
 def test_after_kills_the_adapter_is_bit_identical(run, optim):
     options = {"base_model": run.model, "data_path": run.data, "output_dir": "run", "optim": optim, "lora_r": 32}
     options |= {
@@ -71,8 +72,18 @@ def test_after_kills_the_adapter_is_bit_identical(run, optim):
     assert not list(Path("run").glob(".*"))
 
 
-@pytest.mark.parametrize("name", ["optimizer.safetensors", "state.json", "checksums.json", "adapter_model.safetensors"])
-@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-3] + b"\1\1\1")])
+def spoil_the_end(path):
+    path.write_bytes(path.read_bytes()[:-3] + b"\1\1\1")
+
+
+@grid(
+    ("name", "damage"),
+    [("optimizer.safetensors", spoil_the_end), ("checksums.json", spoil_the_end), ("state.json", Path.unlink)],
+    rest=product(
+        ["optimizer.safetensors", "state.json", "checksums.json", "adapter_model.safetensors"],
+        [Path.unlink, spoil_the_end],
+    ),
+)
 def test_a_damaged_checkpoint_is_skipped_with_a_notice(run, interrupted, name, damage):
     interrupted(save_steps=2)
     shutil.copytree("run", "copy")

@@ -12,6 +12,7 @@ import tiny
 import torch
 import transformers
 import zoo
+from grids import grid
 from policies import first_gradient
 from tiny import FLOAT32
 
@@ -40,15 +41,15 @@ def fast_path(folder="run"):
     return set(tiny.read_json(f"{folder}/run.json")["fast_path"])
 
 
-@pytest.mark.parametrize(
+@pytest.mark.selfcheck
+@grid(
     ("family", "options", "rungs"),
-    [
+    [("llama", {"special_tokens": "<new>"}, {"host_embedding": True}), ("gpt2", {"bits": 8}, EVERY_RUNG)],
+    rest=[
         ("llama", {}, {"checkpointed_layers": 4}),
-        ("llama", {"special_tokens": "<new>"}, {"host_embedding": True}),
         ("llama", {"lora_target_modules": "up_proj"}, {"checkpointed_layers": 3, "host_inputs": True}),
         ("llama", {"bits": 16, "use_dora": True}, {"host_layers": 4}),
         ("llama", {"fast": False}, EVERY_RUNG),
-        ("gpt2", {"bits": 8}, EVERY_RUNG),
         ("gemma4", {"bits": 16}, EVERY_RUNG),
         ("gpt_oss", {}, EVERY_RUNG),
         ("qwen3_5_moe", {"bits": 16}, EVERY_RUNG),
@@ -131,7 +132,8 @@ def test_every_rung_under_fsdp(run):
     assert tiny.distance(tiny.adapter("sharded"), tiny.adapter()) < 1e-4
 
 
-@pytest.mark.parametrize("rungs", [{"host_layers": 4}, {"checkpointed_layers": 4, "host_inputs": True}])
+@pytest.mark.selfcheck
+@grid("rungs", [{"host_layers": 4}], rest=[{"checkpointed_layers": 4, "host_inputs": True}])
 def test_a_copy_that_races_is_caught_and_the_run_goes_on_without_overlap(run, pretend, monkeypatch, rungs):
     options, start = FLOAT32 | {"base_model": tiny.save_model("base", num_hidden_layers=4)}, offload.Copier.start
     run.finetune(output_dir="plain", **options)
@@ -142,6 +144,7 @@ def test_a_copy_that_races_is_caught_and_the_run_goes_on_without_overlap(run, pr
     assert tiny.distance(tiny.adapter(), tiny.adapter("plain")) < 1e-2
 
 
+@pytest.mark.selfcheck
 @pytest.mark.parametrize(
     ("rungs", "error"),
     [
@@ -157,12 +160,14 @@ def test_a_copy_that_is_wrong_without_any_race_ends_the_job(run, pretend, monkey
     assert error in run.finetune(status=1).err
 
 
+@pytest.mark.selfcheck
 def test_a_fault_in_the_losses_pieces_is_caught(run, monkeypatch):
     split = torch.Tensor.split
     monkeypatch.setattr(torch.Tensor, "split", lambda x, *sizes: split(x.flip(0) if x.ndim == 2 else x, *sizes))
     assert "runs without tiled loss" in run.finetune().err
 
 
+@pytest.mark.selfcheck
 def test_tiles_over_a_module_that_mixes_tokens_are_caught(run, monkeypatch):
     mlp = transformers.models.gpt2.modeling_gpt2.GPT2MLP
     forward, base = mlp.forward, tiny.save_model("base", "gpt2")
@@ -190,13 +195,10 @@ def long_job(monkeypatch):
     }
 
 
-@pytest.mark.parametrize(
+@grid(
     ("mib", "rung"),
-    [
-        (60, "[1-7] of 8 layers recomputed"),
-        (28, "in tiles; in host memory: the embedding[^w]*\n"),
-        (20, "the weights of"),
-    ],
+    [(28, "in tiles; in host memory: the embedding[^w]*\n")],
+    rest=[(60, "[1-7] of 8 layers recomputed"), (20, "the weights of")],
 )
 def test_on_a_small_card_the_plan_takes_a_rung_and_the_run_stays_under_it(run, pretend, long_job, mib, rung):
     cuda = pretend(memory=mib << 20)
@@ -206,6 +208,7 @@ def test_on_a_small_card_the_plan_takes_a_rung_and_the_run_stays_under_it(run, p
     assert 0.7 * planned < cuda.ledger.peak <= planned
 
 
+@pytest.mark.exhaustive
 def test_make_gpu_reaches_each_rung(run, pretend, long_job, monkeypatch):
     monkeypatch.syspath_prepend(tiny.ROOT / "benchmarks")
     import gpu

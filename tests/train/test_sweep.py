@@ -9,6 +9,7 @@ from pathlib import Path
 import processes
 import pytest
 import tiny
+from grids import grid
 
 import export_hf_checkpoint
 from nibbletune.cli import flags
@@ -29,9 +30,8 @@ def counting(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.parametrize(
-    ("family", "more"), [("llama_tied", {}), ("mixtral", {}), ("qwen2", {"bits": 16, "lora_bias": "all"})]
-)
+@pytest.mark.report
+@grid(("family", "more"), [("llama_tied", {})], rest=[("mixtral", {}), ("qwen2", {"bits": 16, "lora_bias": "all"})])
 def test_each_trial_is_the_run_that_its_flags_give_and_the_base_is_read_once(run, models, monkeypatch, family, more):
     options = OPTIONS | more | {"base_model": models(family), "cache_dir": "cache"}
     reads, tokenized = counting(monkeypatch, WeightFiles, "_read_hashing"), counting(monkeypatch, cache, "_write")

@@ -1,12 +1,14 @@
 """finetune.py in one process."""
 
 import math
+from itertools import product
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
 import transformers
+from grids import grid
 from safetensors.torch import save_file
 
 from nibbletune.model.policy import Policy
@@ -14,9 +16,12 @@ from nibbletune.model.tensor_files import TensorFile
 from nibbletune.train.optimizer import Optimizer
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("bits", [4, 8, 16])
+@pytest.mark.selfcheck
+@grid(
+    ("bits", "dtype", "checkpointing"),
+    [(4, "bfloat16", False), (8, "float16", True), (16, "float32", True)],
+    rest=product([4, 8, 16], ["float32", "bfloat16", "float16"], [False, True]),
+)
 def test_every_precision_trains_on_the_fast_path(run, bits, dtype, checkpointing):
     types = {"bf16": dtype == "bfloat16", "fp16": dtype == "float16"}
     outcome = run.finetune(bits=bits, gradient_checkpointing=checkpointing, val_set_size=2, max_steps=4, **types)

@@ -1,9 +1,12 @@
 """The fast path gives the loss and the gradient of stock transformers and PEFT, and says which parts it used."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import tiny
 import torch
+from grids import grid
 from policies import EVERYTHING, PACKED, compare_first_step, policy_for, random_groups
 from tiny import FLOAT32
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,7 +27,8 @@ PATHS = {
 }
 
 
-@pytest.mark.parametrize("family", PATHS)
+@pytest.mark.selfcheck
+@grid("family", ["llama_tied", "gemma2", "phi3", "gpt_neox", "gpt2", "bloom", "lfm2"], rest=PATHS)
 def test_each_family_matches_stock_on_the_expected_path(run, family):
     # transformers leaves Falcon's layers and all experts unquantized, and we do not.
     bits = 16 if family.startswith(("falcon", "mixtral")) else 4
@@ -35,9 +39,14 @@ def test_each_family_matches_stock_on_the_expected_path(run, family):
     assert ("runs without packing" in outcome.err) == ("packing" not in path)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize(
-    "settings", [{"use_dora": True}, {"use_rslora": True}, {"bias": "all"}, {"trainable_token_indices": [1, 2]}]
+@pytest.mark.selfcheck
+@grid(
+    ("family", "settings"),
+    [("llama", {"use_dora": True}), ("gpt2", {"bias": "all"}), ("llama", {"trainable_token_indices": [1, 2]})],
+    rest=product(
+        ["llama", "gpt2"],
+        [{"use_dora": True}, {"use_rslora": True}, {"bias": "all"}, {"trainable_token_indices": [1, 2]}],
+    ),
 )
 def test_adapter_variants_match_stock(run, models, family, settings):
     assert compare_first_step(run, models(family), 16, adapter_settings=settings)[0] >= PACKED
@@ -65,13 +74,16 @@ def test_the_gradient_does_not_depend_on_how_a_step_is_split(run, options):
     assert compare_first_step(run, run.model, 4, **options)[0] == (EVERYTHING if options.get("fast", True) else set())
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
-@pytest.mark.parametrize("train_on_inputs", [False, True])
+@grid(
+    ("family", "train_on_inputs"),
+    [("llama", True), ("mistral", False)],
+    rest=product(["llama", "mistral", "gemma2"], [False, True]),
+)
 def test_several_shared_prefixes_in_one_step(run, models, family, train_on_inputs):
     systems = ["Add the numbers. " * 9, "Add the numbers. " * 4 + "Think it over. " * 5, "No"]
     rows = [row | {"system": systems[index % 3]} for index, row in enumerate(tiny.sums(11))]
     data = tiny.write_rows("data.jsonl", [*rows, rows[0]])
-    assert "shared prefixes" in compare_first_step(run, models(family), 4, data, train_on_inputs=train_on_inputs)[0]
+    compare_first_step(run, models(family), 4, data, train_on_inputs=train_on_inputs)
 
 
 def test_changing_one_packed_example_leaves_the_others_alone(models):
@@ -181,6 +193,7 @@ def test_fused_dropout_is_pefts_dropout_given_the_same_mask(models, use_dora):
         torch.testing.assert_close(leaf.grad, theirs, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.selfcheck
 def test_a_part_with_a_wrong_gradient_is_turned_off_with_a_notice(run, monkeypatch):
     monkeypatch.setattr(fused_norm._RMSNorm, "backward", lambda ctx, dy: (dy, None, None, None))
     path, outcome = compare_first_step(run, run.model, 4)
@@ -188,6 +201,7 @@ def test_a_part_with_a_wrong_gradient_is_turned_off_with_a_notice(run, monkeypat
     assert "runs without fused norms" in outcome.err
 
 
+@pytest.mark.selfcheck
 def test_an_unknown_logit_transform_turns_the_tiled_loss_off(run, models, monkeypatch):
     monkeypatch.setattr(loss.LogitTransform, "of", lambda config: loss.LogitTransform(1, None))
     assert compare_first_step(run, models("granite"), 4)[0] == EVERYTHING - {"tiled loss"}

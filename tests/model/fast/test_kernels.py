@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.attention.flex_attention as flex_module
+from grids import grid
 from policies import policy_for, random_groups
 from pretend_cuda import SHARED_MEMORY, properties
 from transformers.masking_utils import sliding_window_causal_mask_function
@@ -75,7 +76,7 @@ def calls(dtype):
     ]
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [(75, torch.float16), (90, torch.bfloat16)], ids=["T4", "H100"])
+@grid(("capability", "dtype"), [(75, torch.float16)], rest=[(90, torch.bfloat16)], ids=["T4", "H100"])
 def test_each_compiled_function_is_one_kernel_that_the_card_can_launch(compile_with, capability, dtype):
     compile_with(compiler := gpu_compiler.Compiler(capability))
     for function, *arguments in calls(dtype):
@@ -86,6 +87,7 @@ def test_each_compiled_function_is_one_kernel_that_the_card_can_launch(compile_w
         assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_MEMORY[capability]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler on a CPU")
 def test_inductor_itself_dequantizes_exactly_and_calls_leave_nothing_behind(compile_with):
     _, *arguments = calls(torch.bfloat16)[-3]
@@ -96,7 +98,7 @@ def test_inductor_itself_dequantizes_exactly_and_calls_leave_nothing_behind(comp
     assert len(contextvars.copy_context()) == variables
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@grid("family", ["llama"], rest=["gemma3"])
 def test_after_the_first_pass_nothing_is_compiled_again(models, compile_with, family):
     compile_with(backend := Counting())
     policy, counts = policy_for(models(family), 8, torch.bfloat16), []
@@ -113,6 +115,7 @@ def test_after_the_first_pass_nothing_is_compiled_again(models, compile_with, fa
     assert 0 < counts[0] == backend.graphs
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("capability", "head"), [(89, 128), (80, 256), (90, 256)])
 def test_flex_attention_fits_the_cards_that_get_it_and_uses_tensor_cores(compile_with, monkeypatch, capability, head):
     compile_with(compiler := gpu_compiler.Compiler(capability, computes=False))

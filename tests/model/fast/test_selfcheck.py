@@ -1,10 +1,12 @@
 """The self-check catches planted faults in every precision, and passes the real fast path."""
 
 import re
+from itertools import product
 
 import pytest
 import tiny
 import torch
+from grids import grid
 from pretend_cuda import unless_real
 
 from nibbletune.model import adapters, targets
@@ -20,6 +22,9 @@ from nibbletune.model.precision import Precision
 from nibbletune.model.repository import Repository
 from nibbletune.model.source import ModelSource
 from nibbletune.options import AdapterOptions, HubOptions
+
+pytestmark = pytest.mark.selfcheck
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def with_gradients(change):
@@ -90,8 +95,12 @@ def plant(monkeypatch, owner, name, fault):
     monkeypatch.setattr(owner, name, lambda *arguments: fault(real, *arguments))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("fault", FAULTS)
+@grid(
+    ("fault", "dtype"),
+    [("dx lacks LoRA", torch.bfloat16), ("the window is ignored", torch.float32)],
+    rest=product(FAULTS, DTYPES),
+    ids=str,
+)
 def test_a_planted_fault_turns_its_part_off(base, monkeypatch, capsys, fault, dtype):
     *planted, part = FAULTS[fault]
     plant(monkeypatch, *planted)
@@ -100,10 +109,10 @@ def test_a_planted_fault_turns_its_part_off(base, monkeypatch, capsys, fault, dt
     assert f"runs without {part}" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
+@grid(
     ("family", "part", "change", "dtype"),
-    [
-        ("mistral", Part.VARLEN, lambda scoring: {"window": scoring.window and scoring.window + 1}, torch.float16),
+    [("mistral", Part.VARLEN, lambda scoring: {"window": scoring.window and scoring.window + 1}, torch.float16)],
+    rest=[
         ("mistral", Part.VARLEN, lambda scoring: {"scale": 2 * scoring.scale}, torch.bfloat16),
         ("gemma2", Part.FLEX, lambda scoring: {"window": None}, torch.bfloat16),
     ],
@@ -127,7 +136,7 @@ def test_a_compiled_kernel_with_wrong_values_is_turned_off(base, gpu, monkeypatc
     assert re.search("runs without compiled kernels .* from the stock path's", capsys.readouterr().err)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_with_no_fault_all_passes_and_the_model_is_left_as_it_was(base, capsys, dtype):
     policy = checked(base, dtype, torch.device("cpu"))
     assert policy.fast_path.parts == set(policy.fast_path.candidates()) and not capsys.readouterr().err

@@ -1,0 +1,30 @@
+"""What a run does in passing takes most of a tiny model's time, so only the tests that are about it pay for it.
+
+A test asks for the real thing with the marker of the same name.
+"""
+
+from nibbletune.evaluate import charts, evaluator
+from nibbletune.model.fast import selfcheck
+
+
+def trust_the_fast_path(patch):
+    def use_every_part(policy, plan, tokenizer, on_any_rank, recover, for_plan=()):
+        policy.fast_path.use([*policy.fast_path.candidates(), *for_plan])
+
+    patch.setattr(selfcheck, "choose_parts", use_every_part)
+
+
+def shorten_the_report(patch):
+    patch.setattr(charts, "of_a_run", lambda history: "")
+    patch.setattr(charts, "overlaid", lambda histories: "")
+    patch.setattr(evaluator, "SAMPLE_TOKENS", 2)
+
+
+BY_MARKER = {"selfcheck": trust_the_fast_path, "report": shorten_the_report}
+taken = []  # By the test that is running. The ranks that it forks take them too.
+
+
+def take(shortcuts, patch):
+    taken[:] = shortcuts
+    for shortcut in shortcuts:
+        shortcut(patch)
