@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
+ON_TWO_CORES := --numprocesses 2 --dist worksteal
 
-.PHONY: setup lint test gpu gpu-quick demo docs
+.PHONY: setup lint check test test-all coverage gpu gpu-quick demo docs
 
 setup: .venv/.installed
 
@@ -16,8 +17,20 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+check: lint
+	$(BIN)/pytest --quiet -m "not exhaustive and not needs_model" tests/cli tests/data tests/test_project.py tests/test_utils.py
+
 test: lint
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest $(ON_TWO_CORES) -m "not exhaustive"
+
+test-all: lint
+	$(BIN)/pytest $(ON_TWO_CORES)
+
+coverage: setup
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest $(ON_TWO_CORES) -m "not exhaustive"
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 # For a machine with a GPU. They print the tables for docs/performance.md.
 gpu: setup

@@ -26,6 +26,11 @@ import finetune
 import generate
 
 
+def pytest_itemcollected(item):
+    if "models" in item.fixturenames:
+        item.add_marker(pytest.mark.needs_model)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_caches():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:

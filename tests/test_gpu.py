@@ -176,9 +176,13 @@ def test_a_bfloat16_run_answers_in_float16_on_a_t4(run, pretend):
 
 
 @pytest.mark.selfcheck
-@grid(("family", "precision"), [("gpt_oss", "bf16")], rest=[("qwen3_5_moe", "bf16"), ("nemotron_h", "fp16")])
-def test_mixtures_and_hybrids(run, gpu, family, precision):
-    base = zoo.save(family, Path("base"), tiny.chat_tokenizer())
+@grid(
+    ("family", "precision", "sizes"),
+    [("qwen3_moe", "bf16", {"num_hidden_layers": 1})],
+    rest=[("qwen3_5_moe", "bf16", {}), ("gpt_oss", "bf16", {}), ("nemotron_h", "fp16", {})],
+)
+def test_mixtures_and_hybrids(run, gpu, family, precision, sizes):
+    base = zoo.save(family, Path("base"), tiny.chat_tokenizer(), **sizes)
     path = whole_journey(run, base_model=base, learning_rate=1e-3, gradient_checkpointing=True, **{precision: True})
     assert "shared prefixes" in path
     assert ("grouped experts" in path) == (precision == "bf16" and torch.cuda.get_device_capability() >= (8, 0))

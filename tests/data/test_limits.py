@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from reading import examples_in, fault_in
 
 from nibbletune.data.chat import encoder
 from nibbletune.data.chat.format import ChatFormat
@@ -34,15 +35,15 @@ def tokenized(monkeypatch):
         ("a.txt", "", "x"),
     ],
 )
-def test_a_row_over_the_limit_is_refused_before_the_rest_is_expanded(run, name, start, filler):
+def test_a_row_over_the_limit_is_refused_before_the_rest_is_expanded(name, start, filler):
     million = gzip.compress(filler.encode() * (1_000_000 // len(filler)))
     Path(f"{name}.gz").write_bytes(gzip.compress(start.encode()) + million * 40 + b"what is never reached")
-    assert "longer than the limit" in run.finetune(data_path=f"{name}.gz", status=2).err
+    assert "longer than the limit" in fault_in(f"{name}.gz")
 
 
-def test_a_row_in_a_list_is_refused_even_just_over_the_limit(run):
+def test_a_row_in_a_list_is_refused_even_just_over_the_limit():
     Path("a.json").write_text(json.dumps([{"question": "q", "answer": "x" * size} for size in (1, 32_000_001, 1)]))
-    assert "row 2: the row is longer than the limit" in run.finetune(data_path="a.json", status=2).err
+    assert "row 2: the row is longer than the limit" in fault_in("a.json")
 
 
 @pytest.mark.parametrize("options", [{}, {"source_max_len": 30, "target_max_len": 50}])
@@ -89,9 +90,9 @@ def streamed(monkeypatch):
     ],
     ids=["list", "wrapped", "one after another"],
 )
-def test_a_large_json_file_gives_the_rows_of_a_small_one(run, streamed, text):
+def test_a_large_json_file_gives_the_rows_of_a_small_one(streamed, text):
     Path("a.json").write_text(text)
-    assert run.examples("a.json")[0] == run.examples(tiny.write_rows("a.jsonl", ROWS))[0]
+    assert examples_in("a.json") == examples_in(tiny.write_rows("a.jsonl", ROWS))
 
 
 @pytest.mark.parametrize(
@@ -104,6 +105,6 @@ def test_a_large_json_file_gives_the_rows_of_a_small_one(run, streamed, text):
     ],
     ids=["cut off", "two lists", "a column outside", "half a character"],
 )
-def test_a_broken_large_json_file_is_named(run, streamed, text, message):
+def test_a_broken_large_json_file_is_named(streamed, text, message):
     Path("a.json").write_text(text)
-    assert message in run.finetune(data_path="a.json", status=2).err
+    assert message in fault_in("a.json")

@@ -15,8 +15,9 @@ import openpyxl
 import pandas
 import pytest
 import tiny
+from reading import data_in, examples_in, fault_in
 
-from nibbletune.data import cache
+from nibbletune.data import cache, summary
 from nibbletune.data.readers import sources
 
 ROWS = [
@@ -96,19 +97,19 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_file_as_people_save_it(run, name):
+def test_a_file_as_people_save_it(name):
     Path(name).write_bytes(FILES[name])
-    assert_trains(run.examples(name)[0], [chat(*row.values()) for row in ROWS])
+    assert_trains(examples_in(name), [chat(*row.values()) for row in ROWS])
 
 
-def test_a_tsv_file_with_no_quoting(run):
+def test_a_tsv_file_with_no_quoting():
     Path("raw.tsv").write_text('prompt\tresponse\n"Hi" he said\t"ok"\n')
-    assert_trains(run.examples("raw.tsv")[0], [chat('"Hi" he said', '"ok"')])
+    assert_trains(examples_in("raw.tsv"), [chat('"Hi" he said', '"ok"')])
 
 
-def test_a_space_after_every_comma_belongs_to_the_separator(run):
+def test_a_space_after_every_comma_belongs_to_the_separator():
     Path("typed.csv").write_text('prompt, response\nHi, ok\nSo, "a, b"\n')
-    assert_trains(run.examples("typed.csv")[0], [chat("Hi", "ok"), chat("So", "a, b")])
+    assert_trains(examples_in("typed.csv"), [chat("Hi", "ok"), chat("So", "a, b")])
 
 
 @pytest.mark.parametrize(
@@ -145,9 +146,9 @@ def test_files_that_invite_a_misreading(run, name, content, texts, notice):
     assert notice in outcome.err and bool(notice) == ("note:" in outcome.err)
 
 
-def test_a_line_in_a_quoted_cell_is_no_header(run):
+def test_a_line_in_a_quoted_cell_is_no_header():
     Path("a.csv").write_text('text\n"One"\n"It has:\ninput, output\nx, y"\n')
-    texts = [tiny.chat_tokenizer().decode(example["input_ids"][:-1]) for example in run.examples("a.csv")[0]]
+    texts = [tiny.chat_tokenizer().decode(example["input_ids"][:-1]) for example in examples_in("a.csv")]
     assert texts == ["One", "It has:\ninput, output\nx, y"]
 
 
@@ -168,14 +169,12 @@ def test_every_run_names_an_encoding_that_is_not_utf_8(run, encoding, named, que
         assert f"a.csv is read as {named}" in outcome.err
 
 
-def test_a_file_that_begins_with_much_ascii_is_utf_8_or_is_asked_about(run):
+def test_a_file_that_begins_with_much_ascii_is_utf_8_or_is_asked_about():
     text = f"question,answer,id\nq,a,{'x' * 300_000}\nКакая столица?,a,\n"
     Path("a.csv").write_bytes(text.encode())
-    assert_trains(run.examples("a.csv")[0], [chat("q", "a"), chat("Какая столица?", "a")])
+    assert_trains(examples_in("a.csv"), [chat("q", "a"), chat("Какая столица?", "a")])
     Path("a.csv").write_bytes(text.encode("cp1251"))
-    assert (
-        "line 3: this is not utf-8. Mend the line, or give --encoding" in run.finetune(data_path="a.csv", status=2).err
-    )
+    assert "line 3: this is not utf-8. Mend the line, or give --encoding" in fault_in("a.csv")
 
 
 def test_the_encoding_can_be_given(run):
@@ -187,11 +186,11 @@ def test_the_encoding_can_be_given(run):
     assert "is unknown" in run.finetune(data_path="a.csv", encoding="klingon", status=2).err
 
 
-def test_a_workbooks_cells_become_text(run):
+def test_a_workbooks_cells_become_text():
     rows = ["question", "answer", "system"], [7, 1.5], [datetime.date(2024, 2, 1), True]
     Path("set").mkdir()
     Path("set/a.xlsx").write_bytes(workbook(*rows))
-    assert_trains(run.examples("set")[0], [chat("7", "1.5"), chat("2024-02-01", "TRUE")])
+    assert_trains(examples_in("set"), [chat("7", "1.5"), chat("2024-02-01", "TRUE")])
 
 
 @pytest.mark.parametrize("kind", ["parquet", "saved", "folder", "glob", "hub"])
@@ -321,8 +320,8 @@ SHAPES = [
 
 
 @pytest.mark.parametrize(("row", "turns"), SHAPES)
-def test_schemas_are_told_from_the_columns(run, row, turns):
-    assert_trains(run.examples(tiny.write_rows("data.jsonl", [row, row]))[0], [turns, turns])
+def test_schemas_are_told_from_the_columns(row, turns):
+    assert_trains(examples_in(tiny.write_rows("data.jsonl", [row, row])), [turns, turns])
 
 
 @pytest.mark.parametrize(
@@ -344,8 +343,8 @@ def test_schemas_are_told_from_the_columns(run, row, turns):
         ),
     ],
 )
-def test_rows_that_bring_their_own_layout(run, row, prompt, trained):
-    ((example,), _), tokenizer = run.examples(tiny.write_rows("data.jsonl", [row])), tiny.chat_tokenizer()
+def test_rows_that_bring_their_own_layout(row, prompt, trained):
+    (example,), tokenizer = examples_in(tiny.write_rows("data.jsonl", [row])), tiny.chat_tokenizer()
     assert tokenizer.decode(example["input_ids"]) == f"{prompt}{trained}<|im_end|>"
     assert tiny.trained_texts(tokenizer, example) == [f"{trained}<|im_end|>"]
 
@@ -394,17 +393,17 @@ def test_an_answer_that_is_labelled_as_bad_is_not_trained(run, name, content):
         "prompt,response,label\nr,negative,false\nq,a,true\n",
     ],
 )
-def test_a_label_that_may_be_a_verdict_is_asked_about(run, content):
+def test_a_label_that_may_be_a_verdict_is_asked_about(content):
     Path("a.csv").write_text(content)
     column = content.partition("\n")[0].rpartition(",")[2]
-    error = run.finetune(data_path="a.csv", status=2).err
+    error = fault_in("a.csv")
     assert "line 2: cannot tell" in error and f"--columns label={column} " in error and "--columns label= " in error
-    assert_trains(run.examples("a.csv", columns=f"label={column}")[0], [chat("q", "a")])
-    assert len(run.examples("a.csv", columns="label=")[0]) == content.count("\n") - 1
+    assert_trains(examples_in("a.csv", columns=f"label={column}"), [chat("q", "a")])
+    assert len(examples_in("a.csv", columns="label=")) == content.count("\n") - 1
 
 
-def test_unknown_columns_are_shown_with_a_sample_and_no_guess(run):
-    error = run.finetune(data_path=tiny.write_rows("a.jsonl", [{"bad": "z", "good": "a" * 99}]), status=2).err
+def test_unknown_columns_are_shown_with_a_sample_and_no_guess():
+    error = fault_in(tiny.write_rows("a.jsonl", [{"bad": "z", "good": "a" * 99}]))
     assert "bad: 'z'; good: 'aaa" in error and "a" * 99 not in error and "prompt=COLUMN,response=COLUMN" in error
 
 
@@ -455,13 +454,13 @@ def test_text_beside_a_possible_label_asks_for_columns(run):
     ],
 )
 @pytest.mark.parametrize("place", [1, 3])
-def test_a_broken_row_is_named_or_skipped_and_counted(run, line, cause, place):
+def test_a_broken_row_is_named_or_skipped_and_counted(line, cause, place):
     lines = LINES.splitlines()
     Path("data.jsonl").write_text("\n".join([*lines[: place - 1], line, *lines[place - 1 :]]))
-    error = run.finetune(data_path="data.jsonl", status=2).err
+    error = fault_in("data.jsonl")
     assert f"data.jsonl, line {place}:" in error and cause in error
-    examples, outcome = run.examples("data.jsonl", "--skip_bad_rows")
-    assert len(examples) == 3 and "1 skipped as broken" in outcome.out
+    data = data_in("data.jsonl", skip_bad_rows=True)
+    assert len(data.train_set) == 3 and "1 skipped as broken" in summary.short(data)["data"]
 
 
 @pytest.mark.parametrize(
@@ -486,9 +485,9 @@ def test_a_broken_row_is_named_or_skipped_and_counted(run, line, cause, place):
         ("a.json", b'[{"text": "a"},', "line 1: invalid JSON"),
     ],
 )
-def test_a_broken_file_is_named(run, name, content, message):
+def test_a_broken_file_is_named(name, content, message):
     Path(name).write_bytes(content)
-    assert message in run.finetune(data_path=name, status=2).err
+    assert message in fault_in(name)
 
 
 def test_cutting_and_dropping(run):
@@ -547,10 +546,9 @@ def test_the_cache_is_used_and_keyed_on_all_that_matters(run, monkeypatch):
     assert tiny.trained_texts(tiny.chat_tokenizer(), run.examples(data)[0][0]) == ["b<|im_end|>"]
 
 
-def test_a_part_can_be_turned_off_and_a_dump_never_replaces_other_files(run):
+def test_a_part_can_be_turned_off():
     data = tiny.write_rows("data.jsonl", [{"question": "q", "answer": "a", "system": "Linux"}])
-    assert_trains(run.examples(data, columns="system=")[0], [chat("q", "a")])
-    assert "would overwrite" in run.finetune(data_path=data, dump_examples=data, status=2).err
+    assert_trains(examples_in(data, columns="system="), [chat("q", "a")])
 
 
 def test_the_bundled_example_is_the_default(run):

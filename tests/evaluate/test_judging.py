@@ -119,6 +119,7 @@ def test_exact_match_leaves_out_the_references_that_were_cut(run, monkeypatch):
     )
 
 
+@pytest.mark.report
 def test_the_report_shows_questions_and_whole_steps_and_owns_up_to_leaks(run):
     run.finetune(data_path=tiny.write_rows("data.jsonl", [tiny.tool_row()] * 4), val_set_size=1, max_steps=2)
     page = html.unescape(Path("run/report.html").read_text())

@@ -6,7 +6,7 @@ from pathlib import Path
 import llama_cpp
 import pytest
 import zoo
-from chat_templates import NAMES, tokenizer_for
+from chat_templates import NAMES, VARIED, tokenizer_for
 from grids import grid
 from test_gguf import make_todays_base
 from test_serving import PLAIN, REASONED, fit
@@ -102,14 +102,13 @@ def test_calls_and_thoughts_reach_their_fields(run, create, name, thinks):
         assert (message["content"], message["thinking"].strip()) == ("The quick fox.", "Think it over.")
 
 
-def test_every_template_gets_a_modelfile_and_nearly_all_have_tools():
-    def text(name):
-        trained = ChatFormat(tokenizer_for(name), PromptFormat())
-        return modelfile.text("a.gguf", ChatFormat(trained.tokenizer_to_save(with_tools=True), PromptFormat()), {})
-
-    texts = {name: text(name) for name in NAMES if not re.search(r"training|_v\d", name)}
-    ours = [name for name in texts if name.startswith(("qwen", "llama", "mistral", "gemma3", "smol"))]
-    assert len(ours) > 20 and all(".Tools" in texts[name] or "RENDERER" in texts[name] for name in ours)
+@grid("name", VARIED, rest=[name for name in NAMES if not re.search(r"training|_v\d", name)])
+def test_every_template_gets_a_modelfile_with_tools_in_the_families_that_we_export(name):
+    trained = ChatFormat(tokenizer_for(name), PromptFormat())
+    text = modelfile.text("a.gguf", ChatFormat(trained.tokenizer_to_save(with_tools=True), PromptFormat()), {})
+    assert "FROM ./a.gguf" in text
+    if name.startswith(("qwen", "llama", "mistral", "gemma3", "smol")):
+        assert ".Tools" in text or "RENDERER" in text
 
 
 @grid("family", ["ministral3"], rest=["gemma3", "qwen3_5"])

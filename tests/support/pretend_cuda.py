@@ -100,11 +100,11 @@ def _tensors(values):
 
 
 def _gpu_of(tensor):
-    return getattr(tensor.untyped_storage(), "gpu", None) if _real_device(tensor).type == "cpu" else None
+    return getattr(tensor.untyped_storage(), "gpu", None) if tensor.is_cpu else None
 
 
 def _put(tensor, gpu):
-    if _real_device(tensor).type == "cpu":
+    if tensor.is_cpu:
         tensor.untyped_storage().gpu = gpu
         if _Ledger.current:
             _Ledger.current.note(tensor.untyped_storage())
@@ -163,7 +163,7 @@ class PretendCuda(TorchDispatchMode):
     def _check(self, function, args, kwargs):
         """Raises as CUDA would, and returns the GPU of the result."""
         tensors = [x for x in _tensors([*args, *kwargs.values()]) if not x.is_meta]
-        places = {_gpu_of(x) for x in tensors if _gpu_of(x) is not None or x.ndim}  # A CPU scalar mixes with all.
+        places = {gpu for x in tensors if (gpu := _gpu_of(x)) is not None or x.ndim}  # A CPU scalar mixes with all.
         if function.overloadpacket in _OPTIMIZING:
             return None
         if function is aten.copy_.default:

@@ -133,9 +133,10 @@ def test_every_rung_under_fsdp(run):
 
 
 @pytest.mark.selfcheck
-@grid("rungs", [{"host_layers": 4}], rest=[{"checkpointed_layers": 4, "host_inputs": True}])
+@grid("rungs", [{"checkpointed_layers": 2, "host_inputs": True}], rest=[{"host_layers": 4}])
 def test_a_copy_that_races_is_caught_and_the_run_goes_on_without_overlap(run, pretend, monkeypatch, rungs):
-    options, start = FLOAT32 | {"base_model": tiny.save_model("base", num_hidden_layers=4)}, offload.Copier.start
+    base = tiny.save_model("base", num_hidden_layers=rungs.get("host_layers", 2))
+    options, start = FLOAT32 | {"base_model": base, "max_steps": 2}, offload.Copier.start
     run.finetune(output_dir="plain", **options)
     pretend()
     force(monkeypatch, **rungs)

@@ -30,7 +30,6 @@ def counting(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.report
 @grid(("family", "more"), [("llama_tied", {})], rest=[("mixtral", {}), ("qwen2", {"bits": 16, "lora_bias": "all"})])
 def test_each_trial_is_the_run_that_its_flags_give_and_the_base_is_read_once(run, models, monkeypatch, family, more):
     options = OPTIONS | more | {"base_model": models(family), "cache_dir": "cache"}
@@ -51,7 +50,13 @@ def test_each_trial_is_the_run_that_its_flags_give_and_the_base_is_read_once(run
     assert [float(row.split()[2]) for row in out.splitlines()[1:5]] == pytest.approx(sorted(losses.values()), abs=1e-4)
     words = shlex.split(out[out.index("--lora_weights") :])
     assert Path(words[1]) == min(losses, key=losses.get) and export_hf_checkpoint.main(words) == 0
-    assert Path("run/report.html").read_text().partition("<svg")[2].count("learning_rate=0.001 lora_r=2") >= 1
+
+
+@pytest.mark.report
+def test_the_report_overlays_the_trials_curves(run):
+    run.finetune("--sweep", "lora_r=2,4", max_steps=1, val_set_size=1)
+    chart = Path("run/report.html").read_text().partition("<svg")[2].partition("</svg>")[0]
+    assert "lora_r=2" in chart and "lora_r=4" in chart
 
 
 def test_a_killed_sweep_resumes_and_another_is_refused(run, monkeypatch):
