@@ -33,6 +33,8 @@ def settings_of_the_process():
     }
 
 
+@pytest.mark.selfcheck
+@pytest.mark.report
 def test_main_leaves_its_caller_as_it_found_it(run, request):
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     torch.set_float32_matmul_precision("medium")

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import chat_templates
+import huggingface_hub
 import pytest
 import tiny
 import tokenizers
@@ -76,6 +77,10 @@ def test_an_export_says_where_transformers_will_not_follow_the_file(run):
 
 def test_smollm2_has_the_ids_that_llama_cpp_gives(run):
     base = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        huggingface_hub.snapshot_download(base, allow_patterns=["*.json", "*.safetensors"])
+    except huggingface_hub.errors.LocalEntryNotFoundError:
+        pytest.skip(f"needs {base}, from the hub or its cache")
     ((example,), _) = run.examples(CASES / "digits.jsonl", base_model=base)
     trained = [label for label in example["labels"] if label != -100]
     assert trained.count(1116) == 2 and 198 not in trained  # Two newlines as one token, and not each alone.

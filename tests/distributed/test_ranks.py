@@ -43,11 +43,11 @@ def assert_same_as_one_rank(run, options):
         assert ours == pytest.approx(alone, rel=1e-4)
 
 
-@grid("ranks", [2], rest=[3])
+@grid("ranks", [2], rest=[1, 3])
 def test_ranks_under_torchrun_train_as_one_does(run, options, ranks):
     output = launch([*torchrun(ranks), *tiny.as_flags(options)])
     assert output.count(f"world size {ranks}") == output.count("step 4/4  loss") == 1
-    assert f"the {ranks} ranks are underfed" in output
+    assert (f"the {ranks} ranks are underfed" in output) == (ranks > 1)
     assert_same_as_one_rank(run, options)
 
 
@@ -78,9 +78,19 @@ def test_accelerate_launch_with_an_fsdp_config(run, options):
     assert_same_as_one_rank(run, options)
 
 
-def test_an_accelerate_config_for_deepspeed_is_told_what_to_use(run, monkeypatch):
-    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
-    assert "--fsdp" in run.finetune(status=2).err
+def test_sharding_and_precision_follow_what_accelerate_launch_sets(options, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    output = finish(2, options | {"bf16": None, "fp16": None, "max_steps": 1, "val_set_size": 0})
+    assert "world size 2, sharded" in output and "compute in bfloat16" in output
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "advice"), [("USE_DEEPSPEED", "true", "--fsdp"), ("MIXED_PRECISION", "fp8", "bf16 or fp16")]
+)
+def test_an_accelerate_config_that_we_cannot_follow_is_told_what_to_use(run, monkeypatch, name, value, advice):
+    monkeypatch.setenv(f"ACCELERATE_{name}", value)
+    assert advice in run.finetune(status=2).err
 
 
 def note_shards(rank):
@@ -103,13 +113,13 @@ def note_shards(rank):
     ("family", "extra"),
     [
         ("llama", {"micro_batch_size": 2}),
+        ("bloom", {}),  # Packing fails its self-check.
         ("qwen2", {"bits": 8, "lora_bias": "all", "special_tokens": "sum"}),
         ("mixtral", {"bits": 16, "gradient_checkpointing": True}),
     ],
     rest=[
         ("llama_tied", {"bits": 16, "gradient_checkpointing": True, "use_dora": True}),
         ("llama", {"qalora": True}),
-        ("bloom", {}),
         ("mixtral", {"bf16": True, "micro_batch_size": 1}),
         ("lfm2", {"gradient_checkpointing": True}),
     ],
@@ -273,6 +283,20 @@ def test_four_nodes_with_no_shared_disk_lose_one_restart_and_finish(run):
     assert [line["step"] for line in tiny.metrics(folder)] == list(range(1, 25))
     assert [str(path) for path in Path().glob("node*/runs")] == ["node0/runs"]
     run.export(lora_weights=folder)
+
+
+def move_to_own_node(rank):
+    os.chdir(f"node{rank}")
+
+
+def test_ranks_with_no_shared_disk_resume_from_the_first_ones_checkpoint(run, options):
+    for rank in range(2):
+        tiny.write_rows(f"node{rank}/data.json", tiny.sums(40))
+    options |= {"data_path": "data.json", "save_steps": 2}
+    finish(2, options, move_to_own_node)
+    finish(2, options | {"output_dir": "resumed", "resume_from_checkpoint": "run/checkpoint-2"}, move_to_own_node)
+    assert tiny.distance(tiny.adapter("node0/resumed"), tiny.adapter("node0/run")) == 0
+    assert os.listdir("node1") == ["data.json"]
 
 
 def test_idle_ranks_are_told_the_batch_size_that_fills_them(options):

@@ -6,7 +6,7 @@ from pathlib import Path
 import llama_cpp
 import pytest
 import zoo
-from chat_templates import NAMES, VARIED, tokenizer_for
+from chat_templates import NAMES, tokenizer_for
 from grids import grid
 from test_gguf import make_todays_base
 from test_serving import PLAIN, REASONED, fit
@@ -84,8 +84,8 @@ def test_ollama_prompts_as_training_did(run, create):
 
 @grid(
     ("name", "thinks"),
-    [("smollm2", True)],
-    rest=[("qwen3_5_think", True), ("qwen3_5_think", False), ("qwen3_coder", False)],
+    [("smollm2", True), ("qwen3_5_think", True)],
+    rest=[("qwen3_5_think", False), ("qwen3_coder", False)],
 )
 def test_calls_and_thoughts_reach_their_fields(run, create, name, thinks):
     tools = [{"type": "function", "function": TOOLS[0]["function"] | {"description": "Looks."}}]
@@ -102,13 +102,23 @@ def test_calls_and_thoughts_reach_their_fields(run, create, name, thinks):
         assert (message["content"], message["thinking"].strip()) == ("The quick fox.", "Think it over.")
 
 
-@grid("name", VARIED, rest=[name for name in NAMES if not re.search(r"training|_v\d", name)])
-def test_every_template_gets_a_modelfile_with_tools_in_the_families_that_we_export(name):
+RELEASED = [name for name in NAMES if not re.search(r"training|_v\d", name)]
+EXPORTED = [name for name in RELEASED if name.startswith(("qwen", "llama", "mistral", "gemma3", "smol"))]
+
+
+def modelfile_for(name):
     trained = ChatFormat(tokenizer_for(name), PromptFormat())
-    text = modelfile.text("a.gguf", ChatFormat(trained.tokenizer_to_save(with_tools=True), PromptFormat()), {})
-    assert "FROM ./a.gguf" in text
-    if name.startswith(("qwen", "llama", "mistral", "gemma3", "smol")):
-        assert ".Tools" in text or "RENDERER" in text
+    return modelfile.text("a.gguf", ChatFormat(trained.tokenizer_to_save(with_tools=True), PromptFormat()), {})
+
+
+@grid("name", ["gemma3", "llama3_1", "mistral_medium_3_5", "qwen3", "qwen3_5_think", "smollm2"], rest=EXPORTED)
+def test_the_families_that_we_export_get_a_modelfile_with_tools(name):
+    assert re.search(r"\.Tools|RENDERER", modelfile_for(name))
+
+
+@grid("name", ["gptoss"], rest=[name for name in RELEASED if name not in EXPORTED])
+def test_every_other_template_gets_a_modelfile(name):
+    assert "FROM ./a.gguf" in modelfile_for(name)
 
 
 @grid("family", ["ministral3"], rest=["gemma3", "qwen3_5"])

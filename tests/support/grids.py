@@ -4,7 +4,7 @@ import pytest
 
 
 def grid(names, cases, *, rest, **options):
-    """As `parametrize`. `rest` may be the whole grid: what is among the `cases` is not run twice."""
+    """As `parametrize`, for one name or a tuple of them. `rest` may repeat the `cases`, which are not run twice."""
     has_one_name = isinstance(names, str)
     others = [case for case in rest if case not in cases]
     marked = [pytest.param(*([case] if has_one_name else case), marks=pytest.mark.exhaustive) for case in others]

@@ -1,6 +1,7 @@
 """What a run does in passing takes most of a tiny model's time, so only the tests that are about it pay for it.
 
-A test asks for the real thing with the marker of the same name.
+A test asks for the real thing with the marker of the same name. One whose model cannot use every part of the fast path
+must ask for the self-check. Processes that a launcher or a shell starts take no shortcuts.
 """
 
 from nibbletune.evaluate import charts, evaluator

@@ -12,6 +12,7 @@ from itertools import product
 from pathlib import Path
 
 import processes
+import pytest
 import tiny
 from grids import grid
 from processes import Ranks, finish
@@ -43,7 +44,7 @@ def die_in_the_save_of(step, rank):
     checkpoints.save_file = dying
 
 
-@grid("optim", ["adamw", "adamw_8bit"], rest=["paged_adamw_8bit", "paged_adamw_32bit"])
+@grid("optim", ["adamw", "adamw_8bit", "paged_adamw_32bit"], rest=["paged_adamw_8bit"])
 def test_after_kills_the_adapter_is_bit_identical(run, optim):
     options = {"base_model": run.model, "data_path": run.data, "output_dir": "run", "optim": optim, "lora_r": 32}
     options |= {
@@ -113,6 +114,7 @@ def test_changes_are_refused_by_name_unless_harmless(run, interrupted):
     assert tiny.read_json("run/run.json")["plan"]["checkpointed_layers"] == 2
 
 
+@pytest.mark.selfcheck
 def test_a_named_checkpoint_resumes_into_another_folder_or_extends_a_finished_run(run):
     run.finetune(save_steps=1, lora_dropout=0.2)
     run.finetune(lora_dropout=0.2, resume_from_checkpoint="run/checkpoint-1", output_dir="other")
@@ -121,6 +123,7 @@ def test_a_named_checkpoint_resumes_into_another_folder_or_extends_a_finished_ru
     assert [line["step"] for line in tiny.metrics()] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.report
 def test_a_run_that_has_logged_nothing_resumes_at_its_last_step(run, interrupted):
     interrupted(logging_steps=100)
     assert tiny.read_json("run/checkpoint-4/state.json")["history"] == []

@@ -42,6 +42,7 @@ def fast_path(folder="run"):
 
 
 @pytest.mark.selfcheck
+@pytest.mark.report
 @grid(
     ("family", "options", "rungs"),
     [("llama", {"special_tokens": "<new>"}, {"host_embedding": True}), ("gpt2", {"bits": 8}, EVERY_RUNG)],
@@ -123,6 +124,7 @@ def force_every_rung(rank):
     force(pytest.MonkeyPatch(), **EVERY_RUNG)
 
 
+@pytest.mark.selfcheck
 def test_every_rung_under_fsdp(run):
     options = FLOAT32 | {"base_model": tiny.save_model("base", num_hidden_layers=4), "data_path": run.data}
     options |= {"batch_size": 9, "max_steps": 3, "learning_rate": 1e-3, "val_set_size": 2}
@@ -196,10 +198,12 @@ def long_job(monkeypatch):
     }
 
 
+@pytest.mark.selfcheck
+@pytest.mark.report
 @grid(
     ("mib", "rung"),
-    [(28, "in tiles; in host memory: the embedding[^w]*\n")],
-    rest=[(60, "[1-7] of 8 layers recomputed"), (20, "the weights of")],
+    [(20, "the weights of")],
+    rest=[(60, "[1-7] of 8 layers recomputed"), (28, "in tiles; in host memory: the embedding[^w]*\n")],
 )
 def test_on_a_small_card_the_plan_takes_a_rung_and_the_run_stays_under_it(run, pretend, long_job, mib, rung):
     cuda = pretend(memory=mib << 20)
@@ -223,6 +227,7 @@ def test_make_gpu_reaches_each_rung(run, pretend, long_job, monkeypatch):
     assert [each["loss"] for each in runs] == pytest.approx([tiled["loss"]] * 3, rel=1e-3)
 
 
+@pytest.mark.selfcheck
 def test_out_of_memory_steps_down_to_host_memory(run, pretend, long_job):
     pretend(memory=21 << 20)
     outcome = run.finetune(max_memory="27MiB", **long_job | {"val_set_size": 0})

@@ -30,6 +30,7 @@ def counting(monkeypatch, owner, name):
     return calls
 
 
+@pytest.mark.selfcheck
 @grid(("family", "more"), [("llama_tied", {})], rest=[("mixtral", {}), ("qwen2", {"bits": 16, "lora_bias": "all"})])
 def test_each_trial_is_the_run_that_its_flags_give_and_the_base_is_read_once(run, models, monkeypatch, family, more):
     options = OPTIONS | more | {"base_model": models(family), "cache_dir": "cache"}
@@ -82,6 +83,7 @@ def test_a_killed_sweep_resumes_and_another_is_refused(run, monkeypatch):
     assert "finished earlier" not in run.finetune(*again, **options, max_steps=1).err and tiny.adapter("run/lora_r-4")
 
 
+@pytest.mark.selfcheck
 def test_a_trial_that_diverges_or_needs_other_weights_does_not_end_the_sweep(run, monkeypatch):
     gradient, models, load = Trainer._gradient, weakref.WeakSet(), AdaptedModel.load
 

@@ -148,6 +148,7 @@ def poison(monkeypatch, calls):
     )
 
 
+@pytest.mark.report
 def test_a_step_that_is_not_finite_is_skipped_and_named(run, monkeypatch):
     poison(monkeypatch, {2})
     assert "step 2 is skipped" in run.finetune().err

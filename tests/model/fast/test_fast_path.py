@@ -28,7 +28,7 @@ PATHS = {
 
 
 @pytest.mark.selfcheck
-@grid("family", ["llama_tied", "gemma2", "phi3", "gpt_neox", "gpt2", "bloom", "lfm2"], rest=PATHS)
+@grid("family", ["llama_tied", "mistral", "gemma2", "phi3", "gpt_neox", "gpt2", "bloom", "lfm2"], rest=PATHS)
 def test_each_family_matches_stock_on_the_expected_path(run, family):
     # transformers leaves Falcon's layers and all experts unquantized, and we do not.
     bits = 16 if family.startswith(("falcon", "mixtral")) else 4
@@ -69,6 +69,7 @@ def test_four_bit_layers_whose_width_is_no_multiple_of_a_block(run, fast):
     assert tiny.metrics()[0]["loss"] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.selfcheck
 @pytest.mark.parametrize("options", [{"fast": False}, {"micro_batch_size": 1}, {"gradient_checkpointing": True}])
 def test_the_gradient_does_not_depend_on_how_a_step_is_split(run, options):
     assert compare_first_step(run, run.model, 4, **options)[0] == (EVERYTHING if options.get("fast", True) else set())

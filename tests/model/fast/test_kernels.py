@@ -115,8 +115,7 @@ def test_after_the_first_pass_nothing_is_compiled_again(models, compile_with, fa
     assert 0 < counts[0] == backend.graphs
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(("capability", "head"), [(89, 128), (80, 256), (90, 256)])
+@grid(("capability", "head"), [(89, 128)], rest=[(80, 256), (90, 256)])
 def test_flex_attention_fits_the_cards_that_get_it_and_uses_tensor_cores(compile_with, monkeypatch, capability, head):
     compile_with(compiler := gpu_compiler.Compiler(capability, computes=False))
     monkeypatch.setattr(flex_module, "_validate_device", lambda *tensors: None)
