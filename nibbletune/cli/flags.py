@@ -204,7 +204,9 @@ def convert(item: Field[Any], words: list[str], flag: str) -> Any:
         words = words if item.name in _VERBATIM_LISTS else items(words)
         words = [] if (item.name, words) == ("gguf", ["None"]) else words
         return tuple(_scalar(typing.get_args(hint)[0], word, flag) for word in words if word)
-    if len(words) != 1:
+    if not words:
+        raise UsageError(f"--{flag} has no value. Give it one, or leave it out.")
+    if len(words) > 1:
         raise UsageError(f"--{flag} takes one value and got {len(words)}. Quote a value that holds spaces.")
     if item.default is None and words[0] == "None" and item.name != "prompt":
         return None

@@ -44,6 +44,10 @@ def parse(line):
             "--val_metrics \"['sacrebleu','rouge']\" --tokenizer_base_model t",
             {"val_metrics": ("bleu", "rouge"), "tokenizer": "t"},
         ),
+        ("--excess_length_strategy drop", {"drop_truncations": True}),
+        ("--chat_template_jinja mine.jinja", {"chat_template": "mine.jinja"}),
+        ("--gradient_accumulation_steps 4 --micro_batch_size 2", {"batch_size": 8, "micro_batch_size": 2}),
+        ("--enable_thinking False", {"chat_template_kwargs": '{"enable_thinking": false}'}),
         (
             "--system_prompt '- be brief' --lr 1e-4 --learning_rate 0.0001",
             {"system_prompt": "- be brief", "learning_rate": 1e-4},
@@ -73,6 +77,18 @@ def test_a_flag_with_no_effect_says_so(capsys, flag):
         ("data.json", "needs its flag"),
         ("--overwrite_output_dir ''", "True or False"),
         ("--use_dora maybe", "True or False"),
+        ("--system_prompt be brief", "takes one value and got 2"),
+        ("--output_dir", "--output_dir has no value"),
+        ("--output_dir ''", "--output_dir is empty"),
+        ("--lora_r many", "--lora_r takes .*many"),
+        ("--eval_strategy often", "takes no, steps or epoch"),
+        ("--lora_modules_to_save norm", "LoRA adapters only"),
+        ("--evals_per_epoch 0.5", "takes a whole number"),
+        ("--per_device_train_batch_size 0", "from 1 up"),
+        ("--batch_size 8 --gradient_accumulation_steps 2", "already the whole step"),
+        ("--excess_length_strategy raise", "takes drop or truncate"),
+        ("--chat_template_jinja '{{ messages }}'", "Save that as a file"),
+        ("--config lost.yaml", "cannot read --config lost.yaml"),
     ],
 )
 def test_refusals(line, message):
@@ -105,6 +121,12 @@ def test_an_empty_config_file_is_not_passed_over_in_silence(capsys, text):
     assert "c.yaml is empty" in capsys.readouterr().err
 
 
+def test_a_key_that_a_config_file_repeats_is_named(capsys):
+    Path("c.yaml").write_text("lora_r: 4\nlora_r: 8\n")
+    assert parse("--config c.yaml").adapter.lora_r == 8
+    assert "has lora_r more than once" in capsys.readouterr().err
+
+
 def test_a_config_cannot_be_changed():
     config = parse("--lora_r 4")
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -125,8 +147,13 @@ def test_a_config_cannot_be_changed():
             "more than the limit",
         ),
         ("system_prompt: " + "x" * 1_000_000, "more than the limit"),
+        ("- lora_r: 4", "must hold `name: value` lines"),
+        ("datasets: [{type: alpaca}]", "needs a path"),
+        ("datasets: [{path: json, data_files: {train: a.json}}]", "data_files takes a file or a list"),
+        ("datasets: [{path: me/rows, data_files: a.json}]", "Download them"),
+        ("datasets: [{path: a.json, type: chat_template, roles: {critic: [judge]}}]", "roles takes a list of names"),
     ],
-    ids=["colon", "brace", "bracket", "at", "aliases", "long"],
+    ids=["colon", "brace", "bracket", "at", "aliases", "long", "list", "no path", "splits", "hub files", "roles"],
 )
 def test_yaml_that_does_not_say_what_was_meant_is_refused(text, message):
     Path("c.yaml").write_text(text)

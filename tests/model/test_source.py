@@ -9,8 +9,11 @@ import torch
 from hub import in_place_of_the_hub
 from policies import CPU, policy_for
 
+from nibbletune.errors import UsageError
 from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.model.precision import Precision
+from nibbletune.model.repository import Repository
+from nibbletune.model.source import ModelSource
 from nibbletune.options import HubOptions
 
 
@@ -64,3 +67,44 @@ def test_layers_spread_over_two_devices_get_their_inputs_there(models):
     model.load([CPU, torch.device("meta")])
     assert [{p.device.type for p in layer.parameters()} for layer in model.layers] == [{"cpu"}, {"meta"}]
     assert model.module(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False).logits.device.type == "meta"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "unheard_of"}, "upgrade transformers"),
+        ({"model_type": "t5"}, "no causal language model"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+    ],
+)
+def test_a_base_that_we_cannot_train_is_refused_with_the_cause(run, change, message):
+    tiny.edit_json(tiny.save_model("base") / "config.json", **change)
+    assert message in run.finetune(base_model="base", status=2).err
+
+
+def test_a_folder_that_is_no_model_is_told_from_an_adapter():
+    Path("folder").mkdir()
+    with pytest.raises(UsageError, match="Give --base_model a model's folder"):
+        ModelSource(Repository("folder", HubOptions()))
+    Path("folder/adapter_config.json").write_text("{}")
+    with pytest.raises(UsageError, match="give it to --lora_weights"):
+        ModelSource(Repository("folder", HubOptions()))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"peft_type": "IA3"}, "uses IA3"),
+        ({"init_lora_weights": "pissa"}, "uses pissa, which changes the base"),
+        ({"base_model_name_or_path": None}, "does not name its base"),
+    ],
+)
+def test_an_adapter_that_we_cannot_read_is_refused_with_the_cause(run, change, message):
+    tiny.stock_adapter(run.model, Path("run"))
+    tiny.edit_json("run/adapter_config.json", **change)
+    assert message in run.export(status=2).err
+
+
+def test_an_adapter_that_the_hub_will_not_give_is_named(run, refusing_hub):
+    error = run.export(lora_weights="someone/adapter", status=2).err
+    assert "someone/adapter is neither a folder nor an adapter on the hub" in error
