@@ -47,8 +47,7 @@ def test_a_family_trains_packed_exports_whole_and_answers(run, family, monkeypat
     options |= {
         "lora_weights": "start",
         "bits": 4,
-        # Some texts leave two of a random router's experts tied, and then rounding chooses between them.
-        "system_prompt": "Please add these numbers, and take your time. " * 3,
+        "system_prompt": "Please add these numbers, and think it over. " * 3,
     }
     examples, _ = run.examples(run.data, **options)
     outcome = run.finetune(max_grad_norm=0, **options)

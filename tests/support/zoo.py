@@ -70,7 +70,8 @@ FAMILIES: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
         {"vision_config": TOWER, "out_hidden_size": 256, "projector_hidden_size": 64},
     ),
     "smolvlm": ("idefics3", TEXT | {"model_type": "llama"}, {"vision_config": TOWER | {"image_size": 64}}),
-    "gpt_oss": ("gpt_oss", TEXT | SLIDING | {"num_local_experts": 8, "num_experts_per_tok": 2}, None),
+    # With eight experts, two of the random router's tie on a row of the tests, and rounding chooses between them.
+    "gpt_oss": ("gpt_oss", TEXT | SLIDING | {"num_local_experts": 6, "num_experts_per_tok": 2}, None),
     "nemotron_h": (
         "nemotron_h",
         without(TEXT, "num_hidden_layers") | EXPERTS | MAMBA | {"moe_shared_expert_intermediate_size": 64},
