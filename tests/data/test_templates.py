@@ -186,6 +186,7 @@ def test_a_row_renders_the_same_alone_as_beside_rows_with_other_schemas(run):
         assert run.examples(path)[0][0] == alone[0]
 
 
+CHAT = {"system": "S", "history": [["u", "a"]], "instruction": "I"}
 WITH = (
     "Below is an instruction that describes a task, paired with an input that provides further context. "
     "Write a response that appropriately completes the request."
@@ -216,6 +217,16 @@ VICUNA = (
         ("auto", {"instruction": "I"}, WITHOUT + "\n\n### Instruction:\nI\n\n### Response:\n[O$]"),
         ("3", {"instruction": "I", "input": "X"}, "<human>: I\nX\n<bot>:[O$]"),
         ("human_bot", {"instruction": "I"}, "<human>: I\n<bot>:[O$]"),
+        (
+            "alpaca",
+            CHAT,
+            f"S\n\n{WITHOUT}\n\n### Instruction:\nu\n\n### Response:\n[a$]"
+            "\n\n### Instruction:\nI\n\n### Response:\n[O$]",
+        ),
+        ("human_bot", CHAT, "S\n<human>: u\n<bot>:[a$]\n<human>: I\n<bot>:[O$]"),
+        ("plain", CHAT, "S\nu\n[a$]\nI\n[O$]"),
+        ("raw", CHAT, "S\nu[a$]I[O$]"),
+        ("vicuna", CHAT, "S USER: u ASSISTANT:[ a$]USER: I ASSISTANT:[ O$]"),
         (
             "vicuna",
             {"instruction": "I", "history": [["u", "a"]]},
