@@ -109,13 +109,13 @@ def findings(state: TrainState, history: list[dict[str, Any]]) -> list[str]:
     losses = [line["loss"] for line in history if line.get("loss") is not None]
     if losses and (latest := statistics.median(losses[-5:])) > 2 * losses[0] + 1:
         found.append(f"The loss rose from {losses[0]:.3f} to {latest:.3f}: the model is ruined. Lower --learning_rate.")
-    found += _collapse(history)
+    found += collapse_findings(history)
     if skipped := state.step - state.updates:
         found.append(f"Steps skipped for a gradient that was zero or not finite: {skipped}.")
     return found
 
 
-def _collapse(history: list[dict[str, Any]]) -> list[str]:
+def collapse_findings(history: list[dict[str, Any]]) -> list[str]:
     """A preference loss also falls when both answers become unlikely, as long as the rejected one does so faster."""
     held_out, trained = (charts.points(history, key) for key in ("eval_chosen_logprob", "chosen_logprob"))
     points, count = (held_out, 1) if held_out else (trained, min(5, len(trained) // 2))

@@ -20,16 +20,17 @@ def finish(sweep: Sweep, command: str) -> dict[str, Any]:
     records = [(trial, record) for trial in sweep.trials if (record := trial.finished_record())]
     if not records:
         raise Failure("every trial of the sweep diverged. Try lower learning rates.")
-    records.sort(key=lambda pair: math.inf if (loss := pair[1]["results"]["eval_loss"]) is None else loss)
+    collapsed = [trial for trial, _ in records if report.collapse_findings(_history(trial))]
+    records.sort(key=lambda pair: (pair[0] in collapsed, _held_out_loss(pair[1])))
     ranked, best = [(trial, record["results"]) for trial, record in records], records[0][0]
     scored = {(record["eval_fingerprint"], record["options"]["train_on_inputs"]) for _, record in records}
-    findings = _findings(sweep, best, scored_alike=len(scored) == 1)
+    findings = _findings(sweep, best, collapsed, scored_alike=len(scored) == 1)
     table = _table(sweep, ranked)
     report.write_page(
         sweep.folder / runs.REPORT,
         name=sweep.folder.resolve().name,
         status=f"{HEADING} {console.counted(len(sweep.trials), 'trial')}",
-        findings=[f"The lowest held-out loss is that of {best.label}.", *findings],
+        findings=[f"The best trial is {best.label}.", *findings],
         trials=table,
         curves=charts.overlaid({trial.label: _history(trial) for trial, _ in ranked[:_CURVES_SHOWN]}),
         command=command,
@@ -41,6 +42,11 @@ def finish(sweep: Sweep, command: str) -> dict[str, Any]:
     console.summary(f"{console.columns(table)}\n\n{console.table(ending)}")
     trials = [trial.values | results | {"output_dir": str(trial.folder)} for trial, results in ranked]
     return trials[0] | {"trials": trials}
+
+
+def _held_out_loss(record: dict[str, Any]) -> float:
+    loss = record["results"]["eval_loss"]
+    return math.inf if loss is None else float(loss)
 
 
 def _table(sweep: Sweep, ranked: list[tuple[Trial, dict[str, Any]]]) -> list[list[str]]:
@@ -55,8 +61,11 @@ def _table(sweep: Sweep, ranked: list[tuple[Trial, dict[str, Any]]]) -> list[lis
     return [[*ranked[0][0].values, *measures], *rows, *diverged]
 
 
-def _findings(sweep: Sweep, best: Trial, scored_alike: bool) -> list[str]:
+def _findings(sweep: Sweep, best: Trial, collapsed: list[Trial], scored_alike: bool) -> list[str]:
     found, rates = [], sorted({trial.values.get("learning_rate", 0) for trial in sweep.trials})
+    if collapsed:
+        labels = "; ".join(trial.label for trial in collapsed)
+        found.append(f"The chosen answers' likelihood collapsed in {labels}. Such trials rank last at any loss.")
     if len(rates) > 1 and (rate := best.values["learning_rate"]) in (rates[0], rates[-1]):
         side = "lowest" if rate == rates[0] else "highest"
         found.append(f"The best learning rate is the {side} that was tried, so a better one may lie beyond it.")

@@ -262,11 +262,25 @@ def test_evaluation_alone_compares_an_adapter_with_the_base(run):
     assert "the reference is the base" in outcome.err
 
 
-@grid("held_out", [4], rest=[0])
-def test_a_collapse_of_the_chosen_answers_is_reported(run, held_out):
+def prone_to_collapse(run, held_out):
+    """Options for DPO after supervised training, on pairs whose answers are nearly the same."""
     rows = [row | {"rejected": row["chosen"] + " So."} for row in tiny.pairs(20)]
     options = {"data_path": tiny.write_rows("rows.jsonl", rows), "val_set_size": held_out, "max_steps": 20}
     run.finetune(output_dir="start", **options)
-    options |= {"objective": "dpo", "lora_weights": "start"}
+    return options | {"objective": "dpo", "lora_weights": "start"}
+
+
+def test_a_sweep_does_not_recommend_a_collapsed_trial_for_its_low_loss(run):
+    options = prone_to_collapse(run, held_out=4) | {"beta": 0.01, "learning_rate": None}
+    outcome = run.finetune("--sweep", "learning_rate=1e-2,1e-5", **options)
+    collapsed, sound = (tiny.metrics(f"run/learning_rate-{rate}", "eval_loss")[-1] for rate in (1e-2, 1e-5))
+    assert collapsed["eval_loss"] < sound["eval_loss"]
+    assert outcome.out.endswith("--lora_weights run/learning_rate-1e-05\n")
+    assert "collapsed in learning_rate=0.01." in outcome.err
+
+
+@grid("held_out", [4], rest=[0])
+def test_a_collapse_of_the_chosen_answers_is_reported(run, held_out):
+    options = prone_to_collapse(run, held_out)
     assert "likelihood collapsed" in run.finetune(beta=0.01, **options).err
     assert "collapsed" not in run.finetune(output_dir="held", sft_weight=1, learning_rate=1e-3, **options).err
