@@ -227,7 +227,6 @@ def test_make_gpu_reaches_each_rung(run, pretend, long_job, monkeypatch):
     assert [each["loss"] for each in runs] == pytest.approx([tiled["loss"]] * 3, rel=1e-3)
 
 
-@pytest.mark.selfcheck
 def test_out_of_memory_steps_down_to_host_memory(run, pretend, long_job):
     pretend(memory=21 << 20)
     outcome = run.finetune(max_memory="27MiB", **long_job | {"val_set_size": 0})
