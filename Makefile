@@ -17,7 +17,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Elsewhere, tests make models without the fixture that marks them.
+# The paths are listed because other tests build models without the `models` fixture, so `needs_model` misses them.
 check: lint
 	$(BIN)/pytest --quiet -m "not exhaustive and not needs_model" tests/cli tests/data tests/test_project.py tests/test_utils.py
 
