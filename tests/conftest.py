@@ -1,5 +1,6 @@
 # ruff: noqa: E402
 import contextlib
+import gc
 import json
 import os
 import tempfile
@@ -31,11 +32,16 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.needs_model)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # The libraries' objects, which every full collection would walk again.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_caches():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface")))
         patch.setenv("XDG_CACHE_HOME", folder)
+        patch.setattr(os, "fsync", lambda descriptor: None)  # No test cuts the power.
         patch.setattr("datasets.config.HF_DATASETS_CACHE", Path(folder, "datasets"))
         yield
 

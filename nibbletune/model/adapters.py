@@ -13,6 +13,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.tuners.lora.variants import QALoraLinearVariant
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
+from transformers.initialization import no_init_weights
 
 from nibbletune.errors import UsageError, brief
 from nibbletune.model.devices import on_device_of
@@ -28,7 +29,8 @@ def attach(module: nn.Module, config: Any, base_name: str) -> Any:
     own, dropout = copy.deepcopy(config), config.lora_dropout
     own.lora_dropout = 0.0  # PEFT refuses it wherever experts are adapted. The linear layers get it below.
     try:
-        peft = get_peft_model(module, own)
+        with no_init_weights():  # `initialize` gives the values.
+            peft = get_peft_model(module, own)
         if config.use_qalora:  # PEFT has the method, but applies it only to gptqmodel's layers.
             for layer in lora_layers(module):
                 QALoraLinearVariant.init(layer, NAME, config)

@@ -7,6 +7,7 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from torch import nn
+from transformers.initialization import no_init_weights
 
 
 class View(Enum):
@@ -23,7 +24,8 @@ def build(config: Any, view: View, dtype: torch.dtype, trust_remote_code: bool) 
     if view != View.CAUSAL_CLASS and config.get_text_config() is not config:
         wrappers = transformers.AutoModelForImageTextToText, transformers.AutoModelForMultimodalLM
         kind = next((auto for auto in wrappers if type(config) in auto._model_mapping), kind)
-    with init_empty_weights(include_buffers=False):
+    # Drawing starting values is slow even on the meta device, and every parameter is loaded later.
+    with init_empty_weights(include_buffers=False), no_init_weights():
         model = kind.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
     model.tie_weights()
     return model.requires_grad_(False).eval()

@@ -196,6 +196,7 @@ def stop_at_once_on_rank_one(rank):
 
 @pytest.mark.report
 def test_fsdp_ranks_that_would_stop_at_different_tokens_finish(options):
+    options["data_path"] = tiny.write_rows("short.jsonl", tiny.short_sums(40))
     output = finish(
         2, options | {"fsdp": True, "val_metrics": "exact_match", "ddp_timeout": 30}, stop_at_once_on_rank_one
     )
@@ -230,6 +231,7 @@ def test_out_of_memory_on_one_rank_in_evaluation_gives_the_same_scores(run, mode
     if fsdp and not hasattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state"):
         pytest.skip("this torch cannot reset FSDP after a failed pass")
     options |= {"base_model": models("llama_tied"), "val_set_size": 10, "val_metrics": "bleu", "micro_batch_size": 2}
+    options |= {"data_path": tiny.write_rows("short.jsonl", tiny.short_sums(40)), "max_steps": 1}
     output = finish(
         2, options | {"fsdp": fsdp, "ddp_timeout": 60}, partial(run_out_of_memory_in_evaluation, rank, passes)
     )

@@ -84,8 +84,8 @@ def test_ollama_prompts_as_training_did(run, create):
 
 @grid(
     ("name", "thinks"),
-    [("smollm2", True), ("qwen3_5_think", True)],
-    rest=[("qwen3_5_think", False), ("qwen3_coder", False)],
+    [("smollm2", True)],
+    rest=[("qwen3_5_think", True), ("qwen3_5_think", False), ("qwen3_coder", False)],
 )
 def test_calls_and_thoughts_reach_their_fields(run, create, name, thinks):
     tools = [{"type": "function", "function": TOOLS[0]["function"] | {"description": "Looks."}}]

@@ -131,6 +131,11 @@ def sums(count):
     ]
 
 
+def short_sums(count):
+    """For tests that generate answers, which may be twice as long as these."""
+    return [row | {"answer": row["answer"].partition(".")[0]} for row in sums(count)]
+
+
 def pairs(count):
     """Sums, each with a wrong answer of another length."""
     return [

@@ -118,6 +118,7 @@ def test_other_libraries_words_for_out_of_memory_count(message):
 
 def test_evaluation_that_runs_out_of_memory_takes_less_at_once(run, monkeypatch):
     options = {"val_set_size": 4, "val_metrics": "bleu", "max_steps": 1, "bf16": False, "fp16": False}
+    options["data_path"] = tiny.write_rows("short.jsonl", tiny.short_sums(40))
     run.finetune(output_dir="roomy", **options)
     logprobs, sample, most = Policy.logprobs, Policy.sample, {"tokens": 100, "prompts": 1}
 

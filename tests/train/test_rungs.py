@@ -198,19 +198,27 @@ def long_job(monkeypatch):
     }
 
 
-@pytest.mark.selfcheck
-@pytest.mark.report
+def assert_stays_within_its_plan(run, cuda, job, rung):
+    outcome = run.finetune(**job)
+    assert re.search(rung, outcome.err) and "memory" not in " ".join(re.findall("note: .*", outcome.err))
+    planned = sum(tiny.read_json("run/run.json")["estimated_memory_bytes"].values())
+    assert 0.7 * planned < cuda.ledger.peak <= planned
+
+
 @grid(
     ("mib", "rung"),
     [(20, "the weights of")],
     rest=[(60, "[1-7] of 8 layers recomputed"), (28, "in tiles; in host memory: the embedding[^w]*\n")],
 )
 def test_on_a_small_card_the_plan_takes_a_rung_and_the_run_stays_under_it(run, pretend, long_job, mib, rung):
-    cuda = pretend(memory=mib << 20)
-    outcome = run.finetune(**long_job | {"val_set_size": int(mib == 20)})  # Evaluation and samples fit too.
-    assert re.search(rung, outcome.err) and "memory" not in " ".join(re.findall("note: .*", outcome.err))
-    planned = sum(tiny.read_json("run/run.json")["estimated_memory_bytes"].values())
-    assert 0.7 * planned < cuda.ledger.peak <= planned
+    assert_stays_within_its_plan(run, pretend(memory=mib << 20), long_job | {"val_set_size": 0}, rung)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.selfcheck
+@pytest.mark.report
+def test_the_self_check_evaluation_and_samples_stay_under_the_plan_too(run, pretend, long_job):
+    assert_stays_within_its_plan(run, pretend(memory=20 << 20), long_job, "the weights of")
 
 
 @pytest.mark.exhaustive
@@ -242,18 +250,25 @@ def test_generation_fetches_the_layers_that_do_not_fit(run, pretend, long_job):
     assert tight.out == roomy.out and "copied from host memory" in tight.err and "host" not in roomy.err
 
 
-def test_keys_and_values_that_the_card_cannot_hold_wait_in_host_memory(run, pretend, long_job):
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 16, "num_key_value_heads": 4}
-    job = long_job | {"base_model": tiny.save_model("deep", **sizes), "lora_target_modules": "v_proj"}
-    ask = partial(run.generate, lora_weights="run", prompt="7" * 1000, max_new_tokens=3)
+@pytest.fixture
+def deep_base():
+    return tiny.save_model("deep", hidden_size=64, intermediate_size=64, num_hidden_layers=16, num_key_value_heads=4)
+
+
+def test_keys_and_values_that_the_card_cannot_hold_wait_in_host_memory(run, pretend, long_job, deep_base):
+    ask = partial(run.generate, base_model=deep_base, prompt="7" * 1000, max_new_tokens=3)
     with pretend_cuda.cards(memory=4 << 20):  # The cache alone would take that.
-        trained = run.finetune(**job)
-    with pretend_cuda.cards(memory=4 << 20):
         tight = ask()
-    for outcome in (trained, tight):
-        assert "keys and values" in outcome.err and "no memory" not in outcome.err
+    assert "keys and values" in tight.err
     pretend()
     assert (roomy := ask()).out == tight.out and "host" not in roomy.err
+
+
+@pytest.mark.exhaustive
+def test_so_do_those_of_the_reports_samples(run, pretend, long_job, deep_base):
+    pretend(memory=4 << 20)
+    notices = run.finetune(**long_job | {"base_model": deep_base, "lora_target_modules": "v_proj"}).err
+    assert "keys and values" in notices and "no memory" not in notices
 
 
 def test_too_little_host_memory_is_refused_with_advice(run, pretend, long_job, monkeypatch):
