@@ -22,6 +22,7 @@ def _recipe(config: ExportConfig) -> dict[str, Any]:
 
     from nibbletune.data.chat.format import ChatFormat
     from nibbletune.export import base_files, documents, shards
+    from nibbletune.export.decoding import Decoding
     from nibbletune.export.destination import Destination
     from nibbletune.export.llama_cpp import gguf_files
     from nibbletune.export.merge import Merge, trained_precision
@@ -48,6 +49,7 @@ def _recipe(config: ExportConfig) -> dict[str, Any]:
     destination = Destination(options, adapter.folder, source.name)
     dtype = getattr(torch, options.dtype) if options.dtype else source.dtype
     chat = ChatFormat(adapter.tokenizer(source), adapter.prompt_format)
+    chat.complete_template()
     if not chat.tokenizer.chat_template:
         console.notice("the adapter does not say how to prompt it, so the export gets no chat template.")
     as_trained, is_faithful = trained_precision(options, adapter, source), options.merge_into == "trained"
@@ -58,10 +60,10 @@ def _recipe(config: ExportConfig) -> dict[str, Any]:
 
     with destination.staged(merged_bytes * options.merges) as folder:
         if options.merges:
-            base_files.write_configs(target, folder, dtype, sampler.stop_ids(chat, source))
+            base_files.write_configs(target, folder, dtype, sampler.stop_ids(chat, source), adapter.record)
             tokenizer_name = adapter.record.get("options", {}).get("tokenizer")
             follows_file = adapter.conventions.follows_tokenizer_json
-            base_files.write_tokenizer(chat.tokenizer, source, tokenizer_name, follows_file, folder)
+            base_files.write_tokenizer(chat, source, tokenizer_name, follows_file, folder)
         gguf = None
         if options.gguf or options.gguf_adapter:
             gguf = gguf_files.GGUFFiles(options, adapter, target, chat, destination, folder, device)
@@ -101,14 +103,16 @@ def _recipe(config: ExportConfig) -> dict[str, Any]:
         # 4. Write and measure the GGUF files.
         entries = gguf.write(merged, verifier) if gguf else []
         record |= documents.gguf_record(entries)
-        card = documents.model_card(destination.folder.name, record, adapter.record, chat, options.merges)
+        card = documents.model_card(destination.folder.name, record, adapter.record, chat, source, options.merges)
         (folder / model_cards.NAME).write_text(card, encoding="utf-8")
         record["files"] = sorted(path.name for path in folder.iterdir())
         files.write_json(folder / runs.EXPORT, record)
 
     if merged:
         results["try it"] = f"{program.command('generate')} --base_model {shlex.quote(destination.shown)}"
-    results |= documents.serving_commands(destination.shown, entries, adapter.record, chat)
+        results["decoding"] = str(Decoding.of(source.generation_config, adapter.record))
+    if gguf:
+        results |= gguf.serving_commands(destination.shown)
     console.summary(console.table(results))
     if entries:
         console.summary(f"\n{console.columns(documents.gguf_table(entries))}")

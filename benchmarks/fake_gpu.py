@@ -24,7 +24,7 @@ libraries.import_bitsandbytes()  # As the scripts do, before anything else impor
 
 from nibbletune.distributed.sharding import Replicas, Shards
 from nibbletune.model import adapters, codecs, experts, offload
-from nibbletune.model.fast import attention_kernels, fusion, loss, tiles
+from nibbletune.model.fast import attention, attention_kernels, fusion, loss, tiles
 from nibbletune.model.fast.path import Part
 from nibbletune.model.frozen import FrozenWeights
 from nibbletune.model.loader import AdaptedModel
@@ -79,6 +79,8 @@ class Tally(TorchDispatchMode):
                 weakref.finalize(storage, self._freed, id(storage))
         if name == "_varlen_attn_backward":  # FlashAttention sums dq in float32, and makes dk and dv for every head.
             self.peak = max(self.peak, self.held + 4 * inputs[1].nbytes)
+        if name == "_scaled_dot_product_flash_attention_for_cpu_backward":  # The kernel of older cards: only dq.
+            self.peak = max(self.peak, self.held + 4 * inputs[1].numel())
         if (outputs or name.startswith("_foreach")) and "empty" not in name:
             self.watch(name, inputs, outputs)
 
@@ -88,7 +90,7 @@ class Tally(TorchDispatchMode):
 
 @contextmanager
 def loaded(
-    model: AdaptedModel, plan: MemoryPlan, weight_format: str = "nf4", shards: int = 1
+    model: AdaptedModel, plan: MemoryPlan, weight_format: str = "nf4", shards: int = 1, has_flash: bool = True
 ) -> Iterator[tuple[Policy, Tally]]:
     """With the whole fast path on. Each token of a mixture goes to the experts in turn."""
     tally, resize, weights = Tally(), torch.UntypedStorage.resize_, model.weights
@@ -114,7 +116,9 @@ def loaded(
         (adapters, "initialize", lambda module, generator: None),
         (experts, "_row_starts", even_loads),
         (fusion, "compiled", tally.fused),
-        (attention_kernels, "_has_flash_kernel", lambda *tensors: True),
+        (attention_kernels, "_has_flash_kernel", lambda *tensors: has_flash),
+        (attention_kernels, "_suits_flex", lambda query: False),
+        (attention, "repeats_keys", lambda query: True),
         (offload.Copier, "_in_host", tally.unseen(offload.Copier._in_host)),
         (offload.Copier, "_comes_back_as", lambda copier, copy, original: True),
         (offload.Copier, "to_device", lambda copier, tensor: tensor.clone()),

@@ -19,6 +19,7 @@ import torch
 
 import finetune
 from nibbletune.model import adapters
+from nibbletune.model.fast.path import Part
 from nibbletune.model.memory import MemoryPlan
 from nibbletune.train import advice, forecast
 from nibbletune.train.estimate import PassSize
@@ -30,6 +31,8 @@ JOBS = [
     ("llama-3-8b", 32768, ""),
     ("llama-3-8b", 100_000, ""),
     ("llama-3-8b", 4096, "--max_memory=7.5GiB"),
+    ("llama-3-8b", 2048, "--plan_for=T4"),
+    ("llama-3-8b", 65_000, "--plan_for=T4"),
     ("llama-3-70b", 2048, ""),
     ("llama-3-70b", 2048, "--plan_for=2x4090 --fsdp"),
     ("qwen3-30b-a3b", 4096, ""),
@@ -55,7 +58,8 @@ def dry_run(shape: str, tokens: int, *flags: str, layers: int | None = None) -> 
 
 def counted_peak(planner: Planner, plan: MemoryPlan) -> int:
     """Of loading and of one pass, with AdamW's two moments."""
-    with fake_gpu.loaded(planner.model, plan, shards=planner.shards) as (policy, tally):
+    has_flash = Part.VARLEN in planner.parts
+    with fake_gpu.loaded(planner.model, plan, shards=planner.shards, has_flash=has_flash) as (policy, tally):
         moments = [torch.empty(2, *parameter.shape) for parameter in adapters.parameters(policy.module).values()]
         batch = max(policy.batches(planner.steps[1], plan.token_budget), key=lambda batch: batch.input_ids.size)
         Supervised().score(policy, batch).losses.sum().backward()
@@ -71,10 +75,7 @@ def show_peaks(layers: int | None) -> None:
         sizes = planner.limit, planner.host_needed(plan), estimate
         rungs = advice.describe(planner, plan)["plan"]
         limit, *rest = (f"{size / 2**30:.2f}" for size in (*sizes, counted_peak(planner, plan)))
-        print(
-            f"| {shape}{', --fsdp' * (planner.shards > 1)} | {tokens:,} | {limit} | {rungs} | {' | '.join(rest)} |",
-            flush=True,
-        )
+        print(f"| {shape} {flags} | {tokens:,} | {limit} | {rungs} | {' | '.join(rest)} |", flush=True)
 
 
 def longest_context(shape: str, machine: str) -> str:
@@ -82,8 +83,11 @@ def longest_context(shape: str, machine: str) -> str:
     planner, _ = dry_run(shape, 64, *f"--plan_for={machine}".split())
 
     def plan_for(tokens: int) -> MemoryPlan:
-        planner.longest = tokens
-        planner.largest_pass = lambda budget, packed: PassSize(*[max(budget // tokens, 1) * tokens] * 2)
+        def whole_examples(budget: int, packed: bool) -> PassSize:
+            size = max(budget // tokens, 1) * tokens
+            return PassSize(size, size)
+
+        planner.longest, planner.largest_pass = tokens, whole_examples
         return planner.choose()
 
     context = planner.model.source.context_length or 0

@@ -16,7 +16,7 @@ Record = dict[str, Any]
 # Rows with these features were turned into other tokens. `Data.features` has the names.
 _MISREAD = (
     *("quotes_tokens", "verbatim", "ends_in_stop", "empty_turns", "further_columns", "reasoning", "tools"),
-    *("workbook", "read_with_notices"),
+    *("workbook", "read_with_notices", "added_heading_or_tokens"),
 )
 _MISREAD_AT_FIRST = (
     *("elaborate_template", "trimmed", "rewritten", "completed"),
@@ -31,7 +31,9 @@ def run_record(record: Record, folder: Path) -> Record:
         return record
     options = record["options"]
     is_first_form = "template_date" not in record
-    lacking = {"quantizes_experts": False, "thinking_rows": 1, "reasoning_rows": 0}
+    lacking: Record = {"quantizes_experts": False, "thinking_rows": 1, "reasoning_rows": 0}
+    if any(key.startswith("text_config.") for key in record.get("base_config", ())):
+        lacking["auto_class"] = "AutoModelForImageTextToText"
     return (
         lacking
         | _common(record, folder)

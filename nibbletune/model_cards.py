@@ -9,6 +9,10 @@ import yaml
 from nibbletune import data_list, files
 
 NAME = "README.md"
+REMOTE_CODE = ", trust_remote_code=True"
+_GROWING_CODE = """if len(tokenizer) > base.get_input_embeddings().num_embeddings:
+    base.resize_token_embeddings(len(tokenizer))  # The adapter has the rows of the added tokens.
+"""
 _SETTINGS = (
     "objective bits quant_type qalora lora_r lora_alpha lora_dropout use_dora use_rslora batch_size learning_rate "
     "cutoff_len seed"
@@ -71,16 +75,44 @@ def for_run(name: str, run: dict[str, Any]) -> str:
     usage = f"""## How to use it
 
 {held * (options["bits"] < 16)}```python
-from peft import AutoPeftModelForCausalLM
-from transformers import AutoTokenizer
-
-folder = {name!r}  # Or its name on the hub.
-tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoPeftModelForCausalLM.from_pretrained(folder)
+{_loading_code(name, base, run)}
+{asking_code(run["prompt_type"] != "raw", run.get("bos", ""), run.get("stop_token_ids"))}
 ```
 
 The tokenizer's chat template is the trained prompt format.
 """
     return card(name, base, {"library_name": "peft", "base_model_relation": "adapter"}, run_facts(run), usage)
+
+
+def asking_code(is_chat: bool, bos: str, stop_ids: list[int] | None = None) -> str:
+    """Python that asks `model`, and prints its answer alone. `stop_ids` are for a model that does not know its own."""
+    if is_chat:
+        prompting = """messages = [{"role": "user", "content": "YOUR PROMPT"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")"""
+    elif bos:  # Written out, as in training. Some tokenizers would put a space after their own.
+        prompting = f'inputs = tokenizer({bos + "YOUR PROMPT"!r}, add_special_tokens=False, return_tensors="pt")'
+    else:
+        prompting = 'inputs = tokenizer("YOUR PROMPT", return_tensors="pt")'
+    stopping = f", eos_token_id={stop_ids}" if stop_ids else ""
+    return f"""
+{prompting}
+output = model.generate(**inputs, max_new_tokens=256{stopping})
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
+
+
+def _loading_code(name: str, base: str, run: dict[str, Any]) -> str:
+    """PEFT's own auto class would build a multimodal base without its towers, where no key of the adapter fits."""
+    options, auto_class = run["options"], run.get("auto_class", "AutoModelForCausalLM")
+    remote_code = REMOTE_CODE if options.get("trust_remote_code") else ""
+    revision = f", revision={run['base_revision']!r}" if run.get("base_revision") else ""
+    growing = _GROWING_CODE if run["added_tokens"] or options.get("tokenizer") else ""
+    return f"""from peft import PeftModel
+from transformers import {auto_class}, AutoTokenizer
+
+folder = {name!r}  # Or its name on the hub.
+tokenizer = AutoTokenizer.from_pretrained(folder{remote_code})
+base = {auto_class}.from_pretrained({base!r}{revision}{remote_code})
+{growing}model = PeftModel.from_pretrained(base, folder)"""
 
 
 def is_untouched(path: Path) -> bool:

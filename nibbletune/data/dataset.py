@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from nibbletune import files
-from nibbletune.data import splitting
+from nibbletune.data import requests, splitting
 from nibbletune.data.cache import TokenCache
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.groups import REJECTED, SIDES, Group, TokenSequence
 from nibbletune.data.packing import common_prefix
 from nibbletune.data.readers import file_rows
+from nibbletune.data.requests import Request
 from nibbletune.data.tokenization import Origin
 from nibbletune.errors import UsageError
 from nibbletune.runs import Conventions
@@ -158,6 +159,8 @@ class Data:
             file_rows.suffix_of(path) in file_rows.WORKBOOKS for cache in self.caches for path in cache.source.paths
         ):
             noted.add("workbook")
+        if template.added_heading or self.chat.visible_tokens:
+            noted.add("added_heading_or_tokens")
         if any(cache.stats.notices for cache in self.caches):
             noted.add("read_with_notices")
         return noted
@@ -168,6 +171,17 @@ class Data:
 
     def thinking_rows(self) -> int:
         return int((self.train_set.column("thinking") > 0).sum())
+
+    def answer_tokens(self) -> int | None:
+        """A length that nine in ten rows' answers stay within. None if most rows are texts, and not answers."""
+        if self.chat.settings.prompt_type == "raw" and self.rows_with("whole"):
+            return None
+        return int(np.quantile(self.train_set.column("answer_tokens"), 0.9, method="higher"))
+
+    def requests(self) -> list[Request]:
+        """Some of the prompts, with the ids that a server has to build for them."""
+        chosen = [Request(**each) for cache in self.train_set.caches for each in cache.stats.requests]
+        return requests.tokenized(chosen, self.chat)
 
     def fingerprint(self) -> str:
         return files.digest([self.train_set.fingerprint(), self.eval_set.fingerprint()])

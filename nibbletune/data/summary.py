@@ -9,6 +9,7 @@ import numpy as np
 
 from nibbletune import console
 from nibbletune.data.cache import TokenCache
+from nibbletune.data.chat import generation_prompt
 from nibbletune.data.dataset import Data
 from nibbletune.data.groups import CHOSEN, REJECTED, SIDES, TokenSequence
 from nibbletune.options import PromptOptions
@@ -88,6 +89,8 @@ def warn(data: Data, default_type: str, options: PromptOptions) -> None:
     has_system = data.rows_with("system") or data.rows_with("tools") or options.system_prompt
     if renderer.template.folds_system and has_system:
         console.notice("the template has no system role, so system text opens the first user turn.")
+    if renderer.template.added_heading:
+        console.notice(generation_prompt.NOTICE)
     if not renderer.ending.has_stop:
         console.notice("the template ends a turn with no token to stop at, so the last answer also gets the EOS token.")
     for name in ("system_prompt", "source_max_len", "target_max_len"):

@@ -4,7 +4,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 import transformers
 
 from nibbletune import bars, console, files
-from nibbletune.data import coverage, json_text, preferences, splitting, truncation, vendors
+from nibbletune.data import coverage, json_text, preferences, requests, splitting, truncation, vendors
 from nibbletune.data.chat import reasoning
 from nibbletune.data.chat.format import ChatFormat, Span
 from nibbletune.data.groups import CHOSEN, REJECTED, Group, TokenSequence
@@ -84,6 +84,7 @@ class RowStats:
     bad_rows: list[str] = field(default_factory=list)  # The first few.
     notices: list[str] = field(default_factory=list)  # From reading the files.
     largest_id: int = 0
+    requests: list[dict[str, Any]] = field(default_factory=list)  # A few rows' prompts.
 
     @classmethod
     def of(cls, saved: dict[str, Any]) -> "RowStats":
@@ -153,6 +154,8 @@ class Tokenization:
                 continue
             labels.add(where, parsed, schema)
             self._count(row, schema, trace.notes, stats)
+            if groups:
+                self._keep_request(parsed if self.objective != "sft" else row, number, groups[0], trace.notes, stats)
             origin = Origin.of(number, where, row)
             switch = self.chat.renderer_of(row).switch_of(row) if row.text is None and not row.is_verbatim else 0
             yield from (Example(origin, prompt_hash, switch, group) for group in groups)
@@ -257,6 +260,12 @@ class Tokenization:
         stats.counts["system"] += any(turn["role"] == "system" for turn in row.messages)
         if not is_whole and not row.is_verbatim:
             stats.count_variables(chat.renderer_of(row).variables_of(row))
+
+    def _keep_request(self, row: Conversation, number: int, group: Group, notes: set[str], stats: RowStats) -> None:
+        is_short = "cut" not in notes and group.token_count <= requests.MOST_TOKENS
+        if is_short and requests.is_wanted(row, stats.requests):
+            variables = self.chat.renderer_of(row).variables_of(row)
+            stats.requests.append(asdict(requests.Request.of(row, variables, f"row {number + 1}")))
 
     def _prompt_type(self, row: Conversation) -> str:
         """How a model that has learnt this row is to be prompted."""

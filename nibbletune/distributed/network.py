@@ -1,4 +1,4 @@
-"""The network interface for gloo. Left alone, it takes that of the host's name, which on many machines is loopback."""
+"""How the ranks reach each other: the network interface for gloo, and the transports for NCCL."""
 
 import ipaddress
 import os
@@ -6,12 +6,31 @@ import socket
 from typing import Any
 
 import psutil
+from accelerate.utils import check_cuda_p2p_ib_support
+
+from nibbletune import console
 
 _SETTING = "GLOO_SOCKET_IFNAME"
 
 
+def avoid_broken_transports() -> None:
+    """RTX 40 cards have no peer-to-peer transfer, but older drivers say that they do, and NCCL then hangs.
+
+    accelerate's launcher turns it off for them. torchrun does not.
+    """
+    if check_cuda_p2p_ib_support():
+        return
+    unset = [name for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE") if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, "1"))
+    if unset:
+        console.notice(f"these cards have no peer-to-peer transfer, so {' and '.join(unset)} are set to 1.")
+
+
 def choose_interface(store: Any, rank: int, size: int) -> None:
-    """The one that reaches the first node. That node may know itself as loopback, and takes the way to the others."""
+    """Give gloo the interface that reaches the first node. It would take that of the host's name, often loopback.
+
+    The first node may know itself as loopback, and takes the way to the others.
+    """
     is_chosen = _SETTING in os.environ
     address = "127.0.0.1" if is_chosen else _address_towards(os.environ["MASTER_ADDR"])
     store.set(f"address{rank}", address)  # Another rank may be waiting for it.

@@ -49,6 +49,8 @@ class World:
             )
         if "MASTER_ADDR" not in os.environ:
             raise UsageError(f"WORLD_SIZE is {self.size}, but no launcher set the rest. Use torchrun, or unset it.")
+        if torch.cuda.is_available():
+            network.avoid_broken_transports()
         try:
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
             attempt, on_gpu = _name_attempt(store, rank, size, timeout), torch.cuda.is_available()

@@ -13,12 +13,15 @@ import torch
 from transformers.dynamic_module_utils import custom_object_save
 
 from nibbletune import console, files
+from nibbletune.data.chat.format import ChatFormat
 from nibbletune.errors import UsageError
+from nibbletune.export import decoding
+from nibbletune.model import quantization_config
 from nibbletune.model.loader import AdaptedModel
 from nibbletune.model.precision import dtype_name
 from nibbletune.model.repository import Repository
 from nibbletune.model.source import ModelSource
-from nibbletune.model.tokenizer import load_tokenizer, make_transformers_agree, save_tokenizer
+from nibbletune.model.tokenizer import load_tokenizer, make_transformers_agree, make_visible, save_tokenizer
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _TOKENIZER_FILES = (_TOKENIZER_CONFIG, "tokenizer.json", "special_tokens_map.json", "added_tokens.json")
@@ -27,11 +30,15 @@ _PROCESSOR_TEMPLATE = "chat_template.json"
 _SAMPLE = " It's  12345, naïve\n\n日本語."
 
 
-def write_configs(model: AdaptedModel, folder: Path, dtype: torch.dtype, stop_ids: list[int]) -> None:
+def write_configs(
+    model: AdaptedModel, folder: Path, dtype: torch.dtype, stop_ids: list[int], run: dict[str, Any]
+) -> None:
     source, module = model.source, model.module
     _copy(source.repository, ["config.json", "generation_config.json", *_PROCESSOR_FILES], folder)
     config = files.read_json(folder / "config.json")
-    config.pop("quantization_config", None)
+    for key in quantization_config.KEYS:
+        config.pop(key, None)
+        config.get("text_config", config).pop(key, None)
     if dtype != source.dtype:
         for section in (config, *(value for value in config.values() if isinstance(value, dict))):
             section |= dict.fromkeys(section.keys() & {"dtype", "torch_dtype"}, dtype_name(dtype))
@@ -43,7 +50,7 @@ def write_configs(model: AdaptedModel, folder: Path, dtype: torch.dtype, stop_id
         for custom in filter(lambda part: part._auto_class, (module, module.config)):
             custom_object_save(custom, folder, config)
     _update(folder / "config.json", config)
-    _update(folder / "generation_config.json", _with_stops(source, stop_ids))
+    _update(folder / "generation_config.json", decoding.for_transformers(_with_stops(source, stop_ids), run))
 
 
 def untie(folder: Path) -> None:
@@ -62,8 +69,9 @@ def _with_stops(source: ModelSource, stop_ids: list[int]) -> dict[str, Any]:
     return settings | {"eos_token_id": stop_ids, "_from_model_config": False}
 
 
-def write_tokenizer(tokenizer: Any, source: ModelSource, named: str | None, follows_file: bool, folder: Path) -> None:
+def write_tokenizer(chat: ChatFormat, source: ModelSource, named: str | None, follows_file: bool, folder: Path) -> None:
     """`named` is the run's --tokenizer. The original files are used if, edited, they load as the trained tokenizer."""
+    tokenizer = chat.tokenizer
     save_tokenizer(tokenizer, folder)
     with tempfile.TemporaryDirectory() as name:
         trial = Path(shutil.copytree(folder, name, dirs_exist_ok=True))
@@ -80,6 +88,7 @@ def write_tokenizer(tokenizer: Any, source: ModelSource, named: str | None, foll
             console.notice(
                 "the tokenizer's original files were not found, so transformers 4 may not read the export's."
             )
+    make_visible(chat.visible_tokens, folder)
     if not make_transformers_agree(tokenizer, Repository(str(folder), source.repository.hub)):
         console.notice(
             "for this type of model, AutoTokenizer puts its own rules in place of those in tokenizer.json, and gives "

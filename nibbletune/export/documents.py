@@ -1,14 +1,13 @@
 """The texts that go with an export: its record, its model card, and its summary."""
 
 import re
-import shlex
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from nibbletune import console, model_cards, runs
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.messages import Conversation
+from nibbletune.model.source import ModelSource
 
 _LOW_SHARE = 0.8  # Of the fine-tune, below which a lossy file gets advice.
 
@@ -43,14 +42,14 @@ def gguf_record(entries: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def gguf_table(entries: list[dict[str, Any]]) -> list[list[str]]:
-    rows = [["file", "size", "KL", "top-1", "fine-tune kept"]]
+    rows = [["file", "size", "KL", "top-1", "fine-tune kept", "in llama.cpp"]]
     for entry in entries:
-        figures = (
-            (f"{entry['kl']:.2g}", f"{entry['top1_agreement']:.1%}", f"{entry['kept']:.0%}")
-            if "kl" in entry
-            else ("-",) * 3
-        )
-        rows.append([entry["file"], console.size(entry["bytes"]), *figures])
+        figures, served = ["-"] * 3, "-"
+        if "kl" in entry:
+            figures = [f"{entry['kl']:.2g}", f"{entry['top1_agreement']:.1%}", f"{entry['kept']:.0%}"]
+        if "llama_cpp" in entry:
+            served = "same ids, and {same_answers} of {answers} answers".format(**entry["llama_cpp"])
+        rows.append([entry["file"], console.size(entry["bytes"]), *figures, served])
     return rows
 
 
@@ -63,11 +62,12 @@ def advise(entries: list[dict[str, Any]]) -> None:
         )
 
 
-def model_card(name: str, export: dict[str, Any], run: dict[str, Any], chat: ChatFormat, is_merged: bool) -> str:
+def model_card(
+    name: str, export: dict[str, Any], run: dict[str, Any], chat: ChatFormat, source: ModelSource, is_merged: bool
+) -> str:
     merged = {"merged into": f"the {export['merge_into']} weights, as {export['dtype']}"} if is_merged else {}
     facts = merged | model_cards.run_facts(run) | model_cards.figures(export)
-    row = Conversation([{"role": "user", "content": "YOUR PROMPT"}])
-    prompt = "".join(piece.text for piece in chat.renderer().prompt(row))
+    prompt = chat.prompt_text(Conversation([{"role": "user", "content": "YOUR PROMPT"}]))
     fence = "`" * (1 + max(map(len, re.findall("`+", f"{prompt}``"))))
     serving = "\nIt was trained with thinking off. Start llama-server with `--reasoning off`.\n" * never_thinks(run)
     usage = f"""`kl` and `top1_agreement` compare this model with the trained one on a few built-in texts.
@@ -79,44 +79,27 @@ The trained format is `{chat.settings.prompt_type}`:
 {fence}text
 {prompt}
 {fence}
-{serving}{_in_transformers(name, chat) * is_merged}"""
+{serving}{_in_transformers(name, chat, source) * is_merged}"""
     metadata = {"library_name": "transformers" if is_merged else "gguf"}
     return model_cards.card(name, export["base_model"], metadata, facts, usage)
 
 
 def _gguf_section(entries: list[dict[str, Any]]) -> str:
     heading, *rows = (f"| {' | '.join(map(model_cards.as_text, row))} |\n" for row in gguf_table(entries))
-    return f"\n## GGUF files\n\n{heading}{'|---' * 5}|\n{''.join(rows)}" if rows else ""
+    return f"\n## GGUF files\n\n{heading}{'|---' * 6}|\n{''.join(rows)}" if rows else ""
 
 
-def _in_transformers(name: str, chat: ChatFormat) -> str:
-    inputs = 'tokenizer("YOUR PROMPT", return_tensors="pt")'
-    if chat.settings.prompt_type != "raw" and chat.tokenizer.chat_template:
-        turns = '[{"role": "user", "content": "YOUR PROMPT"}]'
-        inputs = f'tokenizer.apply_chat_template({turns}, add_generation_prompt=True, return_tensors="pt")'
+def _in_transformers(name: str, chat: ChatFormat, source: ModelSource) -> str:
+    is_chat = chat.settings.prompt_type != "raw" and bool(chat.tokenizer.chat_template)
+    auto_class = source.auto_class()
+    remote_code = model_cards.REMOTE_CODE if source.repository.hub.trust_remote_code else ""
     return f"""
 ```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import {auto_class}, AutoTokenizer
 
-folder = {name!r}
-tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
-inputs = {inputs}
-print(tokenizer.decode(model.generate(**inputs, max_new_tokens=256)[0]))
+folder = {name!r}  # Or its name on the hub.
+tokenizer = AutoTokenizer.from_pretrained(folder{remote_code})
+model = {auto_class}.from_pretrained(folder{remote_code})
+{model_cards.asking_code(is_chat, chat.bos)}
 ```
 """
-
-
-def serving_commands(
-    folder: str, entries: list[dict[str, Any]], run: dict[str, Any], chat: ChatFormat
-) -> dict[str, str]:
-    """For the first model, and for the adapter. The base's GGUF file has the base's template."""
-    commands: dict[str, str] = {}
-    for entry in entries:
-        path, template = (shlex.quote(str(Path(folder, name))) for name in (entry["file"], "chat_template.jinja"))
-        if entry["type"] != "lora":
-            commands.setdefault("serve it", f"llama-server --model {path} --jinja")
-            continue
-        prompting = f" --chat-template-file {template}" * bool(chat.tokenizer.chat_template)
-        prompting += " --reasoning off" * never_thinks(run)
-        commands["serve adapter"] = f"llama-server --model BASE.gguf --lora {path} --jinja{prompting}"
-    return commands

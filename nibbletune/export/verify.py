@@ -1,7 +1,7 @@
 """Is the export the model that was trained? Each model here runs a layer at a time from disk, in float32."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -82,6 +82,24 @@ class Verifier:
         model = AdaptedModel(FrozenWeights(self.trained.source.dequantized(), Precision()))
         with _streaming(model, self.trained.units, reader, self.device):
             return self._distance(model)
+
+    @torch.no_grad()
+    def are_greedy(self, export: FrozenWeights, answers: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[bool]:
+        """For each prompt's ids and its answer's, whether the export would write that answer. It takes one pass."""
+        if not answers:
+            return []
+        rows = [torch.tensor([*prompt, *answer[:-1]]) for prompt, answer in answers]
+        input_ids = nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self.device)  # No token sees what follows it.
+        places = [range(len(prompt) - 1, len(row)) for (prompt, _), row in zip(answers, rows, strict=True)]
+        kept = sorted(set().union(*places))
+        model = AdaptedModel(export)
+        with _streaming(model, export.units, partial(export.read, device=self.device), self.device):
+            logits = model.module(input_ids, use_cache=False, logits_to_keep=input_ids.new_tensor(kept)).logits
+        likeliest = [dict(zip(kept, row, strict=True)) for row in logits.argmax(2).tolist()]
+        return [
+            [chosen[place] for place in own] == list(answer)
+            for (_, answer), own, chosen in zip(answers, places, likeliest, strict=True)
+        ]
 
     def judge(self, export: FrozenWeights, distance: Distance, dtype: torch.dtype, unrounded: Reader) -> None:
         """`unrounded` gives the merged tensors as they were before they were cast to `dtype`."""

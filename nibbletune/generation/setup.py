@@ -18,7 +18,7 @@ from nibbletune.model.kv_cache import GenerationBytes
 from nibbletune.model.loader import AdaptedModel
 from nibbletune.model.memory import MemoryPlan
 from nibbletune.model.policy import Policy
-from nibbletune.model.precision import Precision, default_dtype
+from nibbletune.model.precision import Precision, default_dtype, wide_enough
 from nibbletune.model.repository import Repository
 from nibbletune.model.source import ModelSource
 from nibbletune.model.tokenizer import load_tokenizer
@@ -58,10 +58,11 @@ def load_chat_format(options: InputOptions, source: ModelSource, adapter: SavedA
 def empty_model(
     bits: int | None, source: ModelSource, adapter: SavedAdapter | None, device: torch.device
 ) -> AdaptedModel:
-    precision, native = adapter.precision() if adapter else Precision(quantizes_experts=True), default_dtype(device)
-    if (precision.dtype, native) == (torch.bfloat16, torch.float16):
-        console.notice("the run was trained in bfloat16, which this GPU lacks, so it answers in float16.")
+    precision = adapter.precision() if adapter else Precision(quantizes_experts=True)
     if precision.dtype != torch.float16 or device.type == "cpu":
+        native = wide_enough(default_dtype(device), source.text_config.model_type)
+        if (precision.dtype, native) == (torch.bfloat16, torch.float16):
+            console.notice("the run was trained in bfloat16, which this GPU lacks, so it answers in float16.")
         precision = replace(precision, dtype=native)
     if (bits := source.held_bits(bits)) and bits != precision.bits:
         precision = replace(precision, bits=bits, qalora=False, quantizes_experts=not adapter or bool(adapter.record))

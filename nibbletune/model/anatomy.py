@@ -45,6 +45,8 @@ class Anatomy:
         self.feed_forwards, self.norms = (self._children(skeleton, kind) for kind in (_FEED_FORWARD, "Norm$"))
         self.active_experts = _largest(skeleton, _ACTIVE_EXPERTS) if self.stacks else 0
         self.head_size = _largest(skeleton, ["head_dim"])
+        self.query_heads = _largest(skeleton, ["num_attention_heads", "num_heads", "n_head"]) or 1
+        self.key_heads = _largest(skeleton, ["num_key_value_heads"]) or self.query_heads
 
         self.shapes: dict[str, torch.Size] = {name: tensor.shape for name, tensor in skeleton.state_dict().items()}
         self.buffers = {name for name, _ in skeleton.named_buffers(remove_duplicate=False)}

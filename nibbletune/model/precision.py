@@ -13,6 +13,8 @@ from nibbletune import console
 from nibbletune.options import ModelOptions
 
 TRAINED = torch.float32
+# Text models whose trained activations pass 65,504, the largest float16. No loss scale helps in the forward pass.
+_OVERFLOWING_FLOAT16 = ("gemma3_text", "gemma3n_text", "gpt_oss")
 
 
 @dataclass(frozen=True)
@@ -45,15 +47,34 @@ def default_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def compute_dtype(options: ModelOptions, native: torch.dtype) -> torch.dtype:
-    """`native` is the device's default."""
+def overflows(dtype: torch.dtype, model_type: str) -> bool:
+    return dtype == torch.float16 and model_type in _OVERFLOWING_FLOAT16
+
+
+def wide_enough(dtype: torch.dtype, model_type: str) -> torch.dtype:
+    """`dtype`, or float32 if the model's activations would overflow it."""
+    if not overflows(dtype, model_type):
+        return dtype
+    console.notice("this model's activations overflow float16, so it computes in float32, which is slower.")
+    return torch.float32
+
+
+def compute_dtype(options: ModelOptions, native: torch.dtype, model_type: str) -> torch.dtype:
+    """The type that the flags ask for, or else the best for the model on a device whose default is `native`."""
     if options.bf16 or options.fp16:
-        if native == torch.float32:
-            console.notice(
-                "half-precision products are very slow on many CPUs; without --bf16 or --fp16 it is float32."
-            )
-        elif options.bf16 and native != torch.bfloat16:
-            console.notice("this GPU only emulates bfloat16, which is very slow; without --bf16 it is float16.")
-        return torch.bfloat16 if options.bf16 else torch.float16
+        asked = torch.bfloat16 if options.bf16 else torch.float16
+        _warn_if_unsuited(asked, native, model_type)
+        return asked
     dtype = torch.float16 if native == torch.bfloat16 and options.bf16 is False else native
-    return torch.float32 if dtype == torch.float16 and options.fp16 is False else dtype
+    if dtype == torch.float16 and options.fp16 is False:
+        return torch.float32
+    return wide_enough(dtype, model_type)
+
+
+def _warn_if_unsuited(asked: torch.dtype, native: torch.dtype, model_type: str) -> None:
+    if native == torch.float32:
+        console.notice("half-precision products are very slow on many CPUs; without --bf16 or --fp16 it is float32.")
+    elif asked == torch.bfloat16 and native != torch.bfloat16:
+        console.notice("this GPU only emulates bfloat16, which is very slow; leave out --bf16.")
+    if overflows(asked, model_type):
+        console.notice("this model's activations are known to overflow float16, which ends the run; leave out --fp16.")

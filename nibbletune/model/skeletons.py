@@ -18,12 +18,18 @@ class View(Enum):
     CAUSAL_CLASS = auto()  # What AutoModelForCausalLM makes of it, whose tensors may have other names.
 
 
+def auto_class(config: Any, view: View) -> Any:
+    """The class of transformers that loads this view of a checkpoint."""
+    causal = transformers.AutoModelForCausalLM
+    if view == View.CAUSAL_CLASS or config.get_text_config() is config:
+        return causal
+    wrappers = transformers.AutoModelForImageTextToText, transformers.AutoModelForMultimodalLM
+    return next((auto for auto in wrappers if type(config) in auto._model_mapping), causal)
+
+
 def build(config: Any, view: View, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """With its towers."""
-    kind = transformers.AutoModelForCausalLM
-    if view != View.CAUSAL_CLASS and config.get_text_config() is not config:
-        wrappers = transformers.AutoModelForImageTextToText, transformers.AutoModelForMultimodalLM
-        kind = next((auto for auto in wrappers if type(config) in auto._model_mapping), kind)
+    kind = auto_class(config, view)
     # Drawing starting values is slow even on the meta device, and every parameter is loaded later.
     with init_empty_weights(include_buffers=False), no_init_weights():
         model = kind.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)

@@ -5,7 +5,6 @@ import json
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from transformers import AutoConfig
 
 from nibbletune import files, runs
 from nibbletune.errors import UsageError, brief
-from nibbletune.model import skeletons
+from nibbletune.model import quantization_config, skeletons
 from nibbletune.model.anatomy import Anatomy
 from nibbletune.model.repository import Repository
 from nibbletune.model.skeletons import View
@@ -23,7 +22,6 @@ _INCIDENTAL = {
     *("transformers_version", "_name_or_path", "use_cache", "id2label", "label2id", "auto_map", "meta"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
 }
-_EXPANDED = ("fp8", "mxfp4")
 
 
 class ModelSource:
@@ -39,8 +37,8 @@ class ModelSource:
             raise _unreadable(self.name, error) from None
         self.text_config = self.config.get_text_config()
         self.settings = dict(_flattened(json.loads(self.config.to_json_string(use_diff=False))))
-        stored = self._stored_quantization()
-        is_expanded = stored.get("quant_method") in _EXPANDED
+        stored = quantization_config.take_from(self.config, self.name)
+        is_expanded = stored.get("quant_method") in quantization_config.FLOAT_FORMATS
         # One stays quantized as it is stored. The other is read as floating point, like any base.
         self.quantization, self.float_format = ({}, stored) if is_expanded else (stored, {})
         self.generation_config = files.read_json(path) if (path := repository.file("generation_config.json")) else {}
@@ -68,6 +66,9 @@ class ModelSource:
             raise UsageError(f"{self.name} is no causal language model: it has an encoder. Choose another.")
         model.dropped_towers = skeletons.drop_towers(model) if self.view == View.TEXT_PART and not with_towers else []
         return model
+
+    def auto_class(self) -> str:
+        return skeletons.auto_class(self.config, self.view).__name__
 
     @cached_property
     def anatomy(self) -> Anatomy:
@@ -124,34 +125,6 @@ class ModelSource:
         """The tokens that the model's makers taught it to stop at."""
         declared = (self.generation_config.get("eos_token_id"), getattr(self.text_config, "eos_token_id", None))
         return [i for ids in declared if ids is not None for i in (ids if isinstance(ids, list) else [ids])]
-
-    def _stored_quantization(self) -> dict[str, Any]:
-        """Take the quantization out of the config, so that transformers builds plain layers for us to replace."""
-        stored = vars(self.config).pop("quantization_config", None)
-        if not stored and (older := Path(self.name, "quantize_config.json")).is_file():
-            stored = {"quant_method": "gptq"} | files.read_json(older)
-        if not stored:
-            return {}
-        method = stored.get("quant_method", "bitsandbytes")
-        layout = stored.get("checkpoint_format", stored.get("format", "gptq"))
-        if method == "bitsandbytes":
-            return stored | {"quant_method": method, "bits": 4 if stored.get("load_in_4bit") else 8}
-        if method == "mxfp4" or (method == "fp8" and stored.get("weight_block_size")):
-            return stored
-        if method != "gptq":
-            refused = f"quantized with {method}" + " in no blocks" * (method == "fp8")
-        elif layout not in ("gptq", "gptq_v2") or stored.get("is_marlin_format"):
-            refused = f"GPTQ in the {'marlin' if stored.get('is_marlin_format') else layout} layout"
-        elif stored.get("bits") not in (4, 8):
-            refused = f"{stored.get('bits')}-bit GPTQ"
-        elif stored.get("dynamic") or stored.get("lm_head"):
-            refused = "GPTQ with settings by layer or a quantized head"
-        else:
-            return stored | {"checkpoint_format": layout}
-        raise UsageError(
-            f"{self.name} is {refused}, which nibbletune cannot read. "
-            "Use the unquantized model, or a copy in bitsandbytes, 4- or 8-bit GPTQ, block-wise FP8 or MXFP4."
-        )
 
 
 def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

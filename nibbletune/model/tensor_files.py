@@ -4,15 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from safetensors import safe_open
 from torch import Tensor
-from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from xxhash import xxh3_128_hexdigest
 
 from nibbletune import console, files
 from nibbletune.errors import UsageError, brief
+from nibbletune.model import fp8
 from nibbletune.model.repository import Repository
 
 
@@ -58,28 +57,22 @@ class WeightFiles:
     def __init__(self, base: Repository, float_format: dict[str, Any]) -> None:
         self.files = [TensorFile(path) for path in _weight_files(base)]
         self._file_of = {name: file for file in self.files for name in file.names}
-        self._block, self._hashes = float_format.get("weight_block_size"), dict[str, str]()
+        self._method, self._block = float_format.get("quant_method"), float_format.get("weight_block_size")
+        self._hashes: dict[str, str] = {}
         self.parts = {name: [name] for name in self._file_of}  # What is stored of each tensor.
-        for name in self._file_of if float_format else ():
-            if name.endswith("_scale_inv") and name.removesuffix("_scale_inv") in self.parts:
-                self.parts[name.removesuffix("_scale_inv")] += self.parts.pop(name)
-            elif name.endswith("_blocks"):
-                weight = name.removesuffix("_blocks")
-                self.parts[weight] = self.parts.pop(name) + self.parts.pop(f"{weight}_scales")
+        if self._method == "fp8":
+            self._attach_fp8_scales()
+        if self._method == "mxfp4":
+            self._attach_mxfp4_scales()
 
     def read(self, name: str) -> Tensor:
         tensor, *scales = map(self._read_hashing, self.parts[name])
-        is_code = tensor.element_size() == 1 and (tensor.is_floating_point() or (self._block and tensor.is_signed()))
-        if is_code and not (self._block and scales and self._fits_blocks(tensor, scales[0])):
-            raise UsageError(f"{name} is in 8 bits, with scales in a layout that we cannot read. Use a 16-bit copy.")
-        if not scales:
-            return tensor
-        if not self._block:
+        if scales and self._method == "mxfp4":
             return convert_moe_packed_tensors(tensor, scales[0])
-        # transformers tells the blocks' size from their number, which needs the last ones whole.
-        (rows, columns), (block_rows, block_columns) = tensor.shape[-2:], self._block
-        padded = F.pad(tensor.float(), (0, -columns % block_columns, 0, -rows % block_rows))
-        return Fp8Dequantize(None)._dequantize_one(padded, scales[0], torch.float32)[..., :rows, :columns].contiguous()
+        weight = fp8.dequantize(tensor, scales[0], self._block) if scales else tensor
+        if weight is None or self._is_unscaled(weight):
+            raise UsageError(f"{name} is in 8 bits, with scales in a layout that we cannot read. Use a 16-bit copy.")
+        return weight
 
     def shape(self, name: str) -> torch.Size:
         stored = self.parts[name][0]
@@ -96,9 +89,24 @@ class WeightFiles:
             self._read_hashing(name)
         return {name: self._hashes[name] for name in stored}
 
-    def _fits_blocks(self, codes: Tensor, scales: Tensor) -> bool:
-        counts = [-(-side // block) for side, block in zip(codes.shape[-2:], self._block or (), strict=False)]
-        return codes.is_floating_point() and list(scales.shape[-2:]) == counts
+    def _is_unscaled(self, weight: Tensor) -> bool:
+        """Some FP8 checkpoints hold their experts as pairs of 4-bit codes, in integers."""
+        is_fp8 = weight.element_size() == 1 and weight.is_floating_point()
+        return is_fp8 or (self._method == "fp8" and weight.dtype == torch.int8)
+
+    def _attach_fp8_scales(self) -> None:
+        for name in self._file_of:
+            if fp8.ACTIVATION_SCALE.fullmatch(name):
+                del self.parts[name]
+            for suffix in fp8.SCALE_SUFFIXES:
+                if name + suffix in self._file_of:
+                    self.parts[name] += self.parts.pop(name + suffix)
+
+    def _attach_mxfp4_scales(self) -> None:
+        for name in self._file_of:
+            if name.endswith("_blocks"):
+                weight = name.removesuffix("_blocks")
+                self.parts[weight] = self.parts.pop(name) + self.parts.pop(f"{weight}_scales")
 
     def _read_hashing(self, name: str) -> Tensor:
         tensor = self._file_of[name].read(name)

@@ -16,6 +16,7 @@ from nibbletune.model.repository import Repository
 
 _FILE = "tokenizer.json"
 _CONFIG = "tokenizer_config.json"
+_SPECIAL_LISTS = ("additional_special_tokens", "extra_special_tokens")
 _MODEL_SETTINGS = ("byte_fallback", "ignore_merges", "dropout")
 
 
@@ -45,6 +46,21 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
             saved.write_text(json.dumps(content | {"pre_tokenizer": rule}, ensure_ascii=False), encoding="utf-8")
 
 
+def make_visible(tokens: list[str], folder: Path) -> None:
+    """Mark these as plain added tokens in a saved tokenizer. Servers leave special ones out of their answers."""
+    for name in (_FILE, _CONFIG, "special_tokens_map.json"):
+        if not tokens or not (folder / name).is_file():
+            continue
+        content = files.read_json(folder / name)
+        for entry in (*content.get("added_tokens", ()), *content.get("added_tokens_decoder", {}).values()):
+            if entry["content"] in tokens:
+                entry["special"] = False
+        for key in _SPECIAL_LISTS:
+            if isinstance(content.get(key), list):
+                content[key] = [entry for entry in content[key] if _content(entry) not in tokens]
+        (folder / name).write_text(json.dumps(content, indent=2, ensure_ascii=False), encoding="utf-8")
+
+
 def make_transformers_agree(tokenizer: Any, saved: Repository) -> bool:
     """If the saved class has other rules, name the one that reads the file as it is. False if that does not help."""
     if not isinstance(tokenizer, TokenizersBackend) or _rules(load_tokenizer(saved, False)) == _rules(tokenizer):
@@ -54,6 +70,10 @@ def make_transformers_agree(tokenizer: Any, saved: Repository) -> bool:
     implied = tokenizer.special_tokens_map | {"model_input_names": ["input_ids", "attention_mask"]}
     files.write_json(saved.folder / _CONFIG, implied | settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
     return _rules(load_tokenizer(saved, False)) == _rules(tokenizer)
+
+
+def _content(token: str | dict[str, Any]) -> str:
+    return token if isinstance(token, str) else token["content"]
 
 
 def _follow(backend: Any, path: Path) -> None:

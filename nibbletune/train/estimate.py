@@ -11,6 +11,7 @@ import torch
 
 from nibbletune.model import adapters, experts
 from nibbletune.model.fast import loss, tiles
+from nibbletune.model.fast.attention import BlockSizes
 from nibbletune.model.fast.path import Part
 from nibbletune.model.loader import AdaptedModel
 from nibbletune.model.memory import MemoryPlan
@@ -24,6 +25,8 @@ _SPELT_OUT_ACTIVATIONS = ("NewGELUActivation", "FastGELUActivation")  # Each of 
 _ATTENTION = re.compile(r"attn|attention|\b[qkvo]_proj")
 _HOST_RUNTIME_BYTES = 3 << 30  # Beside a GPU: the libraries, CUDA's, and a tensor on its way from the disk.
 _LOGIT_BYTES = 12  # Three copies in float32.
+_CAPPED_SCORE_BYTES = 20  # Scores, their tanh, weights and gradients, partly in float32.
+_MASK_MAKING_BYTES = 3  # The booleans that a mask is made from.
 _AT_THE_HEAD = 6  # Tensors as wide as the hidden states.
 _SLACK, _HEAP_SLACK = 1.05, 1.25
 _Value = TypeVar("_Value")
@@ -32,6 +35,7 @@ _Value = TypeVar("_Value")
 class PassSize(NamedTuple):
     tokens: int
     unpacked: int  # As mixers see them, with padding and with shared prefixes repeated.
+    blocks: BlockSizes = BlockSizes()
 
 
 class MemoryEstimator:
@@ -57,6 +61,7 @@ class MemoryEstimator:
         self._activation_copies = 5 if is_spelt_out else 2
         self.layer_bytes = [self.unit_bytes[layer] for layer in self.anatomy.layers]
         self._embedding_bytes = self.unit_bytes[self.anatomy.embedding]
+        self._caps_scores = bool(getattr(model.source.text_config, "attn_logit_softcapping", None))
         self._saved = cache(self._saved_by_mean_layer)
 
     def estimate(self, plan: MemoryPlan, size: PassSize, parts: Collection[Part], shards: int) -> dict[str, int]:
@@ -72,7 +77,7 @@ class MemoryEstimator:
         return {
             "weights": int(self.weights(plan, shards)),
             "adapter": int(self._trained * (self._bytes_per_trained + cast_copy) / spread),
-            "activations": int((held + working) * number_bytes),
+            "activations": int((held + working) * number_bytes + self._masks_and_scores(size, parts)),
             "workspace": int(self._most_dequantized * itemsize + loss_excess),
             "runtime": _RUNTIME_BYTES[self.kind],
         }
@@ -111,7 +116,27 @@ class MemoryEstimator:
     def saved_per_token(self, size: PassSize, parts: Collection[Part]) -> float:
         """Numbers that a layer keeps for the backward pass, as a mean over the layers."""
         in_mixers = sum(self._saved_by_mixer(name, size.tokens) for name in self.anatomy.mixers)
-        return sum(self._saved(frozenset(parts))) + in_mixers / len(self.anatomy.layers) * size.unpacked / size.tokens
+        in_mixers *= size.unpacked / size.tokens / len(self.anatomy.layers)
+        return sum(self._saved(frozenset(parts))) + in_mixers + self._copied_keys(size, parts)
+
+    def _copied_keys(self, size: PassSize, parts: Collection[Part]) -> float:
+        """Numbers a token by which attention without a GPU's fused kernels saves more keys and values than it gets."""
+        if _has_attention_kernel(parts):
+            return 0
+        anatomy = self.anatomy
+        saved_heads = anatomy.query_heads if self.kind == "cuda" or self._caps_scores else anatomy.key_heads
+        copies = max(size.blocks.gathered_keys, size.tokens) / size.tokens
+        head_size = anatomy.head_size or anatomy.hidden_size // anatomy.query_heads
+        return 2 * head_size * (saved_heads * copies - anatomy.key_heads)
+
+    def _masks_and_scores(self, size: PassSize, parts: Collection[Part]) -> int:
+        """The bytes of attention without those kernels that grow with the square of an example's length."""
+        if _has_attention_kernel(parts):
+            return 0
+        masks = size.blocks.masked_pairs * self.model.precision.dtype.itemsize
+        making = min(size.blocks.masked_pairs, size.blocks.most_pairs) * _MASK_MAKING_BYTES
+        scores = size.blocks.most_pairs * self.anatomy.query_heads * _CAPPED_SCORE_BYTES if self._caps_scores else 0
+        return masks + max(making, scores)
 
     def _working(self, size: PassSize, parts: Collection[Part], is_recomputed: bool) -> float:
         """Numbers a token that one layer's backward pass holds, as benchmarks/long_context.py counts them."""
@@ -188,6 +213,10 @@ class MemoryEstimator:
         if f"{mixer}.A_log" not in self.anatomy.shapes:
             return channels * _CONVOLUTION
         return channels * (_RECURRENCE + _RECURRENCE_IN_FLOAT32 * 4 / self.model.precision.dtype.itemsize)
+
+
+def _has_attention_kernel(parts: Collection[Part]) -> bool:
+    return Part.VARLEN in parts or Part.FLEX in parts
 
 
 def _within(module: str, by_name: dict[str, _Value]) -> dict[str, _Value]:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache
 
+import torch
+
 from nibbletune import console
 from nibbletune.data import packing
 from nibbletune.data.steps import Steps, share_out
@@ -12,7 +14,7 @@ from nibbletune.distributed.sharding import Replicas, Shards
 from nibbletune.distributed.world import World
 from nibbletune.model import memory
 from nibbletune.model.anatomy import Anatomy
-from nibbletune.model.fast import selfcheck, tiles
+from nibbletune.model.fast import attention, selfcheck, tiles
 from nibbletune.model.fast.path import Part
 from nibbletune.model.loader import AdaptedModel
 from nibbletune.model.memory import MemoryPlan
@@ -44,7 +46,8 @@ class Planner:
         usable = int(world.free_memory() * memory.USABLE_SHARE)
         self.limit = min(world.all_gather(memory.parse_size(options.max_memory) if options.max_memory else usable))
         self.host_limit = world.free_host_memory()
-        self.parts: Collection[Part] = list(Part) if options.fast else []  # Until the self-check has run.
+        # Until the self-check has run.
+        self.parts: Collection[Part] = _expected_parts(model, world) if options.fast else []
         self.largest_kept = _largest_kept(model.anatomy) if kind == "cpu" and not options.fsdp else 0
         self.estimator = MemoryEstimator(model, adapter, optim, world.devices, self.largest_kept > 0, has_reference)
 
@@ -206,7 +209,18 @@ class Planner:
         anatomy = self.model.anatomy
         carries = bool(anatomy.delta_nets)
         unpacked = (packing.unpack(batch, carries=carries)[0] for batch in batches if packed and anatomy.mixers)
-        return PassSize(tokens, max([tokens, *(sum(rows.grid.size for rows in own) for own in unpacked)]))
+        most_unpacked = max([tokens, *(sum(rows.grid.size for rows in own) for own in unpacked)])
+        if not packed:
+            return PassSize(tokens, most_unpacked)
+        window = getattr(self.model.source.text_config, "sliding_window", None)
+        sizes = [attention.block_sizes(batch, window) for batch in batches]
+        return PassSize(tokens, most_unpacked, attention.BlockSizes(*map(max, zip(*sizes, strict=True))))
+
+
+def _expected_parts(model: AdaptedModel, world: World) -> list[Part]:
+    """All of the fast path, but for attention kernels where they cannot run: they need Ampere and half precision."""
+    has_kernels = world.native_dtype() == torch.bfloat16 and model.precision.dtype != torch.float32
+    return [part for part in Part if has_kernels or part not in (Part.VARLEN, Part.FLEX)]
 
 
 def _largest_kept(anatomy: Anatomy) -> int:

@@ -14,7 +14,9 @@ import numpy as np
 from torch import Tensor
 
 from nibbletune import console, files, model_cards, runs
+from nibbletune.data import requests
 from nibbletune.data.dataset import Data
+from nibbletune.data.requests import Request
 from nibbletune.distributed.world import World
 from nibbletune.errors import Diverged, UsageError
 from nibbletune.model import adapter_files
@@ -23,7 +25,7 @@ from nibbletune.model.loader import AdaptedModel
 from nibbletune.model.precision import dtype_name
 from nibbletune.model.probe import Probe
 from nibbletune.model.repository import Repository
-from nibbletune.model.tokenizer import make_transformers_agree, save_tokenizer
+from nibbletune.model.tokenizer import make_transformers_agree, make_visible, save_tokenizer
 from nibbletune.options import HubOptions, OutputOptions, TrainConfig
 from nibbletune.train import checkpoints
 from nibbletune.train.checkpoints import Checkpoint, TrainState
@@ -59,11 +61,15 @@ def new_record(
         "thinking_rows": data.thinking_rows() + (start.record.get("thinking_rows", 1) if start else 0),
         "reasoning_rows": data.rows_with("reasoning") + (start.record.get("reasoning_rows", 0) if start else 0),
         "stop_token_ids": data.chat.stop_ids(),
+        "bos": data.chat.bos,
+        "auto_class": model.source.auto_class(),
         "base_revision": model.source.repository.commit,
         "data_fingerprint": data.fingerprint(),
         "eval_fingerprint": data.eval_set.fingerprint(),
         "start_fingerprint": files.checksum(start.weights_path) if start else None,
         "training_examples": len(data.train_set),
+        "longest_example": int(data.train_set.lengths.max()),
+        "answer_tokens": data.answer_tokens(),
     }
 
 
@@ -136,13 +142,14 @@ class RunDir:
                 "Restore that, choose another --output_dir, or start again with --overwrite_output_dir."
             )
 
-    def begin(self, tokenizer: Any, hub: HubOptions) -> None:
+    def begin(self, tokenizer: Any, visible_tokens: list[str], hub: HubOptions) -> None:
         """The first change to the folder."""
         if not self._folder:
             return
         folder = self.folder()
         with files.reporting_full_disk(folder), tempfile.TemporaryDirectory(files.PARTIAL, ".", folder) as scratch:
             save_tokenizer(tokenizer, Path(scratch))
+            make_visible(visible_tokens, Path(scratch))
             make_transformers_agree(tokenizer, Repository(scratch, hub))
             self.record["tokenizer_files"] = sorted(path.name for path in Path(scratch).iterdir())
             saved = filter(Path.is_file, Path(scratch).rglob("*"))
@@ -194,7 +201,7 @@ class RunDir:
 
         return self.world.from_main(read)
 
-    def save_adapter(self, model: AdaptedModel, probe: Probe) -> None:
+    def save_adapter(self, model: AdaptedModel, probe: Probe, prompts: list[Request]) -> None:
         if not probe.trained.isfinite().all():
             raise Diverged(
                 "the last update left the model's output not finite. Lower --learning_rate, or use a checkpoint."
@@ -202,6 +209,7 @@ class RunDir:
         if self._folder:
             adapter_files.save(model, self.folder())
             probe.save(self.folder() / runs.PROBE)
+            requests.save(prompts, self.folder() / runs.REQUESTS)
 
     def finish(self, results: dict[str, Any]) -> None:
         if self._folder:

@@ -128,7 +128,7 @@ def empty_model(
 ) -> AdaptedModel:
     record = earlier.record or (start.record if start else {})
     quantizes_experts = not record or record["quantizes_experts"]
-    precision = Precision.of(config.as_dict(), compute_dtype(config.model, world.native_dtype()), quantizes_experts)
+    precision = Precision.of(config.as_dict(), _compute_dtype(config, source, earlier, world), quantizes_experts)
     token_ids = chat.tokenizer.convert_tokens_to_ids(list(config.prompts.special_tokens))
     if start:
         model = start.attach_to(source, precision, config.adapter.lora_dropout, narrow_tables=True)
@@ -153,6 +153,15 @@ def empty_model(
     _warn_if_little_is_quantized(model)
     _warn_of_slow_mixers(model, world.device)
     return model
+
+
+def _compute_dtype(config: TrainConfig, source: ModelSource, earlier: EarlierRun, world: World) -> torch.dtype:
+    """A run that has got as far as a checkpoint in float16 goes on in it, whatever is said of its family."""
+    native = world.native_dtype()
+    is_unasked = config.model.bf16 is None and config.model.fp16 is None
+    if is_unasked and native == torch.float16 and earlier.record.get("compute_dtype") == "float16":
+        return native
+    return compute_dtype(config.model, native, source.text_config.model_type)
 
 
 def _unlearnt_tokens(chat: ChatFormat, source: ModelSource) -> list[int]:

@@ -12,7 +12,7 @@ from nibbletune.data import summary
 from nibbletune.data.dataset import Data
 from nibbletune.data.steps import Steps
 from nibbletune.distributed.world import World
-from nibbletune.model import adapters, memory
+from nibbletune.model import adapter_servers, adapters, memory
 from nibbletune.model.loader import AdaptedModel
 from nibbletune.model.precision import Precision, dtype_name
 from nibbletune.options import TrainConfig
@@ -76,7 +76,12 @@ def results(state: TrainState, final: dict[str, Any], world: World) -> dict[str,
 
 
 def show_results(
-    folder: Path, outcome: dict[str, Any], before: dict[str, Any], final: dict[str, Any], is_trial: bool
+    folder: Path,
+    model: AdaptedModel,
+    outcome: dict[str, Any],
+    before: dict[str, Any],
+    final: dict[str, Any],
+    is_trial: bool,
 ) -> None:
     speed = f" at {outcome['tokens_per_second']:,.0f} tokens/s" if outcome["tokens_per_second"] else ""
     peak, earlier = console.size(outcome["peak_memory_bytes"]), scores(before)
@@ -92,6 +97,7 @@ def show_results(
         "report": str(folder / runs.REPORT),
         "try it": f"{program.command('generate')} --lora_weights {shlex.quote(str(folder))}",
         "export it": f"{program.command('export_hf_checkpoint')} --lora_weights {shlex.quote(str(folder))}",
+        **adapter_servers.describe(model, folder),
     }
     console.summary(console.table(rows))
 

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import llama_cpp
 import pytest
@@ -34,12 +35,7 @@ TOOL_USE = [
     [SYSTEM, QUESTION, CALLING, RESULT, ANSWER, QUESTION, CALLING, RESULT, CALLING, RESULT],
     [QUESTION, CALLING | {"tool_calls": [CALL, CALL], "content": "Wait."}, RESULT, RESULT],
 ]
-
-
-@pytest.fixture(scope="module")
-def create(tmp_path_factory):
-    with llama_cpp.ollama(tmp_path_factory.mktemp("ollama")) as create:
-        yield create
+ANY_BASE = SimpleNamespace(generation_config={}, context_length=None)
 
 
 def prompts(create, gguf, name, settings, thinks):
@@ -47,7 +43,7 @@ def prompts(create, gguf, name, settings, thinks):
     trained = ChatFormat(tokenizer_for(name), settings)
     chat = ChatFormat(trained.tokenizer_to_save(with_tools=True), settings)
     run = {"thinking_rows": int(thinks), "reasoning_rows": int(thinks), "template_variables": settings.variables}
-    Path("Modelfile").write_text(modelfile.text(gguf, chat, run))
+    Path("Modelfile").write_text(modelfile.text(gguf, chat, run, ANY_BASE))
     ask, switch = create("Modelfile"), trained.renderer().template.switch
     cases = [(turns, None) for turns in CHATS] + [(turns, TOOLS) for turns in CHATS + TOOL_USE]
     for think in (True, False) if thinks else (None,):
@@ -108,7 +104,9 @@ EXPORTED = [name for name in RELEASED if name.startswith(("qwen", "llama", "mist
 
 def modelfile_for(name):
     trained = ChatFormat(tokenizer_for(name), PromptFormat())
-    return modelfile.text("a.gguf", ChatFormat(trained.tokenizer_to_save(with_tools=True), PromptFormat()), {})
+    return modelfile.text(
+        "a.gguf", ChatFormat(trained.tokenizer_to_save(with_tools=True), PromptFormat()), {}, ANY_BASE
+    )
 
 
 @grid("name", ["gemma3", "llama3_1", "mistral_medium_3_5", "qwen3", "qwen3_5_think", "smollm2"], rest=EXPORTED)

@@ -1,10 +1,15 @@
 """A card that torch cannot use stops the run, and says what to install."""
 
+import os
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import tiny
 import torch
+from safetensors.torch import load_file, save_file
+
+from nibbletune.distributed import world
 
 
 @pytest.fixture
@@ -61,3 +66,47 @@ def test_a_v100_is_told_the_wheel_that_has_its_kernels(run, pretend):
     pretend(capability=70)
     error = run.finetune(status=2).err
     assert "compute capability 7.0" in error and "+cu126" in error
+
+
+@pytest.mark.parametrize(
+    ("card", "driver", "preset", "expected"),
+    [
+        ("NVIDIA GeForce RTX 4090", "535.104.05", {}, ["1", "1"]),
+        ("NVIDIA GeForce RTX 4090", "535.104.05", {"NCCL_IB_DISABLE": "0"}, ["1", "0"]),
+        ("NVIDIA GeForce RTX 4090", "580.65.06", {}, [None, None]),  # It tells NCCL the truth.
+        ("NVIDIA H100", "535.104.05", {}, [None, None]),
+    ],
+)
+def test_nccl_is_told_of_cards_with_no_peer_to_peer(
+    run, nvidia_smi, pretend, monkeypatch, card, driver, preset, expected
+):
+    def note_variables(*arguments, **named):
+        seen.extend(os.environ.get(name) for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE"))
+        raise RuntimeError("no other rank")
+
+    seen = []
+    nvidia_smi("")
+    Path("nvidia-smi").write_text(
+        f'#!/bin/sh\ncase $1 in *driver*) echo {driver};; *) echo "2, {card}\n2, {card}";; esac'
+    )
+    for name, value in ({"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"} | preset).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(world.dist, "rendezvous", note_variables)
+    pretend(count=2)
+    assert ("no peer-to-peer" in run.finetune(status=1).err) == ("1" in expected)
+    assert seen == expected
+
+
+def test_gemma_3_trains_and_answers_on_a_card_without_bfloat16(run, pretend):
+    base = tiny.save_model("base", "gemma3", dtype=torch.bfloat16)
+    weights = load_file(base / "model.safetensors")
+    weights["model.layers.0.post_feedforward_layernorm.weight"][:4] = 2e5  # The real ones reach 800,000 this way.
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    run.finetune(base_model=base, output_dir="on_cpu", max_steps=1)
+    expected = run.generate(base_model=base, prompt="Hi", max_new_tokens=3).out
+
+    pretend(capability=75)
+    assert "compute in float32" in run.finetune(base_model=base, max_steps=1).err
+    assert tiny.metrics()[0]["loss"] == pytest.approx(tiny.metrics("on_cpu")[0]["loss"], rel=1e-4)
+    assert run.generate(base_model=base, prompt="Hi", max_new_tokens=3).out == expected
+    assert "known to overflow" in run.finetune(base_model=base, output_dir="half", fp16=True, status=1).err

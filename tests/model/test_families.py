@@ -80,6 +80,22 @@ def fp8(weight, block=48):
     return {"": codes, "_scale_inv": scales}, codes.float() * each
 
 
+def fp8_by_tensor(weight):
+    scale = weight.float().abs().max() / 448
+    codes = (weight.float() / scale).to(torch.float8_e4m3fn)
+    return {"": codes, "_scale_inv": scale, "_activation_scale": torch.ones(())}, codes.float() * scale
+
+
+def fp8_by_row(weight):
+    scales = weight.float().abs().amax(1, keepdim=True) / 448
+    codes = (weight.float() / scales).to(torch.float8_e4m3fn)
+    return {"": codes, "_scale": scales, "_input_scale": torch.ones(1)}, codes.float() * scales
+
+
+FP8_ROWS = {"type": "float", "num_bits": 8, "strategy": "channel", "symmetric": True}
+COMPRESSED_FP8 = {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": FP8_ROWS}}}
+
+
 def mxfp4(stack):
     experts, inputs, outputs = stack.shape
     codes, powers = (
@@ -100,16 +116,23 @@ def nf4(weight):
     return parts, bnb.dequantize_4bit(codes, state)
 
 
+def part_name(weight, suffix):
+    is_the_layers = suffix in ("_activation_scale", "_input_scale")
+    return weight.removesuffix("weight") + suffix[1:] if is_the_layers else weight + suffix
+
+
 @pytest.mark.parametrize(
     ("family", "quantized", "encode", "settings"),
     [
         ("qwen3_5_moe", r"(_proj|linear_fc1)\.weight$", fp8, {"quant_method": "fp8", "weight_block_size": [48, 48]}),
+        ("mistral3", r"language_model.*_proj\.weight$", fp8_by_tensor, {"quant_method": "fp8", "in_text_config": True}),
+        ("qwen3_moe", r"_proj\.weight$", fp8_by_row, COMPRESSED_FP8),
         ("gpt_oss", r"experts\.\w+_proj$", mxfp4, {"quant_method": "mxfp4"}),
         ("qwen3_5_moe", r"(_proj|linear_fc1)\.weight$", nf4, {"quant_method": "bitsandbytes", "load_in_4bit": True}),
         ("qwen3_moe", None, None, {"act_order": False}),
         ("qwen3_moe", None, None, {"act_order": True}),
     ],
-    ids=["fp8", "mxfp4", "bitsandbytes", "gptq", "gptq in any order"],
+    ids=["fp8", "fp8 by tensor", "fp8 by row", "mxfp4", "bitsandbytes", "gptq", "gptq in any order"],
 )
 def test_a_base_as_it_is_published_trains_and_exports_as_its_exact_values(run, family, quantized, encode, settings):
     source, base = zoo.save(family, Path("source"), tiny.chat_tokenizer()), Path("gptq")
@@ -119,19 +142,21 @@ def test_a_base_as_it_is_published_trains_and_exports_as_its_exact_values(run, f
         packed, dense = {}, load_file(source / "model.safetensors")
         for name in dense:
             parts, dense[name] = encode(dense[name]) if re.search(quantized, name) else ({"": dense[name]}, dense[name])
-            packed |= {name + suffix: part.clone() for suffix, part in parts.items()}
+            packed |= {part_name(name, suffix): part.clone() for suffix, part in parts.items()}
         for folder, tensors in ((base, packed), ("dense", dense)):
             tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
             save_file(tensors, Path(shutil.copytree(source, folder), "model.safetensors"), {"format": "pt"})
-        tiny.edit_json(base / "config.json", quantization_config=settings)
-    options = {"base_model": base, "max_train_samples": 4, "bits": 16 if encode in (fp8, mxfp4) else None} | FLOAT32
+        config = tiny.read_json(base / "config.json")
+        (config["text_config"] if "in_text_config" in settings else config)["quantization_config"] = settings
+        tiny.edit_json(base / "config.json", **config)
+    options = {"base_model": base, "max_train_samples": 4, "bits": None if encode in (nf4, None) else 16} | FLOAT32
     examples, _ = run.examples(run.data, **options)
     run.finetune(**options)
     assert tiny.metrics()[0]["loss"] == pytest.approx(tiny.stock_loss(zoo.stock("dense"), examples).item(), rel=1e-5)
     run.export(dtype="float32")
     assert tiny.kl(with_adapter(zoo.stock("dense"), "run"), zoo.stock("export")) < 1e-7
     exact, exported = load_file("dense/model.safetensors"), load_file("export/model.safetensors")
-    assert exact.keys() == exported.keys()
+    assert exact.keys() == exported.keys() and "quant" not in Path("export/config.json").read_text()
     assert all(torch.allclose(exported[name].float(), exact[name].float()) for name in exact if "visual" in name)
 
 

@@ -8,6 +8,7 @@ import tiny
 import torch
 from hub import in_place_of_the_hub
 from policies import CPU, policy_for
+from safetensors.torch import load_file, save_file
 
 from nibbletune.errors import UsageError
 from nibbletune.model.adapter_files import SavedAdapter
@@ -69,17 +70,37 @@ def test_layers_spread_over_two_devices_get_their_inputs_there(models):
     assert model.module(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False).logits.device.type == "meta"
 
 
+def compressed(kind, bits, **settings):
+    groups = {"group_0": {"weights": {"type": kind, "num_bits": bits}}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups} | settings
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"model_type": "unheard_of"}, "upgrade transformers"),
         ({"model_type": "t5"}, "no causal language model"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+        ({"quantization_config": {"group_size": 64, "bits": 4}}, "quantized for MLX"),
+        ({"quantization": {"group_size": 64, "bits": 8}}, "quantized for MLX"),
+        ({"quantization_config": {"w_bit": 4}}, "its config does not name"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "quantized with modelopt"),
+        ({"quantization_config": compressed("int", 4, format="pack-quantized")}, "pack-quantized format"),
+        ({"compression_config": compressed("float", 8, transform_config={"config_groups": {}})}, "rotated weights"),
     ],
 )
 def test_a_base_that_we_cannot_train_is_refused_with_the_cause(run, change, message):
     tiny.edit_json(tiny.save_model("base") / "config.json", **change)
     assert message in run.finetune(base_model="base", status=2).err
+
+
+@pytest.mark.parametrize("scales", [None, torch.ones(3, 5)])
+def test_fp8_with_scales_that_do_not_fit_is_refused(run, scales):
+    weights, name = load_file(tiny.save_model("base") / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    weights[name] = weights[name].to(torch.float8_e4m3fn)
+    save_file(weights | ({} if scales is None else {f"{name}_scale": scales}), "base/model.safetensors")
+    tiny.edit_json("base/config.json", quantization_config={"quant_method": "fbgemm_fp8"})
+    assert f"{name} is in 8 bits" in run.finetune(base_model="base", status=2).err
 
 
 def test_a_folder_that_is_no_model_is_told_from_an_adapter():

@@ -75,7 +75,7 @@ def ollama(home):
         command = ["ollama", "create", name := next(names), "--file", modelfile]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-500:]
-        options = {"temperature": 0, "repeat_penalty": 1, "num_predict": 150, "num_thread": 1}
+        options = {"num_predict": 150, "num_thread": 1}  # How to choose tokens is left to the Modelfile.
         return functools.partial(post, "api/chat", model=name, stream=False, options=options)
 
     with running(["ollama", "serve"], port, f"{home}/ollama.log", "api/version", environment) as post:

@@ -20,9 +20,9 @@ def automatic_bos(tokenizer: Any) -> str:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, control: ControlTokens) -> None:
+    def __init__(self, tokenizer: Any, control: ControlTokens, visible_tokens: list[str]) -> None:
         self.tokenizer, self._backend = tokenizer, getattr(tokenizer, "backend_tokenizer", None)
-        self._control = control
+        self._control, self._visible_tokens = control, visible_tokens
         if self._backend:
             self._backend.no_truncation()
             self._backend.no_padding()
@@ -30,7 +30,7 @@ class Encoder:
     @cached_property
     def _special_tokens(self) -> re.Pattern[str]:
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        return any_of([self.tokenizer.eos_token, *special])
+        return any_of({self.tokenizer.eos_token, *special} - set(self._visible_tokens))
 
     def encode(self, text: str, previous: str = "") -> list[int]:
         """SentencePiece puts a space before every text. Behind an anchor, a piece gets none that is not there."""
@@ -42,15 +42,26 @@ class Encoder:
                 return ids[len(anchor_ids) :]
         return self._ids(text)
 
-    def ends(self, text: str, previous: str, count: int) -> list[int]:
+    def encode_answer(self, text: str, previous: str = "") -> list[int]:
+        """Some tokenizers put a space after every added token. Trained, it would show in the answer."""
+        if not (self._visible_tokens and self._adds_leading_space):
+            return self.encode(text, previous)
+        ids = []
+        for stretch in filter(None, re.split(f"({any_of(self._visible_tokens).pattern})", text)):
+            ids += self.encode(stretch, previous)
+            previous = stretch
+        return ids
+
+    def ends(self, text: str, previous: str, count: int, is_answer: bool = False) -> list[int]:
         """The first and the last `count` ids or more. Of a much longer text, the middle is never tokenized."""
+        encode = self.encode_answer if is_answer else self.encode
         size = 8 * (count + _MARGIN_TOKENS)
         while 2 * size < len(text):
-            head, tail = self.encode(text[:size], previous), self.encode(text[-size:])
+            head, tail = encode(text[:size], previous), encode(text[-size:])
             if min(len(head), len(tail)) > count + _MARGIN_TOKENS:
                 return head + tail
             size *= 2
-        return self.encode(text, previous)
+        return encode(text, previous)
 
     def chunks(self, text: str, previous: str) -> Iterator[list[int]]:
         """All its ids. The tokenizer needs a hundred bytes a character, so a long text is cut between words."""

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from nibbletune import console
-from nibbletune.data.chat import preambles, reasoning
+from nibbletune.data.chat import generation_prompt, preambles, reasoning
 from nibbletune.data.chat.control import ControlTokens, has_quotes
 from nibbletune.data.chat.encoder import Encoder, automatic_bos
 from nibbletune.data.chat.layouts import LAYOUTS
@@ -38,7 +38,14 @@ class ChatFormat:
         frame = self.renderer().template.render([USER_TURN, ANSWER_TURN, USER_TURN], None, {}, ask=True)
         reasoning_tags = [tag.removesuffix("thought") for tag in reasoning.TAGS]
         self.control = ControlTokens(tokenizer, frame, kept=[*reasoning_tags, *settings.added_tokens])
-        self.encoder = Encoder(tokenizer, self.control)
+        # Of the user's own tokens, those that are words of an answer, and not marks around it.
+        marks = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token}
+        self.visible_tokens = [
+            token
+            for token in settings.added_tokens
+            if token in reasoning_tags or not (token in marks or token in frame)
+        ]
+        self.encoder = Encoder(tokenizer, self.control, self.visible_tokens)
 
     @cached_property
     def framing(self) -> Framing:
@@ -92,6 +99,10 @@ class ChatFormat:
         spans = self._spans(pieces, row.context, keep, set() if notes is None else notes)
         return [token for span in spans for token in span.ids] or [self.tokenizer.eos_token_id]
 
+    def prompt_text(self, row: Conversation) -> str:
+        """As a server has it, which cannot tell a quoted control token from a real one."""
+        return "".join(piece.text for piece in self.renderer_of(row).prompt(row))
+
     def stop_ids(self) -> list[int]:
         """The token that ends an answer first; then the one that ends a call, the EOS, and any that a run recorded."""
         ends = [spans[-1].ids[-1] for spans in self._trials(ANSWER_TURN, CALL_TURN)]
@@ -121,6 +132,13 @@ class ChatFormat:
             for_tools = {"tool_use": self.renderer(has_tools=True).template.text} if "tool_use" in own else {}
             tokenizer.chat_template = own | {"default": tokenizer.chat_template} | for_tools
         return tokenizer
+
+    def complete_template(self) -> None:
+        """Give the tokenizer's own template the generation prompt that this format has added, if any."""
+        heading, own = self.renderer().template.added_heading, self.tokenizer.chat_template
+        if heading and isinstance(own, str):
+            console.notice(generation_prompt.NOTICE)
+            self.tokenizer.chat_template = generation_prompt.added(own, heading)
 
     def warn_of_unread(self, variables: Iterable[str]) -> None:
         sources = "".join(renderer.template.source for renderer in self._renderers.values())
@@ -189,7 +207,8 @@ class ChatFormat:
                 previous, text = "", start + context + text.removeprefix(start)
             if has_quotes(text):
                 notes.add("quotes_tokens")
-            yield Span(self.encoder.ends(text, previous, keep), is_answer, opens_sequence, self.control.unquoted(text))
+            ids = self.encoder.ends(text, previous, keep, is_answer)
+            yield Span(ids, is_answer, opens_sequence, self.control.unquoted(text))
             previous = text or previous
 
 

@@ -1,9 +1,10 @@
 """A chat template, with the preambles that it needs. What it can do is found by trying it, not by its family's name."""
 
 import datetime
+from functools import partial
 from typing import Any
 
-from nibbletune.data.chat import preambles, reasoning
+from nibbletune.data.chat import generation_prompt, preambles, reasoning
 from nibbletune.data.messages import Message
 from nibbletune.errors import BadRow, brief
 
@@ -51,6 +52,9 @@ class ChatTemplate:
         )
         if self.folds_system:
             source = preambles.SYSTEM_IN_FIRST_TURN + source
+        render = partial(self._tried_as, defaults + source)
+        self.added_heading = generation_prompt.missing(render, USER_TURN, ANSWER_TURN)
+        source = generation_prompt.added(source, self.added_heading)
         for preamble, notice in _TOOL_PREAMBLES.items():
             self.text, self.tools_notice = defaults + preamble + source, notice
             if self._shows(self.text, [USER_TURN, CALL_TURN, RESULT_TURN], TOOL, ARGUMENT, RESULT, tools=TOOLS):
@@ -91,6 +95,12 @@ class ChatTemplate:
         try:
             ask = messages[-1]["role"] != "assistant"
             return self._render(text, messages, tools or self.trial_tools, variables, ask)
+        except BadRow:
+            return ""
+
+    def _tried_as(self, text: str, messages: list[Message], ask: bool) -> str:
+        try:
+            return self._render(text, messages, self.trial_tools, {}, ask)
         except BadRow:
             return ""
 

@@ -1,5 +1,6 @@
 """The GGUF files that an export was asked for: checked before the merge, then written and measured."""
 
+import itertools
 import shlex
 from functools import partial
 from pathlib import Path
@@ -12,10 +13,12 @@ from nibbletune.data.chat.format import ChatFormat
 from nibbletune.errors import UsageError
 from nibbletune.export import documents
 from nibbletune.export.destination import Destination
-from nibbletune.export.llama_cpp import programs
+from nibbletune.export.llama_cpp import programs, server
 from nibbletune.export.llama_cpp.adapter_file import AdapterFile
 from nibbletune.export.llama_cpp.families import Family, Unsupported
 from nibbletune.export.llama_cpp.model_file import OWN_TYPES, ModelFile
+from nibbletune.export.llama_cpp.prompting import Prompting
+from nibbletune.export.llama_cpp.server_check import ServerCheck
 from nibbletune.export.ollama import modelfile
 from nibbletune.export.verify import Distance, Verifier
 from nibbletune.model.adapter_files import SavedAdapter
@@ -73,8 +76,11 @@ class GGUFFiles:
         if self.kinds and model.anatomy.towers:
             console.notice(f"a GGUF file holds the text model alone, without its {' and '.join(model.anatomy.towers)}.")
         if self.kinds:
-            for_ollama = modelfile.text(self._path(self.kinds[0]).name, chat, self.run)
+            for_ollama = modelfile.text(self._path(self.kinds[0]).name, chat, self.run, model.source)
             (folder / "Modelfile").write_text(for_ollama, encoding="utf-8")
+        self.server_check = None
+        if self.kinds and options.verify and ServerCheck.is_possible():
+            self.server_check = ServerCheck(adapter.folder, chat, model.source.context_length)
         self.calibration = options.imatrix and programs.calibration_text(
             options.imatrix, self.run.get("options", {}), chat, adapter.hub
         )
@@ -88,7 +94,7 @@ class GGUFFiles:
         lossy, entries = _for_llama_quantize(self.kinds), []
         for kind in dict.fromkeys("f16" if kind in lossy else kind for kind in self.kinds):
             console.say(f"Writing {self._path(kind).name}" + " to quantize" * (kind not in self.kinds))
-            file.write(self._path(kind), kind, merged, self.chat, documents.never_thinks(self.run))
+            file.write(self._path(kind), kind, merged, self.chat, self.run)
         self._quantize(lossy)
         for kind in self.kinds:
             entries.append(_entry(path := self._path(kind), kind))
@@ -97,14 +103,61 @@ class GGUFFiles:
                 distance = verifier.measure(merged, file.reader(path, merged))
                 verifier.judge_gguf(path.name, distance, is_lossy=kind in lossy or not self.is_faithful)
                 entries[-1] |= _figures(distance, verifier)
+        if verifier and self.server_check:
+            for entry, served in zip(entries, self._ask_llama_cpp(self.server_check, merged, verifier), strict=True):
+                entry["llama_cpp"] = served
         return entries
+
+    def _ask_llama_cpp(self, check: ServerCheck, merged: FrozenWeights, verifier: Verifier) -> list[dict[str, int]]:
+        """For each file: the prompts that got the trained ids, and the answers that are the merged model's own."""
+        console.say("Asking llama.cpp for its ids and its answers")
+        by_file = [check.run(self._path(kind)) for kind in self.kinds]
+        distinct = list({answer for served in by_file for answer in served.answers if answer.ids})
+        own = set(itertools.compress(distinct, verifier.are_greedy(merged, distinct)))
+        return [
+            {"prompts": prompts, "answers": len(answers), "same_answers": len(own.intersection(answers))}
+            for prompts, answers in by_file
+        ]
+
+    def serving_commands(self, shown_folder: str) -> dict[str, str]:
+        """For the first model, and for the adapter."""
+        commands = {}
+        if self.kinds:
+            model = Path(shown_folder, self._path(self.kinds[0]).name)
+            commands["serve it"] = shlex.join([server.PROGRAM, "--model", str(model), "--jinja"])
+        if self.adapter_file:
+            adapter = Path(shown_folder, self._path("lora").name)
+            command = [server.PROGRAM, "--model", "BASE.gguf", "--lora", str(adapter), "--jinja"]
+            commands["serve adapter"] = shlex.join(command + self._flags_for_the_base(shown_folder))
+        return commands
+
+    def _flags_for_the_base(self, shown_folder: str) -> list[str]:
+        """The base's own GGUF file has the base's template, and the base's rules for the BOS and for spaces."""
+        flags, prompting = [], Prompting.of(self.chat)
+        if self.chat.tokenizer.chat_template:
+            flags += ["--chat-template-file", str(Path(shown_folder, self._adapters_template(prompting)))]
+        if documents.never_thinks(self.run):
+            flags += ["--reasoning", "off"]
+        turned_off = ["add_bos_token"] if self.chat.bos and not prompting.adds_bos else []
+        if prompting.is_sentencepiece and not prompting.adds_space:
+            turned_off.append("add_space_prefix")
+        if turned_off:
+            flags += ["--override-kv", ",".join(f"tokenizer.ggml.{key}=bool:false" for key in turned_off)]
+        return flags
+
+    def _adapters_template(self, prompting: Prompting) -> str:
+        """The file's name. Where llama.cpp needs a changed template, transformers keeps its own."""
+        own = self.chat.tokenizer.get_chat_template()
+        return _TEMPLATE if prompting.template(own) == own else f"{self.name}.lora.jinja"
 
     def _write_adapter(self, file: AdapterFile, verifier: Verifier | None) -> dict[str, Any]:
         """It is checked on the weights that it was trained against, and measured on those that it will meet."""
         console.say(f"Writing {(path := self._path('lora')).name}")
         file.write(path)
-        if self.chat.tokenizer.chat_template and not (self.folder / _TEMPLATE).exists():
-            (self.folder / _TEMPLATE).write_text(self.chat.tokenizer.get_chat_template(), encoding="utf-8")
+        if self.chat.tokenizer.chat_template:
+            prompting = Prompting.of(self.chat)
+            template = prompting.template(self.chat.tokenizer.get_chat_template())
+            (self.folder / self._adapters_template(prompting)).write_text(template, encoding="utf-8")
         if not verifier:
             return _entry(path, "lora")
         trained, original = verifier.trained, FrozenWeights(verifier.trained.source, Precision())

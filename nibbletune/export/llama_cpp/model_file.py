@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -13,8 +14,11 @@ from nibbletune import bars
 from nibbletune.data.chat import preambles
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.errors import UsageError
+from nibbletune.export.decoding import Decoding
+from nibbletune.export.documents import never_thinks
 from nibbletune.export.llama_cpp import layout, tensors
 from nibbletune.export.llama_cpp.families import Family
+from nibbletune.export.llama_cpp.prompting import Prompting
 from nibbletune.export.llama_cpp.vocabulary import Vocabulary
 from nibbletune.export.merge import group_offsets
 from nibbletune.export.verify import Reader
@@ -37,18 +41,15 @@ class ModelFile:
         self.places, self.shapes = layout.places(family, model.anatomy), model.anatomy.shapes
         self.vocabulary = Vocabulary(tokenizer_folder, model.anatomy.vocab_size)
 
-    def write(self, path: Path, kind: str, merged: FrozenWeights, chat: ChatFormat, never_thinks: bool) -> None:
+    def write(self, path: Path, kind: str, merged: FrozenWeights, chat: ChatFormat, run: dict[str, Any]) -> None:
+        """`run` is run.json, if the adapter has one."""
         writer = gguf.GGUFWriter(path, self.family.name)
         writer.add_name(path.name.rsplit(".", 2)[0])
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_vocab_size(self.model.anatomy.vocab_size)
         self.family.write_settings(writer)
-        self.vocabulary.write(writer, chat.tokenizer, chat.stop_ids(), bool(chat.bos))
-        if own := chat.tokenizer.chat_template:
-            # llama-server turns thinking on unasked, over the template's default.
-            fixed, named = preambles.NEVER_THINKING * never_thinks, own if isinstance(own, dict) else {"default": own}
-            writer.add_chat_template([{"name": name, "template": fixed + text} for name, text in named.items()])
+        self._write_serving(writer, chat, run)
 
         names, listing = [name for name in self.places if name not in merged.anatomy.tied], tensors.Listing()
         for name in names:
@@ -84,6 +85,23 @@ class ModelFile:
             return tensor
 
         return read
+
+    def _write_serving(self, writer: gguf.GGUFWriter, chat: ChatFormat, run: dict[str, Any]) -> None:
+        """How to prompt the model, and how to choose its tokens."""
+        prompting = Prompting.of(chat)
+        self.vocabulary.write(writer, chat.tokenizer, chat.stop_ids(), prompting)
+        if own := chat.tokenizer.chat_template:
+            # llama-server turns thinking on unasked, over the template's default.
+            fixed = preambles.NEVER_THINKING if never_thinks(run) else ""
+            named = own if isinstance(own, dict) else {"default": own}
+            templates = [{"name": name, "template": prompting.template(fixed + text)} for name, text in named.items()]
+            writer.add_chat_template(templates)
+        decoding = Decoding.of(self.model.source.generation_config, run)
+        writer.add_sampling_temp(decoding.temperature)
+        writer.add_sampling_top_k(decoding.top_k)
+        writer.add_sampling_top_p(decoding.top_p)
+        writer.add_sampling_min_p(decoding.min_p)
+        writer.add_sampling_penalty_repeat(decoding.repetition_penalty)
 
     def _type_of(self, name: str, place: layout.Place, shape: torch.Size, kind: str) -> Type:
         if len(shape) == 1 or any(part in place.name for part in _ALWAYS_FLOAT32):

@@ -9,6 +9,7 @@ import gguf
 
 from nibbletune import files
 from nibbletune.export.llama_cpp.families import Unsupported
+from nibbletune.export.llama_cpp.prompting import Prompting
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -53,9 +54,6 @@ class Vocabulary:
             self.rule = "default"
         else:
             raise Unsupported("a vocabulary that is neither byte-level nor SentencePiece's")
-        self.adds_space = any(
-            step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps + normalizers
-        )
 
         for token, index in raw["model"]["vocab"].items():
             is_byte = not self.byte_level and re.fullmatch(r"<0x[0-9A-F]{2}>", token)
@@ -72,7 +70,7 @@ class Vocabulary:
         if index < len(self.tokens):  # A token with no embedding row can never be read or written.
             self.tokens[index], self.types[index] = token, kind
 
-    def write(self, writer: gguf.GGUFWriter, tokenizer: Any, stop_ids: list[int], adds_bos: bool) -> None:
+    def write(self, writer: gguf.GGUFWriter, tokenizer: Any, stop_ids: list[int], prompting: Prompting) -> None:
         writer.add_tokenizer_model("gpt2" if self.byte_level else "llama")
         writer.add_tokenizer_pre(self.rule)
         writer.add_token_list(self.tokens)
@@ -82,7 +80,7 @@ class Vocabulary:
         else:  # SentencePiece merges the pair with the best score, so a token's score is its merge's place in the list.
             place = {"".join(pair): index for index, pair in reversed(list(enumerate(self.merges)))}
             writer.add_token_scores([-float(place.get(token, len(self.merges))) for token in self.tokens])
-            writer.add_add_space_prefix(self.adds_space)
+            writer.add_add_space_prefix(prompting.adds_space)
         for add, index in (
             (writer.add_bos_token_id, tokenizer.bos_token_id),
             (writer.add_unk_token_id, tokenizer.unk_token_id),
@@ -93,7 +91,7 @@ class Vocabulary:
         ):
             if index is not None and index < len(self.tokens):
                 add(index)
-        writer.add_add_bos_token(adds_bos)
+        writer.add_add_bos_token(prompting.adds_bos)
         writer.add_add_eos_token(False)
 
 

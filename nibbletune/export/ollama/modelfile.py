@@ -1,4 +1,4 @@
-"""The Modelfile: a GGUF file, the trained prompt format, and how to read calls and thoughts out of an answer."""
+"""The Modelfile: a GGUF file, the trained prompt format, how to decode, and how to find calls and thoughts."""
 
 from typing import Any
 
@@ -6,21 +6,37 @@ from nibbletune import console
 from nibbletune.data.chat import preambles
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.errors import BadRow
+from nibbletune.export import decoding
 from nibbletune.export.documents import never_thinks
 from nibbletune.export.ollama.samples import TAGGED_ARGUMENTS, Part, Untranslatable
 from nibbletune.export.ollama.template import GoTemplate
+from nibbletune.model.source import ModelSource
 
 _QWEN_CODERS_LIST = "<function>\\n<name>"  # It spells each schema out in tags, which Ollama has code of its own for.
 
 
-def text(gguf_name: str, chat: ChatFormat, run: dict[str, Any]) -> str:
+def text(gguf_name: str, chat: ChatFormat, run: dict[str, Any], source: ModelSource) -> str:
     """`run` is run.json, if the adapter has one."""
     trained = chat.renderer(has_tools=True).template
     thinks = not never_thinks(run) and bool(run.get("reasoning_rows") or trained.has_marks or trained.writes_reasoning)
     has_tools = not trained.tools_notice or preambles.TOOL_LIST_AS_TEXT in str(chat.tokenizer.chat_template)
-    lines = [f"FROM ./{gguf_name}", *_prompting(chat, has_tools, thinks)]
+    lines = [f"FROM ./{gguf_name}", *_prompting(chat, has_tools, thinks), *_decoding(run, source)]
     stops = [*chat.tokenizer.convert_ids_to_tokens(chat.stop_ids()), *chat.stop_strings()]
     return "\n".join([*lines, *(f'PARAMETER stop "{stop}"' for stop in stops)]) + "\n"
+
+
+def _decoding(run: dict[str, Any], source: ModelSource) -> list[str]:
+    """Every setting that Ollama would fill in with a value of its own."""
+    chosen = decoding.Decoding.of(source.generation_config, run)
+    parameters = {
+        "temperature": chosen.temperature,
+        "top_k": chosen.top_k,
+        "top_p": chosen.top_p,
+        "min_p": chosen.min_p,
+        "repeat_penalty": chosen.repetition_penalty,
+        "num_ctx": decoding.context_length(run, source.context_length),
+    }
+    return [f"PARAMETER {name} {value:.10g}" for name, value in parameters.items()]
 
 
 def _prompting(chat: ChatFormat, has_tools: bool, thinks: bool) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.errors import BadRow
+from nibbletune.export.llama_cpp.prompting import Prompting
 from nibbletune.export.ollama import samples
 from nibbletune.export.ollama.samples import Part, Spelling, ToolList, Untranslatable
 
@@ -50,6 +51,7 @@ class GoTemplate:
     def __init__(self, chat: ChatFormat, has_tools: bool, thinks: bool) -> None:
         """Raises Untranslatable."""
         self.chat, self.has_tools, self.thinks = chat, has_tools, thinks
+        self.prompting = Prompting.of(chat)
         self.is_exact = True  # Whether the samples agree with each other on what leads to a part.
         self.spellings: dict[Part, Spelling] = {}
         self.openings: dict[Setting, str] = {}
@@ -74,13 +76,14 @@ class GoTemplate:
             if sample in ("Q", "QCR"):
                 raise
             return  # Llama 3 takes one call at a time and no text beside it, and Gemma 3 no question after a result.
-        self._note(self.openings, setting, first.text)
+        self._note(self.openings, setting, self.prompting.opening + first.text)
         self._note(self.cues, (setting.thinks, end.before), end.text)
         for step in steps:
             self._note(self.leads, (step.is_latest, step.before, step.part), step.text)
         self.spellings |= {step.part: step.spelling for step in (first, *steps) if step.spelling}
 
     def _note(self, table: dict[Any, str], key: object, text: str) -> None:
+        text = self.prompting.text(text)
         self.is_exact &= table.setdefault(key, text) == text
 
     def _definitions(self) -> list[str]:

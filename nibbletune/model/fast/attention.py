@@ -23,6 +23,7 @@ from nibbletune.model.devices import on_device_of
 
 IMPLEMENTATION = "nibbletune_packed"
 _BLOCK_TOKENS = 192  # Short examples share a call up to this size.
+_ALIGNMENT = 16
 _SINK_WIDTH = 8  # Kernels want heads whose size divides by it.
 
 
@@ -41,6 +42,14 @@ class Blocks(NamedTuple):
     key_sizes: list[int]
     key_index: Tensor | None  # None when no block sees outside itself.
     masks: list[Tensor | None]  # None is plain causal.
+
+
+class BlockSizes(NamedTuple):
+    """What the memory of attention by blocks grows with."""
+
+    gathered_keys: int = 0  # A shared prefix counts once for each block that sees it.
+    masked_pairs: int = 0  # Of a query and a key, in all the blocks that need a mask.
+    most_pairs: int = 0  # In one block.
 
 
 @dataclass
@@ -69,6 +78,37 @@ class Layout:
         """The tokens that some query in start..end can see."""
         return np.flatnonzero(self.reach[:end] > start)
 
+    def block_spans(self) -> list[tuple[int, int]]:
+        """Where each block of queries starts and ends. It holds whole examples."""
+        size, edges = len(self.reach), [0]
+        for start, end in zip(self.starts[1:], [*self.starts[2:], size], strict=False):
+            if end - edges[-1] > _BLOCK_TOKENS:
+                edges.append(start)
+        return list(zip(edges, [*edges[1:], size], strict=True))
+
+    def is_one_example(self, start: int, end: int, keys: int) -> bool:
+        """Whether a block with so many keys is plain causal, windows aside."""
+        return keys == end - start and self.reach[start:end].min() >= end
+
+
+def block_sizes(batch: Batch, window: int | None) -> BlockSizes:
+    assert batch.reach is not None and batch.positions is not None
+    layout = Layout(batch.reach, batch.positions, batch.starts)
+    is_windowed = window is not None and batch.positions.max() >= window
+    all_keys = masked_pairs = most_pairs = 0
+    for start, end in layout.block_spans():
+        keys = len(layout.visible_from(start, end))
+        all_keys += keys
+        most_pairs = max(most_pairs, (end - start) * keys)
+        masks = is_windowed + (not layout.is_one_example(start, end, keys))  # Layers with no window have their own.
+        masked_pairs += masks * (end - start) * keys
+    return BlockSizes(all_keys if all_keys > len(batch.reach) else 0, masked_pairs, most_pairs)
+
+
+def repeats_keys(query: Tensor) -> bool:
+    """Whether each head needs its own copy of the keys that it shares. CUDA's kernel for masks does."""
+    return query.is_cuda
+
 
 def _layout(mask_function: Callable[..., Tensor], local_size: int | None = None, **kwargs: Any) -> Layout:
     if kwargs.get("use_vmap"):
@@ -81,15 +121,11 @@ def _layout(mask_function: Callable[..., Tensor], local_size: int | None = None,
 
 
 def _blocks(layout: Layout, like: Tensor) -> Blocks:
-    size, edges = len(layout.reach), [0]
-    for start, end in zip(layout.starts[1:], [*layout.starts[2:], size], strict=False):
-        if end - edges[-1] > _BLOCK_TOKENS:
-            edges.append(start)
-    spans = list(zip(edges, [*edges[1:], size], strict=True))
+    spans = layout.block_spans()
     keys = [layout.visible_from(*span) for span in spans]
     masks: list[Tensor | None] = []
     for (start, end), key in zip(spans, keys, strict=True):
-        if len(key) == end - start and layout.reach[start:end].min() >= end and layout.rule is None:
+        if layout.is_one_example(start, end, len(key)) and layout.rule is None:
             masks.append(None)
             continue
         query = np.arange(start, end)[:, None]
@@ -98,10 +134,17 @@ def _blocks(layout: Layout, like: Tensor) -> Blocks:
             visible &= layout.rule(
                 0, 0, on_device_of(like, layout.positions[query]), on_device_of(like, layout.positions[key])
             )
-        masks.append(torch.where(visible, 0.0, -torch.inf).to(like.dtype))
+        masks.append(_additive(visible, like))
     index = np.concatenate(keys)
-    key_index = on_device_of(like, index) if len(index) > size else None
+    key_index = on_device_of(like, index) if len(index) > len(layout.reach) else None
     return Blocks([end - start for start, end in spans], [len(key) for key in keys], key_index, masks)
+
+
+def _additive(visible: Tensor, like: Tensor) -> Tensor:
+    """A mask to add to the scores. Unless its rows are aligned, CUDA's kernel pads a copy of it in every layer."""
+    queries, keys = visible.shape
+    mask = like.new_full((queries, keys + -keys % _ALIGNMENT), -torch.inf)
+    return mask[:, :keys].masked_fill_(visible, 0.0)
 
 
 def _by_blocks(
@@ -109,7 +152,7 @@ def _by_blocks(
 ) -> Tensor:
     scale, cap = scoring.scale or query.shape[-1] ** -0.5, scoring.cap
     blocks: Blocks = layout.prepared(_blocks, query)
-    if query.is_cuda or cap:  # CUDA's kernel for masks cannot share a key among heads.
+    if repeats_keys(query) or cap:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     if blocks.key_index is not None:
         key, value = (x.transpose(1, 2).index_select(1, blocks.key_index).transpose(1, 2) for x in (key, value))

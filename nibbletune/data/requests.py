@@ -1,0 +1,93 @@
+"""A few of a run's own prompts, as a client would send them. The export sends them to llama.cpp."""
+
+import json
+import unicodedata
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from nibbletune import files
+from nibbletune.data.chat.format import ChatFormat
+from nibbletune.data.messages import Conversation, Message
+from nibbletune.errors import BadRow, UsageError
+
+MOST_TOKENS = 2048  # Of a row that is chosen.
+_OF_EACH_KIND = 3
+_MOST_REQUESTS = 16
+_CLIENTS_KEYS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name")
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: list[Message]
+    tools: list[Any] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)  # For the template.
+    origin: str = "a built-in prompt"
+    ids: list[int] = field(default_factory=list)  # Of the whole prompt, once the run's format is known.
+
+    @classmethod
+    def of(cls, row: Conversation, variables: dict[str, Any], origin: str) -> "Request":
+        """For the row's last answer. Its text is composed (NFC), since llama.cpp leaves that to the client."""
+        tools = [_as_a_server_keeps(tool) for tool in row.tools] if row.tools else None
+        content = json.dumps([list(map(_as_sent, row.messages[:-1])), tools, variables], ensure_ascii=False)
+        messages, tools, variables = json.loads(unicodedata.normalize("NFC", content))
+        return cls(messages, tools, variables, origin)
+
+    def conversation(self) -> Conversation:
+        return Conversation(self.messages, self.tools, variables=self.variables)
+
+    def tokenized(self, chat: ChatFormat) -> "Request":
+        """With its ids, and with only the variables that a client has to send."""
+        own = {name: value for name, value in self.variables.items() if chat.settings.variables.get(name) != value}
+        return replace(self, variables=own, ids=chat.encoder.encode(chat.prompt_text(self.conversation())))
+
+
+def is_wanted(row: Conversation, chosen: list[dict[str, Any]]) -> bool:
+    """Whether the row adds to those chosen so far: the first few of each kind."""
+    prompt = row.messages[:-1]
+    if len(chosen) >= _MOST_REQUESTS or row.is_verbatim or not prompt or prompt[-1]["role"] not in ("user", "tool"):
+        return False
+    kind = _kind(prompt, row.tools)
+    return sum(_kind(each["messages"], each["tools"]) == kind for each in chosen) < _OF_EACH_KIND
+
+
+def tokenized(requests: list[Request], chat: ChatFormat) -> list[Request]:
+    """Those that this format can ask. A row may have been trained in a layout of its own."""
+    kept = []
+    for request in requests:
+        try:
+            kept.append(request.tokenized(chat))
+        except BadRow:
+            continue
+    return kept
+
+
+def save(requests: list[Request], path: Path) -> None:
+    files.write_text(path, "".join(json.dumps(asdict(request)) + "\n" for request in requests))
+
+
+def load(path: Path) -> list[Request]:
+    """Empty if there is no such file."""
+    try:
+        return [Request(**json.loads(line)) for line in path.read_bytes().splitlines()] if path.is_file() else []
+    except (ValueError, TypeError):
+        raise UsageError(f"{path} is damaged. Restore it, or delete it.") from None
+
+
+def _kind(messages: list[Message], tools: list[Any] | None) -> tuple[set[str], bool]:
+    return {turn["role"] for turn in messages}, bool(tools)
+
+
+def _as_sent(turn: Message) -> Message:
+    """A chat API has no field for Alpaca's input, so that follows the instruction."""
+    sent = {key: turn[key] for key in _CLIENTS_KEYS if key in turn}
+    if "input" in turn:
+        sent["content"] += f"\n\n{turn['input']}"
+    return sent
+
+
+def _as_a_server_keeps(tool: dict[str, Any]) -> dict[str, Any]:
+    """Servers parse a tool into these fields, in this order."""
+    function = tool.get("function", tool)
+    kept = {"name": function.get("name"), "description": function.get("description") or ""}
+    return {"type": "function", "function": kept | {"parameters": function.get("parameters") or {}}}

@@ -1,0 +1,59 @@
+"""How servers are told to choose tokens. Left alone, each samples with a temperature and a penalty of its own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+_SHORT_ANSWER_TOKENS = 64
+_SMALLEST_CONTEXT = 4096  # Ollama's own on a small machine.
+_UNKNOWN_ROW_TOKENS = 4096  # For an adapter that does not say how long its rows were.
+_SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The default is greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 is all.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    @classmethod
+    def of(cls, base_settings: dict[str, Any], run: dict[str, Any]) -> "Decoding":
+        """Greedy for short answers, and otherwise what transformers makes of the base's generation_config.json."""
+        if has_short_answers(run):
+            return cls()
+        own = {name: value for name, value in base_settings.items() if value is not None}
+        penalty = own.get("repetition_penalty", 1.0)
+        if not own.get("do_sample"):
+            return cls(repetition_penalty=penalty)
+        temperature, top_k, top_p = own.get("temperature", 1.0), own.get("top_k", 50), own.get("top_p", 1.0)
+        return cls(temperature, top_k, top_p, own.get("min_p", 0.0), penalty)
+
+    def __str__(self) -> str:
+        if self == Decoding():
+            return "greedy"
+        changed = (f"{name} {value:g}" for name, value in vars(self).items() if value != vars(Decoding())[name])
+        return f"the base's own: {', '.join(changed)}"
+
+
+def has_short_answers(run: dict[str, Any]) -> bool:
+    """Labels, numbers and calls have one right form, and sampling can only spoil it."""
+    is_scored_exactly = "exact_match" in (run.get("options", {}).get("val_metrics") or ())
+    return is_scored_exactly or 0 < (run.get("answer_tokens") or 0) <= _SHORT_ANSWER_TOKENS
+
+
+def for_transformers(base_settings: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
+    """generation_config.json. Drawing from the top 1 is greedy in vLLM too, which does not read `do_sample`."""
+    if not has_short_answers(run):
+        return base_settings
+    others = {name: value for name, value in base_settings.items() if name not in _SAMPLING_KEYS}
+    return others | {"do_sample": True, "top_k": 1, "_from_model_config": False}
+
+
+def context_length(run: dict[str, Any], model_context: int | None) -> int:
+    """A power of two that holds the longest trained row, and a quarter more."""
+    longest = run.get("longest_example", _UNKNOWN_ROW_TOKENS)
+    roomy = max(_SMALLEST_CONTEXT, 1 << (longest + longest // 4).bit_length())
+    return min(roomy, model_context or roomy)

@@ -1,0 +1,89 @@
+"""A private llama-server on loopback, started as a user would start it."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+PROGRAM = "llama-server"
+_LONGEST_WAIT = 1800  # Seconds, to load a large model or to answer on a small CPU.
+
+
+class ServerError(Exception):
+    """Its text is what the server said."""
+
+
+class Server:
+    def __init__(self) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port: int = probe.getsockname()[1]
+        self.key = secrets.token_hex()  # The machine's other users must not read the prompts.
+        self._direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask(self, route: str, **body: Any) -> Any:
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
+        content = json.dumps(body).encode() if body else None
+        request = urllib.request.Request(f"http://127.0.0.1:{self.port}/{route}", content, headers)
+        try:
+            with self._direct.open(request, timeout=_LONGEST_WAIT) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            raise ServerError(_message(error)) from None
+        except OSError as error:
+            raise ServerError(str(error)) from None
+
+
+@contextmanager
+def serving(model: Path, context: int) -> Iterator[Server]:
+    """No flag but --jinja bears on the prompt, and none of the user's own settings does."""
+    server = Server()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    environment["LLAMA_API_KEY"] = server.key
+    if threads := os.environ.get("OMP_NUM_THREADS"):
+        environment["LLAMA_ARG_THREADS"] = threads
+    command = [PROGRAM, "--model", str(model), "--jinja", "--host", "127.0.0.1", "--port", str(server.port)]
+    command += ["--ctx-size", str(context), "--parallel", "1", "--no-warmup"]
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment) as process,
+    ):
+        try:
+            if not _comes_up(server, process):
+                log.seek(0)
+                raise ServerError(_errors_in(log.read().decode(errors="replace")))
+            yield server
+        finally:
+            process.kill()
+
+
+def _message(error: urllib.error.HTTPError) -> str:
+    """Its last line. Those before it quote the template."""
+    try:
+        return json.load(error)["error"]["message"].strip().rpartition("\n")[2]
+    except (ValueError, KeyError):
+        return str(error)
+
+
+def _errors_in(log: str) -> str:
+    """The first lines that speak of one, or else the last lines."""
+    lines = log.strip().splitlines()
+    return "\n".join([line for line in lines if "error" in line.lower()][:3] or lines[-3:])
+
+
+def _comes_up(server: Server, process: subprocess.Popen[bytes]) -> bool:
+    deadline = time.monotonic() + _LONGEST_WAIT
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(ServerError):
+            return bool(server.ask("health"))
+        time.sleep(0.02)
+    return False

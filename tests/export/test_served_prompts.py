@@ -1,0 +1,218 @@
+"""llama-server and Ollama, with no flags, prompt an export with the trained ids and show its whole answer."""
+
+import itertools
+import shlex
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import pytest
+import tiny
+import torch
+import transformers
+from chat_templates import FOLDER, tokenizer_for
+from grids import grid
+from safetensors.torch import load_file, save_file
+from test_gguf import base_gguf
+from test_ollama import EXPORTED
+from tokenizers import Tokenizer, normalizers, pre_tokenizers
+
+from nibbletune.export.llama_cpp import server_check
+from nibbletune.export.llama_cpp.vocabulary import Vocabulary
+
+TEMPLATES = {
+    "mistral": (FOLDER / "mistral_v3.jinja").read_text(),
+    "no BOS": (
+        "{% for m in messages %}{{ m.role + '\\n' + m.content + '</s>' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ 'assistant\\n' }}{% endif %}"
+    ),
+    "some spaces": (
+        "<s>{% for m in messages %}"
+        "{{ '[INST] ' + m.content + '[/INST]So:' if m.role == 'user' else ' ' + m.content + '</s>' }}{% endfor %}"
+    ),
+}
+SPACE_RULES = ("first", "always", "normalizer")
+HEADLESS = "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}\n"
+CHAT = [
+    {"role": role, "content": content}
+    for role, content in zip(itertools.cycle(("user", "assistant")), ("What is it?", "the fox", "And so?", "lazy dogs"))
+]
+LABELS = {"Great stuff": "<|POS|>", "Awful stuff": "<|NEG|>", "Tag Hull": "<loc>Hull</loc>"}
+
+
+def sentencepiece_base(rule, template):
+    """With each of the three ways in which a tokenizer.json puts SentencePiece's space before text."""
+    raw = Tokenizer.from_str(tiny.sentencepiece(Path("pieces")).backend_tokenizer.to_str())
+    if rule == "normalizer":
+        raw.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        raw.pre_tokenizer = None
+    else:
+        raw.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=rule, split=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=raw, bos_token="<s>", eos_token="</s>")
+    tokenizer.add_tokens(["[INST]", "[/INST]"], special_tokens=True)
+    tokenizer.chat_template = TEMPLATES[template]
+    base = tiny.save_model("base", tokenizer=tokenizer, initializer_range=0.2)
+    weights = load_file(base / "model.safetensors")
+    partial_characters = tokenizer.convert_tokens_to_ids([f"<0x{byte:X}>" for byte in range(0x80, 0x100)])
+    weights["lm_head.weight"][partial_characters] = 0  # Ollama would skip them, and report on a later token.
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    return base
+
+
+def last_prompt(example):
+    return example["input_ids"][: max(place for place, label in enumerate(example["labels"]) if label == -100) + 1]
+
+
+def fit(run, answers, *flags, **options):
+    rows = [{"prompt": prompt, "completion": answer} for prompt, answer in answers.items()]
+    data = tiny.write_rows("data.jsonl", rows)
+    return run.finetune(*flags, data_path=data, bits=16, max_steps=30, learning_rate=1e-2, **options)
+
+
+def answers_everywhere(create, prompts):
+    """Each program's answers, with nothing said of how to decode."""
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    with llama_cpp.serve("export/export.f16.gguf") as post:
+        choices = [post("v1/chat/completions", messages=chat, max_tokens=40)["choices"][0] for chat in chats]
+    ask, pipeline = create("export/Modelfile"), transformers.pipeline("text-generation", "export", device="cpu")
+    return {
+        "llama-server": [choice["message"]["content"] for choice in choices],
+        "ollama": [ask(messages=chat)["message"]["content"] for chat in chats],
+        "pipeline": [pipeline(chat)[0]["generated_text"][-1]["content"] for chat in chats],
+    }
+
+
+@grid(
+    ("rule", "template"),
+    [("first", "mistral"), ("first", "no BOS"), ("always", "some spaces")],
+    rest=itertools.product(SPACE_RULES, TEMPLATES),
+)
+def test_both_servers_build_the_trained_ids(run, create, rule, template):
+    options = {"base_model": sentencepiece_base(rule, template), "bits": 16, "max_steps": 1}
+    (example,), _ = run.examples(tiny.write_rows("data.jsonl", [{"messages": CHAT}]), **options)
+    run.finetune(data_path="data.jsonl", **options)
+    assert "same ids" in run.export(gguf="f16").out
+    ids = last_prompt(example)
+    assert (
+        transformers.AutoTokenizer.from_pretrained("export").apply_chat_template(
+            CHAT[:-1], add_generation_prompt=True, return_dict=False
+        )
+        == ids
+    )
+    expected = tiny.stock_model("export")(torch.tensor([ids])).logits[0, -1].log_softmax(0).topk(3).values.tolist()
+
+    with llama_cpp.serve("export/export.f16.gguf") as post:
+        prompt = post("apply-template", messages=CHAT[:-1])["prompt"]
+        assert post("tokenize", content=prompt, add_special=True)["tokens"] == ids
+        reply = post("v1/chat/completions", messages=CHAT[:-1], max_tokens=1, grammar='root ::= "a"')
+        assert reply["usage"]["prompt_tokens"] == len(ids)
+    reply = create("export/Modelfile")(messages=CHAT[:-1], logprobs=True, top_logprobs=3)
+    assert reply["prompt_eval_count"] == len(ids)
+    assert [entry["logprob"] for entry in reply["logprobs"][0]["top_logprobs"]] == pytest.approx(expected, abs=0.03)
+
+
+def test_the_adapters_command_builds_them_on_a_base_with_llama_cpps_usual_settings(run):
+    options = {"base_model": sentencepiece_base("first", "no BOS"), "max_steps": 1}
+    (example,), _ = run.examples(tiny.write_rows("data.jsonl", [{"messages": CHAT}]), **options)
+    run.finetune(data_path="data.jsonl", **options)
+    flags = shlex.split(run.export("--gguf_adapter").out.partition("BASE.gguf")[2].splitlines()[0])
+    base = base_gguf(run)
+    reader = gguf.GGUFReader(base, "r+")
+    for key in ("add_bos_token", "add_space_prefix"):
+        reader.fields[f"tokenizer.ggml.{key}"].parts[-1][0] = True
+    reader.data.flush()
+    with llama_cpp.serve(base, *flags) as post:
+        prompt = post("apply-template", messages=CHAT[:-1])["prompt"]
+        assert post("tokenize", content=prompt, add_special=True)["tokens"] == last_prompt(example)
+
+
+@grid("rule", [None], rest=SPACE_RULES)
+def test_added_tokens_appear_in_the_answers(run, create, rule):
+    base = sentencepiece_base(rule, "no BOS") if rule else run.model
+    fit(run, LABELS, "--special_tokens", "<|POS|>", "<|NEG|>", "<loc>", "</loc>", base_model=base)
+    assert "3 of 3 answers" in run.export(gguf="f16").out
+    for program, answers in answers_everywhere(create, LABELS).items():
+        assert answers == list(LABELS.values()), program
+
+
+@pytest.mark.parametrize("rule", SPACE_RULES)
+def test_no_space_is_trained_after_an_added_token(run, rule):
+    base = sentencepiece_base(rule, "no BOS")
+    data = tiny.write_rows("data.jsonl", [{"prompt": "Tag", "completion": "in <loc>Hull</loc> now"}])
+    (example,), _ = run.examples(data, "--special_tokens", "<loc>", "</loc>", base_model=base)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["<loc>", "</loc>"], special_tokens=True)
+    assert tiny.trained_texts(tokenizer, example) == ["in <loc>Hull</loc> now</s>"]
+
+
+def test_a_template_with_no_generation_prompt_gets_one(run, create):
+    Path("headless.jinja").write_text(HEADLESS)
+    assert "no generation prompt" in fit(run, {"What is it?": "It is so."}, chat_template="headless.jinja").err
+    run.export(gguf="f16")
+    assert list(answers_everywhere(create, ["What is it?"]).values()) == [["It is so."]] * 3
+
+    Path("run/chat_template.jinja").write_text(HEADLESS)  # As another tool's adapter has it.
+    assert "no generation prompt" in run.export("--overwrite_output_dir").err
+    turns = CHAT[:1]
+    asked = transformers.AutoTokenizer.from_pretrained("export").apply_chat_template(turns, add_generation_prompt=True)
+    assert asked == tiny.chat_tokenizer().apply_chat_template(turns, add_generation_prompt=True)
+
+
+def test_a_difference_in_ids_fails_the_export_and_is_shown(run, monkeypatch):
+    llama_cpp.require("llama-server")
+    run.finetune(data_path=tiny.write_rows("data.jsonl", [{"prompt": "Is 12345 so?", "completion": "No."}]))
+    write = Vocabulary.write
+
+    def without_merges_of_digits(vocabulary, *arguments):
+        vocabulary.merges = [pair for pair in vocabulary.merges if not pair[1].isdigit()]
+        write(vocabulary, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Vocabulary, "write", without_merges_of_digits)
+        error = run.export(gguf="f16", status=1).err
+        assert "other ids than were trained" in error and "of row 1" in error and not Path("export").exists()
+        assert "'Ġ12345'" in error.partition("  trained")[2].partition("llama.cpp")[0] and "'1', '2'" in error
+        run.export(gguf="f16", verify=False)
+
+    Path("run/chat_template.jinja").write_text(tiny.CHATML.replace("\n{{ m.content", " {{ m.content"))
+    assert "other ids than were trained" in run.export(output_dir="edited", gguf="f16", status=1).err
+
+
+def test_what_llama_cpp_cannot_do_is_named(run, monkeypatch):
+    llama_cpp.require("llama-server")
+    fit(run, {"Great stuff": "<|POS|>"}, special_tokens="<|POS|>")
+    with monkeypatch.context() as patch:
+        patch.setattr(Vocabulary, "_put", as_control(Vocabulary._put))
+        assert "leaves <|POS|> out of the answers" in run.export(gguf="f16", status=1).err
+    with monkeypatch.context() as patch:
+        patch.setattr(gguf.GGUFWriter, "add_block_count", lambda writer, count: None)
+        assert "block_count" in run.export(gguf="f16", status=1).err.partition("cannot serve")[2]
+    with monkeypatch.context() as patch:
+        patch.setattr(server_check.ServerCheck, "_answer", lambda *_: server_check.Answer((5, 6), (7, 8)))
+        assert "0 of 3 answers" in run.export(gguf="f16").out
+    monkeypatch.setenv("PATH", "")
+    assert "llama.cpp is not asked" in run.export(output_dir="unasked", gguf="f16").err
+
+
+def as_control(put):
+    def putting(vocabulary, index, token, kind):
+        put(vocabulary, index, token, gguf.TokenType.CONTROL if token == "<|POS|>" else kind)
+
+    return putting
+
+
+@grid("name", ["llama3_1"], rest=[*EXPORTED, "olmo3_instruct"])
+def test_real_templates_pass_with_every_kind_of_prompt(run, name):
+    llama_cpp.require("llama-server")
+    tool_use = tiny.tool_row()
+    tool_use["messages"][1]["tool_calls"][0]["id"] = tool_use["messages"][2]["tool_call_id"] = "call12345"
+    tool_use["tools"][0]["function"]["parameters"]["properties"]["city"]["description"] = "Which."
+    with_system = [{"role": "system", "content": "Be brief, cafe\u0301."}, *CHAT[:2]]
+    calling = tool_use | {"messages": tool_use["messages"][:2]}
+    data = tiny.write_rows("data.jsonl", [{"messages": CHAT}, {"messages": with_system}, tool_use, calling])
+    base = tiny.save_model("base", "qwen3", tokenizer_for(name))
+    run.finetune(base_model=base, data_path=data, max_steps=1, bits=16, skip_bad_rows=True)
+    notices = run.export(gguf="f16").err
+    own = Path("run/probe_requests.jsonl").read_text().splitlines()
+    compared = tiny.read_json("export/export.json")["gguf"][0]["llama_cpp"]["prompts"]
+    assert len(own) >= 3 and compared == len(own) + 2 - ("cannot serve 1 of" in notices)
