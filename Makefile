@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTHON_AT_HAND := $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
 DEMO := runs/demo
 ON_TWO_CORES := --numprocesses 2 --dist worksteal
 
@@ -33,12 +34,12 @@ coverage: setup
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report
 
-# For a machine with a GPU. They print the tables for docs/performance.md.
-gpu: setup
-	$(BIN)/python benchmarks/gpu.py
+# They print the tables for docs/performance.md. A rented GPU may have no network, so they install nothing.
+gpu:
+	$(PYTHON_AT_HAND) benchmarks/gpu.py $(FLAGS)
 
-gpu-quick: setup
-	$(BIN)/python benchmarks/gpu.py --quick
+gpu-quick:
+	$(PYTHON_AT_HAND) benchmarks/gpu.py --quick $(FLAGS)
 
 demo: setup
 	$(BIN)/python finetune.py --output_dir $(DEMO) --overwrite_output_dir --num_epochs 1 --batch_size 8

@@ -24,6 +24,7 @@ from compare import HERE, Job, Result
 _TESTS = ["tests/test_gpu.py", "tests/model/fast", "tests/train/test_plan.py", "tests/train/test_rungs.py"]
 _QUICK_TESTS = ["tests/test_gpu.py", "-k", "nf4-bf16 or gptq-fp16 or (stock_peft and mistral)"]
 _OPTIONAL_PEERS = {"trl_liger": "liger_kernel", "unsloth": "unsloth"}
+_NEEDED = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "datasets", "trl", "pytest")
 _GIB_FOR_8B = 20
 _WORDS = ("set", "a", "timer", "for", "minutes", "remind", "me", "to", "call", "on", "Friday")
 _DESCRIBE_CARD = """
@@ -80,6 +81,10 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse_args(argv)
     started = time.monotonic()
     os.environ["HF_HUB_OFFLINE"] = "1"
+    # The package need not be installed.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE.resolve().parent), os.environ.get("PYTHONPATH")]))
+    if lacking := [package for package in _NEEDED if not importlib.util.find_spec(package)]:
+        sys.exit(f"{sys.executable} lacks {', '.join(lacking)}. Run `make setup`, or put them on PYTHONPATH.")
 
     described = subprocess.run([sys.executable, "-c", _DESCRIBE_CARD], capture_output=True, text=True, cwd=HERE.parent)
     if described.returncode:

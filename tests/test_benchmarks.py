@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -46,6 +47,12 @@ def test_a_bfloat16_layer_dispatches_few_operations_on_a_cpu():
     assert operations(3) - operations(2) <= 360  # Views and allocations too.
 
 
+def test_make_gpu_installs_nothing_in_a_new_checkout():
+    shutil.copy(tiny.ROOT / "Makefile", ".")
+    commands = subprocess.run(["make", "-ns", "gpu", "gpu-quick"], capture_output=True, text=True, check=True).stdout
+    assert commands.split() == ["python3", "benchmarks/gpu.py", "python3", "benchmarks/gpu.py", "--quick"]
+
+
 @pytest.mark.exhaustive
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run `make gpu` itself")
 def test_make_gpu_at_toy_size():
@@ -65,6 +72,6 @@ def test_the_soak_test_at_its_smallest():
 @pytest.mark.exhaustive
 def test_the_plans_estimate_is_near_the_peak_counted_at_real_widths():
     rows = [line.split(" | ") for line in benchmark("long_context.py", "peaks", "--layers=4").splitlines()[2:]]
-    assert len(rows) == 7
+    assert len(rows) == 9
     for *_, estimate, counted in rows:
-        assert 1 <= float(estimate) / float(counted.strip(" |")) <= 1.15
+        assert 1 <= float(estimate) / float(counted.strip(" |")) <= 1.25

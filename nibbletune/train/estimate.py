@@ -25,8 +25,8 @@ _SPELT_OUT_ACTIVATIONS = ("NewGELUActivation", "FastGELUActivation")  # Each of 
 _ATTENTION = re.compile(r"attn|attention|\b[qkvo]_proj")
 _HOST_RUNTIME_BYTES = 3 << 30  # Beside a GPU: the libraries, CUDA's, and a tensor on its way from the disk.
 _LOGIT_BYTES = 12  # Three copies in float32.
-_CAPPED_SCORE_BYTES = 20  # Scores, their tanh, weights and gradients, partly in float32.
-_MASK_MAKING_BYTES = 3  # The booleans that a mask is made from.
+_CAPPED_SCORE_COPIES = 7  # Scores, their tanh, the weights, and the gradients of these.
+_MASK_MAKING_BYTES = 2  # By which the booleans that a mask is made from outweigh it.
 _AT_THE_HEAD = 6  # Tensors as wide as the hidden states.
 _SLACK, _HEAP_SLACK = 1.05, 1.25
 _Value = TypeVar("_Value")
@@ -133,10 +133,10 @@ class MemoryEstimator:
         """The bytes of attention without those kernels that grow with the square of an example's length."""
         if _has_attention_kernel(parts):
             return 0
-        masks = size.blocks.masked_pairs * self.model.precision.dtype.itemsize
-        making = min(size.blocks.masked_pairs, size.blocks.most_pairs) * _MASK_MAKING_BYTES
-        scores = size.blocks.most_pairs * self.anatomy.query_heads * _CAPPED_SCORE_BYTES if self._caps_scores else 0
-        return masks + max(making, scores)
+        blocks, itemsize = size.blocks, self.model.precision.dtype.itemsize
+        making = min(blocks.masked_pairs, blocks.most_pairs) * _MASK_MAKING_BYTES
+        scores = blocks.most_pairs * self.anatomy.query_heads if self._caps_scores else 0
+        return blocks.masked_pairs * itemsize + max(making, scores * _CAPPED_SCORE_COPIES * itemsize)
 
     def _working(self, size: PassSize, parts: Collection[Part], is_recomputed: bool) -> float:
         """Numbers a token that one layer's backward pass holds, as benchmarks/long_context.py counts them."""

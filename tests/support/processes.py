@@ -23,7 +23,9 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 # The server finds its modules only through the environment.
-os.environ["PYTHONPATH"] = os.pathsep.join([str(tiny.ROOT), str(tiny.ROOT / "tests/support")])
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(tiny.ROOT), str(tiny.ROOT / "tests/support"), os.environ.get("PYTHONPATH")])
+)
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["preloaded"])
 

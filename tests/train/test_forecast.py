@@ -65,6 +65,15 @@ def test_the_cards_decide_the_compute_type_the_ranks_and_a_refusal(run):
     assert "Add --dry_run" in run.finetune(plan_for="4090", status=2).err
 
 
+def test_a_t4_needs_more_than_a_card_with_flash_attention(run):
+    def needed(card):
+        rows, _ = planned(run, "8B", 2048, plan_for=card, gradient_checkpointing=False, max_memory="40GiB")
+        return float(re.search(r"([\d.]+) GiB", rows["memory"])[1])
+
+    repeated_keys = 32 * 4096 * 2 * (4096 - 1024) * 2 / 2**30  # Layers, tokens, keys and values, width, bytes.
+    assert needed("T4") - needed("4080") >= repeated_keys
+
+
 @grid(("model", "tokens", "options"), [("70B", 512, {})], rest=[("30B-A3B", 512, {"bits": 16}), ("8B", 50_000, {})])
 def test_a_plan_outlasts_the_self_check_and_follows_the_machine(run, model, tokens, options):
     with patch.object(forecast, "describe", return_value={}) as seen:

@@ -221,6 +221,25 @@ def test_the_self_check_evaluation_and_samples_stay_under_the_plan_too(run, pret
     assert_stays_within_its_plan(run, pretend(memory=20 << 20), long_job, "the weights of")
 
 
+@pytest.mark.selfcheck
+@grid(
+    ("family", "system_tokens", "row_tokens", "rows"),
+    [("llama", 400, 60, 16), ("mistral", 0, 1500, 1)],
+    rest=[("gemma2", 0, 500, 1)],
+)
+def test_the_plan_counts_attention_on_a_card_without_flash_attention(
+    run, pretend, long_job, family, system_tokens, row_tokens, rows
+):
+    """A shared prefix is copied for each block, a window needs a mask, and capped scores are held in full."""
+    base = tiny.save_model("narrow", family, num_key_value_heads=1, num_hidden_layers=2)
+    data = tiny.write_rows("rows.jsonl", [{"question": chr(65 + n) * row_tokens, "answer": "."} for n in range(rows)])
+    job = long_job | {"base_model": base, "data_path": data, "batch_size": rows, "val_set_size": 0}
+    cuda = pretend(capability=75, memory=1 << 30)
+    run.finetune(system_prompt="~" * system_tokens, **job)
+    planned = sum(tiny.read_json("run/run.json")["estimated_memory_bytes"].values())
+    assert 0.6 * planned < cuda.ledger.peak <= planned
+
+
 @pytest.mark.exhaustive
 def test_make_gpu_reaches_each_rung(run, pretend, long_job, monkeypatch):
     monkeypatch.syspath_prepend(tiny.ROOT / "benchmarks")
