@@ -142,9 +142,7 @@ def _recipe(
             plan=asdict(plan),
             estimated_memory_bytes=planner.estimate(plan),
         )
-        run.begin(
-            data.chat.tokenizer_to_save(with_tools=data.rows_with("tools") > 0), data.chat.visible_tokens, config.hub
-        )
+        run.begin(data, config.hub)
         # Even in a resumed run, the policy is still as training began.
         samples = evaluator.samples("Before" if start else "Before (the base)")
         if has_reference:
@@ -175,7 +173,7 @@ def _recipe(
         samples = evaluator.samples("After") if samples else {}
         by_row = evaluator.row_scores(final.get("best_step", state.step))
         with policy.stock(), bars.phase("Saving the adapter"):
-            run.save_adapter(model, Probe.take(model, data.chat, world.device), data.requests())
+            run.save_adapter(model, Probe.take(model, data.chat, world.device))
         report.finish(state, final, samples, evaluator.worst_rows(by_row))
         results = summary.results(state, final, world)
         run.finish(results)

@@ -70,7 +70,9 @@ class ModelOptions:
     quant_type: Literal["nf4", "fp4"] = defining("nf4", "The 4-bit code.")
     double_quant: bool = defining(True, "Quantize the 4-bit scales too.")
     bf16: bool | None = option(None, "Compute in bfloat16 (default on GPUs that have it).")
-    fp16: bool | None = option(None, "Compute in float16 (default on other GPUs). CPUs default to float32.")
+    fp16: bool | None = option(
+        None, "Compute in float16 (default on other GPUs, for most models). CPUs default to float32."
+    )
     tf32: bool = option(False, "Allow TensorFloat-32 in float32 products on a GPU.")
 
 

@@ -20,13 +20,12 @@ RUN = "run.json"
 METRICS = "metrics.jsonl"
 REPORT = "report.html"
 PROBE = "probe.safetensors"
-REQUESTS = "probe_requests.jsonl"
 EVENTS = "tensorboard"
 EXPORT = "export.json"
 CHECKSUMS = "checksums.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_OUR_NAMES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROBE, REQUESTS, METRICS, REPORT, EVENTS)
+_OUR_NAMES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, PROBE, METRICS, REPORT, EVENTS)
 _FACTS = {
     "data_fingerprint": "the tokenized data",
     "base_fingerprint": "the base model's weights",

@@ -2,6 +2,7 @@
 
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tiny
@@ -155,14 +156,11 @@ def test_the_pretend_cuda_refuses_what_cuda_refuses(pretend):
 
 
 @pytest.mark.selfcheck
-def test_without_a_compiler_the_kernels_run_eagerly_and_say_so(run, gpu, monkeypatch):
-    def broken(function):
-        raise RuntimeError("Failed to find C compiler.")
-
-    monkeypatch.setattr(fusion, "compiled", broken)
-    assert "runs without compiled kernels: Failed to find C" in run.finetune(bits=8).err
-    assert set(tiny.read_json("run/run.json")["fast_path"]) == tuned_path() - {"compiled kernels"}
-    assert "without compiled kernels" in run.generate(lora_weights="run", prompt="Hi", max_new_tokens=2).err
+def test_without_a_compiler_the_kernels_run_eagerly_and_say_so(run, gpu):
+    with mock.patch.object(fusion, "compiled", side_effect=RuntimeError("Failed to find C compiler.")):
+        assert "runs without compiled kernels: Failed to find C" in run.finetune(bits=8).err
+        assert set(tiny.read_json("run/run.json")["fast_path"]) == tuned_path() - {"compiled kernels"}
+        assert "without compiled kernels" in run.generate(lora_weights="run", prompt="Hi", max_new_tokens=2).err
 
 
 def test_a_bfloat16_run_answers_in_float16_on_a_t4(run, pretend):

@@ -159,7 +159,7 @@ class Data:
             file_rows.suffix_of(path) in file_rows.WORKBOOKS for cache in self.caches for path in cache.source.paths
         ):
             noted.add("workbook")
-        if template.added_heading or self.chat.visible_tokens:
+        if template.added_heading or (self.chat.visible_tokens and self.chat.encoder.adds_leading_space):
             noted.add("added_heading_or_tokens")
         if any(cache.stats.notices for cache in self.caches):
             noted.add("read_with_notices")

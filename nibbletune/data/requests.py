@@ -1,4 +1,7 @@
-"""A few of a run's own prompts, as a client would send them. The export sends them to llama.cpp."""
+"""A few of a run's own prompts, as a client would send them. The export sends them to llama.cpp.
+
+They are kept in the cache, beside the tokens, because run folders get shared.
+"""
 
 import json
 import unicodedata
@@ -9,7 +12,7 @@ from typing import Any
 from nibbletune import files
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.messages import Conversation, Message
-from nibbletune.errors import BadRow, UsageError
+from nibbletune.errors import BadRow
 
 MOST_TOKENS = 2048  # Of a row that is chosen.
 _OF_EACH_KIND = 3
@@ -37,9 +40,10 @@ class Request:
         return Conversation(self.messages, self.tools, variables=self.variables)
 
     def tokenized(self, chat: ChatFormat) -> "Request":
-        """With its ids, and with only the variables that a client has to send."""
-        own = {name: value for name, value in self.variables.items() if chat.settings.variables.get(name) != value}
-        return replace(self, variables=own, ids=chat.encoder.encode(chat.prompt_text(self.conversation())))
+        """With its ids, and with every variable that they depend on."""
+        row = self.conversation()
+        row.variables = chat.renderer_of(row).variables_of(row)
+        return replace(self, variables=row.variables, ids=chat.encoder.encode(chat.prompt_text(row)))
 
 
 def is_wanted(row: Conversation, chosen: list[dict[str, Any]]) -> bool:
@@ -62,16 +66,20 @@ def tokenized(requests: list[Request], chat: ChatFormat) -> list[Request]:
     return kept
 
 
-def save(requests: list[Request], path: Path) -> None:
-    files.write_text(path, "".join(json.dumps(asdict(request)) + "\n" for request in requests))
+def save(requests: list[Request], cache_dir: str | None, data_fingerprint: str) -> None:
+    files.write_text(_path(cache_dir, data_fingerprint), json.dumps(list(map(asdict, requests))))
 
 
-def load(path: Path) -> list[Request]:
-    """Empty if there is no such file."""
+def load(cache_dir: str | None, data_fingerprint: str) -> list[Request]:
+    """Empty if this cache does not have them whole."""
     try:
-        return [Request(**json.loads(line)) for line in path.read_bytes().splitlines()] if path.is_file() else []
-    except (ValueError, TypeError):
-        raise UsageError(f"{path} is damaged. Restore it, or delete it.") from None
+        return [Request(**each) for each in json.loads(_path(cache_dir, data_fingerprint).read_bytes())]
+    except (OSError, ValueError, TypeError):
+        return []
+
+
+def _path(cache_dir: str | None, data_fingerprint: str) -> Path:
+    return files.cache_folder(cache_dir) / f"{files.digest(data_fingerprint)}.requests.json"
 
 
 def _kind(messages: list[Message], tools: list[Any] | None) -> tuple[set[str], bool]:

@@ -6,7 +6,6 @@ from typing import Any
 _SHORT_ANSWER_TOKENS = 64
 _SMALLEST_CONTEXT = 4096  # Ollama's own on a small machine.
 _UNKNOWN_ROW_TOKENS = 4096  # For an adapter that does not say how long its rows were.
-_SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,9 @@ def for_transformers(base_settings: dict[str, Any], run: dict[str, Any]) -> dict
     """generation_config.json. Drawing from the top 1 is greedy in vLLM too, which does not read `do_sample`."""
     if not has_short_answers(run):
         return base_settings
-    others = {name: value for name, value in base_settings.items() if name not in _SAMPLING_KEYS}
+    others = {name: value for name, value in base_settings.items() if name != "repetition_penalty"}
+    if others.get("temperature") == 0:  # transformers refuses to draw with it.
+        del others["temperature"]
     return others | {"do_sample": True, "top_k": 1, "_from_model_config": False}
 
 

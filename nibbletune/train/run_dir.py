@@ -16,7 +16,6 @@ from torch import Tensor
 from nibbletune import console, files, model_cards, runs
 from nibbletune.data import requests
 from nibbletune.data.dataset import Data
-from nibbletune.data.requests import Request
 from nibbletune.distributed.world import World
 from nibbletune.errors import Diverged, UsageError
 from nibbletune.model import adapter_files
@@ -142,14 +141,16 @@ class RunDir:
                 "Restore that, choose another --output_dir, or start again with --overwrite_output_dir."
             )
 
-    def begin(self, tokenizer: Any, visible_tokens: list[str], hub: HubOptions) -> None:
+    def begin(self, data: Data, hub: HubOptions) -> None:
         """The first change to the folder."""
         if not self._folder:
             return
+        requests.save(data.requests(), hub.cache_dir, data.fingerprint())
+        tokenizer = data.chat.tokenizer_to_save(with_tools=data.rows_with("tools") > 0)
         folder = self.folder()
         with files.reporting_full_disk(folder), tempfile.TemporaryDirectory(files.PARTIAL, ".", folder) as scratch:
             save_tokenizer(tokenizer, Path(scratch))
-            make_visible(visible_tokens, Path(scratch))
+            make_visible(data.chat.visible_tokens, Path(scratch))
             make_transformers_agree(tokenizer, Repository(scratch, hub))
             self.record["tokenizer_files"] = sorted(path.name for path in Path(scratch).iterdir())
             saved = filter(Path.is_file, Path(scratch).rglob("*"))
@@ -201,7 +202,7 @@ class RunDir:
 
         return self.world.from_main(read)
 
-    def save_adapter(self, model: AdaptedModel, probe: Probe, prompts: list[Request]) -> None:
+    def save_adapter(self, model: AdaptedModel, probe: Probe) -> None:
         if not probe.trained.isfinite().all():
             raise Diverged(
                 "the last update left the model's output not finite. Lower --learning_rate, or use a checkpoint."
@@ -209,7 +210,6 @@ class RunDir:
         if self._folder:
             adapter_files.save(model, self.folder())
             probe.save(self.folder() / runs.PROBE)
-            requests.save(prompts, self.folder() / runs.REQUESTS)
 
     def finish(self, results: dict[str, Any]) -> None:
         if self._folder:

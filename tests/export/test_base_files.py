@@ -24,7 +24,7 @@ def base(run):
 
 
 def test_files_that_training_did_not_change_keep_their_bytes(run, base):
-    run.finetune(base_model=base)
+    run.finetune(base_model=base, data_path=tiny.write_rows("long.jsonl", [{"prompt": "Hi", "response": " so" * 70}]))
     run.export()
     for path in base.glob("*.json"):
         assert Path("export", path.name).read_bytes() == path.read_bytes(), path.name

@@ -97,10 +97,9 @@ def test_llama_cpp_agrees(run, kind, file_type):
     model, tokenizer = tiny.stock_model("export"), transformers.AutoTokenizer.from_pretrained("export")
     with llama_cpp.serve(f"export/export.{file_type}.gguf") as post:
         for text in TEXTS:
-            assert (
-                post("tokenize", content=text, add_special=True)["tokens"]
-                == Tokenizer.from_file("base/tokenizer.json").encode(text).ids
-            )
+            written = (tokenizer.bos_token or "") + text  # As a template writes it.
+            expected = Tokenizer.from_file("base/tokenizer.json").encode(written, add_special_tokens=False).ids
+            assert post("tokenize", content=text, add_special=True)["tokens"] == expected
         assert_same_probabilities(
             post,
             model,

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
-import llama_cpp
 import pytest
 import zoo
 from chat_templates import NAMES, tokenizer_for

@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+import shutil
 from pathlib import Path
 
 import gguf
@@ -213,6 +214,14 @@ def test_real_templates_pass_with_every_kind_of_prompt(run, name):
     base = tiny.save_model("base", "qwen3", tokenizer_for(name))
     run.finetune(base_model=base, data_path=data, max_steps=1, bits=16, skip_bad_rows=True)
     notices = run.export(gguf="f16").err
-    own = Path("run/probe_requests.jsonl").read_text().splitlines()
     compared = tiny.read_json("export/export.json")["gguf"][0]["llama_cpp"]["prompts"]
-    assert len(own) >= 3 and compared == len(own) + 2 - ("cannot serve 1 of" in notices)
+    assert compared == 4 + 2 - ("cannot serve 1 of" in notices)  # Two prompts are built in.
+
+
+def test_without_the_runs_cache_built_in_prompts_are_asked(run):
+    llama_cpp.require("llama-server")
+    run.finetune(cache_dir="cache", data_path=tiny.write_rows("data.jsonl", [{"prompt": "Rare", "completion": "Yes"}]))
+    assert "built-in ones" not in run.export(gguf="f16").err
+    shutil.rmtree("cache")
+    assert "built-in ones" in run.export("--overwrite_output_dir", gguf="f16").err
+    assert tiny.read_json("export/export.json")["gguf"][0]["llama_cpp"]["prompts"] == 2

@@ -174,8 +174,8 @@ class PretendCuda(TorchDispatchMode):
             if any(index is not None and (index.dtype == torch.bool or _gpu_of(index) is None) for index in args[1]):
                 self._wait()
             return _gpu_of(args[0])
-        # For one_hot, and for a split's unused parts, torch makes zeros in C++, where it sees only the CPU.
-        if function in (aten.scatter_.value, aten.cat.default) and len(places) == 2:
+        # For one_hot, topk's gradient and a split's unused parts, torch makes zeros in C++, where it sees only the CPU.
+        if function in (aten.scatter_.value, aten.scatter.src, aten.cat.default) and len(places) == 2:
             on_cpu = [x for x in tensors if _gpu_of(x) is None]
             places -= set() if any(x.any() for x in on_cpu) else {None}
         if len(places) > 1:

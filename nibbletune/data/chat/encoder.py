@@ -34,7 +34,7 @@ class Encoder:
 
     def encode(self, text: str, previous: str = "") -> list[int]:
         """SentencePiece puts a space before every text. Behind an anchor, a piece gets none that is not there."""
-        if previous and self._adds_leading_space:
+        if previous and self.adds_leading_space:
             control = [match[0] for match in self._special_tokens.finditer(previous[-64:])]
             anchor = control[-1] if control and previous.endswith(control[-1]) else "\n"
             anchor_ids, ids = self._ids(anchor), self._ids(anchor + text)
@@ -44,7 +44,7 @@ class Encoder:
 
     def encode_answer(self, text: str, previous: str = "") -> list[int]:
         """Some tokenizers put a space after every added token. Trained, it would show in the answer."""
-        if not (self._visible_tokens and self._adds_leading_space):
+        if not (self._visible_tokens and self.adds_leading_space):
             return self.encode(text, previous)
         ids = []
         for stretch in filter(None, re.split(f"({any_of(self._visible_tokens).pattern})", text)):
@@ -74,7 +74,7 @@ class Encoder:
         yield self.encode(text[start:], previous)
 
     @cached_property
-    def _adds_leading_space(self) -> bool:
+    def adds_leading_space(self) -> bool:
         return self.tokenizer.convert_ids_to_tokens(self._ids("a"))[0][0] in "\u2581\u0120"
 
     def _ids(self, text: str) -> list[int]:

@@ -80,7 +80,7 @@ class GGUFFiles:
             (folder / "Modelfile").write_text(for_ollama, encoding="utf-8")
         self.server_check = None
         if self.kinds and options.verify and ServerCheck.is_possible():
-            self.server_check = ServerCheck(adapter.folder, chat, model.source.context_length)
+            self.server_check = ServerCheck(adapter, chat, model.source.context_length)
         self.calibration = options.imatrix and programs.calibration_text(
             options.imatrix, self.run.get("options", {}), chat, adapter.hub
         )

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from nibbletune import bars, console, runs
+from nibbletune import bars, console
 from nibbletune.data import requests
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.messages import Message
 from nibbletune.data.packing import common_prefix
 from nibbletune.data.requests import Request
 from nibbletune.errors import Failure
+from nibbletune.export.documents import never_thinks
 from nibbletune.export.llama_cpp.server import PROGRAM, Server, ServerError, serving
+from nibbletune.model.adapter_files import SavedAdapter
 
 _ANSWERS, _ANSWER_TOKENS = 3, 32
 _ANSWERED_TOKENS = 1024  # Of all those prompts together, since the merged model reads them too.
@@ -38,12 +40,16 @@ class Served(NamedTuple):
 
 
 class ServerCheck:
-    def __init__(self, adapter_folder: Path, chat: ChatFormat, context: int | None) -> None:
+    def __init__(self, adapter: SavedAdapter, chat: ChatFormat, context: int | None) -> None:
         """`context` is the model's."""
-        self.chat, self.is_raw = chat, chat.settings.prompt_type == "raw" or not chat.tokenizer.chat_template
-        own = requests.load(adapter_folder / runs.REQUESTS)
-        if not own and not self.is_raw:
-            console.notice("this adapter keeps none of its own prompts, so llama.cpp is asked built-in ones.")
+        self.chat = chat
+        self.is_raw = chat.settings.prompt_type == "raw" or not chat.tokenizer.chat_template
+        self.defaults = dict(chat.settings.variables)  # What the template has, so that no client needs to send it.
+        if not never_thinks(adapter.record):
+            self.defaults.pop("enable_thinking", None)  # llama-server turns it on unasked.
+        own = _own_requests(adapter)
+        if not own:
+            console.notice("this machine's cache has none of the run's prompts, so llama.cpp is asked built-in ones.")
         if chat.renderer().template.has_date:  # A server writes the day on which it is asked.
             chat = chat.variant(day=datetime.date.today())
             own = requests.tokenized(own, chat)
@@ -96,7 +102,8 @@ class ServerCheck:
         else:
             body: dict[str, Any] = {"messages": list(map(_on_the_wire, request.messages))}
             body |= {"tools": request.tools} if request.tools else {}
-            body |= {"chat_template_kwargs": request.variables} if request.variables else {}
+            variables = {name: value for name, value in request.variables.items() if self.defaults.get(name) != value}
+            body |= {"chat_template_kwargs": variables} if variables else {}
             text = server.ask("apply-template", **body)["prompt"]
         return server.ask("tokenize", content=text, add_special=True)["tokens"]
 
@@ -124,6 +131,16 @@ class ServerCheck:
             if token in self.chat.visible_tokens and token not in reply["content"]:
                 raise Failure(f"llama.cpp leaves {token} out of the answers from {name}. {_ANYWAY}")
         return Answer(tuple(request.ids), tuple(reply["tokens"]))
+
+
+def _own_requests(adapter: SavedAdapter) -> list[Request]:
+    """From the export's cache, or else from the one that the run was given."""
+    if not adapter.record:
+        return []
+    given = adapter.record["options"].get("cache_dir")
+    caches = [adapter.hub.cache_dir, *([given] if given and Path(given).expanduser().is_dir() else [])]
+    found = (requests.load(cache, adapter.record["data_fingerprint"]) for cache in caches)
+    return next(filter(None, found), [])
 
 
 def _first_few(candidates: list[Request], context: int | None) -> list[Request]:

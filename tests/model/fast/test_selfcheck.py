@@ -2,6 +2,7 @@
 
 import re
 from itertools import product
+from unittest import mock
 
 import pytest
 import tiny
@@ -130,9 +131,10 @@ def test_a_fault_in_a_gpus_attention_turns_that_kernel_off(models, monkeypatch, 
     assert re.search(f"runs without {part} .* from the stock path's", capsys.readouterr().err)
 
 
-def test_a_compiled_kernel_with_wrong_values_is_turned_off(base, gpu, monkeypatch, capsys):
-    monkeypatch.setattr(fusion, "compiled", lambda f: (lambda *a: 2 * f(*a)) if f is fused_mlp.gating else f)
-    assert Part.MLP in checked(base, torch.bfloat16, default_device()).fast_path.parts
+def test_a_compiled_kernel_with_wrong_values_is_turned_off(base, gpu, capsys):
+    # Not by monkeypatch, which would put the pretend card's own patch back after that has gone.
+    with mock.patch.object(fusion, "compiled", lambda f: (lambda *a: 2 * f(*a)) if f is fused_mlp.gating else f):
+        assert Part.MLP in checked(base, torch.bfloat16, default_device()).fast_path.parts
     assert re.search("runs without compiled kernels .* from the stock path's", capsys.readouterr().err)
 
 
