@@ -20,7 +20,6 @@ def _recipe(config: ExportConfig) -> dict[str, Any]:
     # Imported only now, so that --help and a mistyped flag do not wait for torch.
     import torch
 
-    from nibbletune.data.chat.format import ChatFormat
     from nibbletune.export import base_files, documents, shards
     from nibbletune.export.decoding import Decoding
     from nibbletune.export.destination import Destination
@@ -48,7 +47,7 @@ def _recipe(config: ExportConfig) -> dict[str, Any]:
     source = adapter.open_base(options.base_model)
     destination = Destination(options, adapter.folder, source.name)
     dtype = getattr(torch, options.dtype) if options.dtype else source.dtype
-    chat = ChatFormat(adapter.tokenizer(source), adapter.prompt_format)
+    chat = adapter.chat_format(source)
     chat.complete_template()
     if not chat.tokenizer.chat_template:
         console.notice("the adapter does not say how to prompt it, so the export gets no chat template.")

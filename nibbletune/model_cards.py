@@ -75,7 +75,7 @@ def for_run(name: str, run: dict[str, Any]) -> str:
     usage = f"""## How to use it
 
 {held * (options["bits"] < 16)}```python
-{_loading_code(name, base, run)}
+{_loading_code(name, run)}
 {asking_code(run["prompt_type"] != "raw", run.get("bos", ""), run.get("stop_token_ids"))}
 ```
 
@@ -100,18 +100,18 @@ output = model.generate(**inputs, max_new_tokens=256{stopping})
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
 
 
-def _loading_code(name: str, base: str, run: dict[str, Any]) -> str:
+def _loading_code(name: str, run: dict[str, Any]) -> str:
     """PEFT's own auto class would build a multimodal base without its towers, where no key of the adapter fits."""
     options, auto_class = run["options"], run.get("auto_class", "AutoModelForCausalLM")
     remote_code = REMOTE_CODE if options.get("trust_remote_code") else ""
-    revision = f", revision={run['base_revision']!r}" if run.get("base_revision") else ""
     growing = _GROWING_CODE if run["added_tokens"] or options.get("tokenizer") else ""
-    return f"""from peft import PeftModel
+    return f"""from peft import PeftConfig, PeftModel
 from transformers import {auto_class}, AutoTokenizer
 
 folder = {name!r}  # Or its name on the hub.
 tokenizer = AutoTokenizer.from_pretrained(folder{remote_code})
-base = {auto_class}.from_pretrained({base!r}{revision}{remote_code})
+config = PeftConfig.from_pretrained(folder)
+base = {auto_class}.from_pretrained(config.base_model_name_or_path, revision=config.revision{remote_code})
 {growing}model = PeftModel.from_pretrained(base, folder)"""
 
 

@@ -168,6 +168,9 @@ class TrainingOptions:
         "The peak rate. The default is for a width of 4,096; it is 1e-3 at 576, and 5e-5 for preferences.",
         above=0,
     )
+    embedding_lr_scale: float = defining(
+        1.0, "Trained rows of tokens learn this many times as fast. With --special_tokens it is 10.", above=0
+    )
     lr_scheduler_type: Schedule = defining("cosine", "One of transformers' schedules.")
     warmup_steps: int | None = defining(None, "Steps of warm-up; always fewer than the run has.", minimum=0)
     warmup_ratio: float = defining(0.03, "The warm-up as a share of the run.", minimum=0, below=1)

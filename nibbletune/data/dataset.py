@@ -173,8 +173,9 @@ class Data:
         return int((self.train_set.column("thinking") > 0).sum())
 
     def answer_tokens(self) -> int | None:
-        """A length that nine in ten rows' answers stay within. None if most rows are texts, and not answers."""
-        if self.chat.settings.prompt_type == "raw" and self.rows_with("whole"):
+        """A length that nine in ten rows' answers stay within. None if most rows are texts, or many are cut."""
+        is_texts = self.chat.settings.prompt_type == "raw" and self.rows_with("whole")
+        if is_texts or self.rows_with("cut") > self.rows_with("read") / 10:
             return None
         return int(np.quantile(self.train_set.column("answer_tokens"), 0.9, method="higher"))
 

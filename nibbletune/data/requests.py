@@ -30,10 +30,11 @@ class Request:
 
     @classmethod
     def of(cls, row: Conversation, variables: dict[str, Any], origin: str) -> "Request":
-        """For the row's last answer. Its text is composed (NFC), since llama.cpp leaves that to the client."""
+        """For the row's last answer. Its text is composed (NFC) and its numbers whole, as llama.cpp needs them."""
         tools = [_as_a_server_keeps(tool) for tool in row.tools] if row.tools else None
         content = json.dumps([list(map(_as_sent, row.messages[:-1])), tools, variables], ensure_ascii=False)
-        messages, tools, variables = json.loads(unicodedata.normalize("NFC", content))
+        composed = unicodedata.normalize("NFC", content)
+        messages, tools, variables = json.loads(composed, parse_float=lambda number: int(float(number)))
         return cls(messages, tools, variables, origin)
 
     def conversation(self) -> Conversation:
@@ -66,20 +67,29 @@ def tokenized(requests: list[Request], chat: ChatFormat) -> list[Request]:
     return kept
 
 
-def save(requests: list[Request], cache_dir: str | None, data_fingerprint: str) -> None:
-    files.write_text(_path(cache_dir, data_fingerprint), json.dumps(list(map(asdict, requests))))
+def has_unusual_tools(row: Conversation) -> bool:
+    """Whether a server would drop or reorder some keys of its tools."""
+    return any(json.dumps(tool) != json.dumps(_as_a_server_keeps(tool)) for tool in row.tools or ())
 
 
-def load(cache_dir: str | None, data_fingerprint: str) -> list[Request]:
+def save(requests: list[Request], cache_dir: str | None) -> str:
+    """Returns the key to load them by."""
+    content = json.dumps(list(map(asdict, requests)))
+    key = files.digest(content)
+    files.write_text(_path(cache_dir, key), content)
+    return key
+
+
+def load(cache_dir: str | None, key: str) -> list[Request]:
     """Empty if this cache does not have them whole."""
     try:
-        return [Request(**each) for each in json.loads(_path(cache_dir, data_fingerprint).read_bytes())]
+        return [Request(**each) for each in json.loads(_path(cache_dir, key).read_bytes())]
     except (OSError, ValueError, TypeError):
         return []
 
 
-def _path(cache_dir: str | None, data_fingerprint: str) -> Path:
-    return files.cache_folder(cache_dir) / f"{files.digest(data_fingerprint)}.requests.json"
+def _path(cache_dir: str | None, key: str) -> Path:
+    return files.cache_folder(cache_dir) / f"{Path(key).name}.requests.json"
 
 
 def _kind(messages: list[Message], tools: list[Any] | None) -> tuple[set[str], bool]:

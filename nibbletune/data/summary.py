@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,7 +33,11 @@ _FATES = {
     "ends_in_stop": "have answers that end in a stop token, which is trained once",
     "verbatim": "bring their own control tokens and are trained as written",
 }
+# It knows these by name, whatever a file says of them.
+_LLAMA_CPPS_OWN = re.compile(r"<(EOT|PRE|SUF|MID|PAD|REPO|end_of_turn|\|(end|im_end|eo[tm]_id|return|call|fim_\w+)\|)>")
 _NOTICES = {
+    "unusual_tools": "in {rows}, llama.cpp would write a tool otherwise: "
+    "it keeps only name, description and parameters, in that order.",
     "rewritten": "the template rewrites earlier turns, so in {rows} each answer is trained in a sequence of its own, "
     "with the context that it will have.",
     "completed": "in {rows}, the template drops reasoning or does not follow its own generation prompt. "
@@ -91,6 +96,8 @@ def warn(data: Data, default_type: str, options: PromptOptions) -> None:
         console.notice("the template has no system role, so system text opens the first user turn.")
     if renderer.template.added_heading:
         console.notice(generation_prompt.NOTICE)
+    for token in filter(_LLAMA_CPPS_OWN.fullmatch, data.chat.visible_tokens):
+        console.notice(f"llama.cpp takes {token} for a control token, and will hide it. For GGUF, choose another name.")
     if not renderer.ending.has_stop:
         console.notice("the template ends a turn with no token to stop at, so the last answer also gets the EOS token.")
     for name in ("system_prompt", "source_max_len", "target_max_len"):

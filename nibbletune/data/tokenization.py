@@ -256,6 +256,7 @@ class Tokenization:
         stats.counts["verbatim"] += row.is_verbatim
         stats.counts["further_columns"] += bool(schema.inputs or schema.choices or "solution" in schema.columns)
         stats.counts["tools"] += row.uses_tools
+        stats.counts["unusual_tools"] += requests.has_unusual_tools(row)
         stats.counts["reasoning"] += reasoning.is_in(row.messages)
         stats.counts["system"] += any(turn["role"] == "system" for turn in row.messages)
         if not is_whole and not row.is_verbatim:

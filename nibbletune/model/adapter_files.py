@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from nibbletune import console, files, runs
-from nibbletune.data.chat.format import remove_defaults
+from nibbletune.data.chat.format import ChatFormat, remove_defaults
 from nibbletune.errors import Failure, UsageError, brief
 from nibbletune.model import adapters
 from nibbletune.model.frozen import FrozenWeights
@@ -76,6 +76,15 @@ class SavedAdapter:
         has_own = (self.folder / "tokenizer_config.json").is_file()
         home = Repository(str(self.folder), self.hub) if has_own else source.repository
         return load_tokenizer(home, (conventions or self.conventions).follows_tokenizer_json)
+
+    def chat_format(self, source: ModelSource) -> ChatFormat:
+        """As it was trained. Another tool's adapter does not list its added tokens: they are those the base lacks."""
+        tokenizer, settings = self.tokenizer(source), self.prompt_format
+        if not self.record:
+            with contextlib.suppress(UsageError):  # A base need not have a tokenizer.
+                added = tokenizer.get_added_vocab().keys() - load_tokenizer(source.repository).get_vocab().keys()
+                settings = dataclasses.replace(settings, added_tokens=tuple(sorted(added)))
+        return ChatFormat(tokenizer, settings)
 
     def restore_template(self, tokenizer: Any, source: ModelSource) -> None:
         """Take the trained format and system prompt out of the saved template again, so that flags can replace them."""

@@ -7,8 +7,9 @@ from nibbletune.options import TrainConfig, TrainingOptions
 from nibbletune.train import advice
 from nibbletune.train.plan import Planner
 
-CHOSEN_OPTIONS = ("learning_rate", "batch_size", "cutoff_len")
+CHOSEN_OPTIONS = ("learning_rate", "embedding_lr_scale", "batch_size", "cutoff_len")
 SHORTEST_CUTOFF = 2048  # A machine that cannot hold this much is too small for the job, which the user should hear.
+NEW_TOKENS_LR_SCALE = 10.0  # Their rows all start at the mean, and have far to go.
 
 _NARROW_WIDTH, _NARROW_RATE = 576, 1e-3
 _WIDE_WIDTH, _WIDE_RATE = 4096, TrainingOptions.learning_rate

@@ -68,7 +68,7 @@ class Optimizer:
             for buffer in self._buffers:
                 buffer.mul_(self.options.max_grad_norm / (grad_norm + 1e-6))
         for group in self.inner.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = learning_rate * group["lr_scale"]
         self.inner.step()
         if self.world.device.type == "cuda":
             self._updated = torch.cuda.current_stream(self.world.device).record_event()
@@ -115,11 +115,14 @@ class Optimizer:
 
 def _adamw(parameters: dict[str, nn.Parameter], options: TrainingOptions) -> Any:
     # Decay would pull biases, DoRA's magnitudes and embedding rows towards zero, which is not where they start.
-    decays = {key: ".lora_A." in key or ".lora_B." in key for key in parameters}
+    factors = {key: parameter for key, parameter in parameters.items() if ".lora_A." in key or ".lora_B." in key}
+    rows = {key: parameter for key, parameter in parameters.items() if "trainable_tokens" in key}
+    others = {key: parameter for key, parameter in parameters.items() if key not in factors and key not in rows}
+    kinds = (factors, options.weight_decay, 1.0), (rows, 0.0, options.embedding_lr_scale), (others, 0.0, 1.0)
     groups = [
-        {"params": members, "weight_decay": options.weight_decay * decayed}
-        for decayed in (True, False)
-        if (members := [parameter for key, parameter in parameters.items() if decays[key] == decayed])
+        {"params": list(members.values()), "weight_decay": decay, "lr_scale": scale}
+        for members, decay, scale in kinds
+        if members
     ]
     settings: dict[str, Any] = {"betas": (options.adam_beta1, options.adam_beta2), "eps": options.adam_epsilon}
     if options.optim == "adamw":

@@ -43,7 +43,10 @@ def resolve(
     inherited = _from_adapter(requested, start) if start else {}
     config = requested.updated(base_model=source.name, **inherited)
     if recorded := earlier.record.get("options"):  # A resumed run keeps what was chosen for it.
-        config = config.implying(**{name: recorded[name] for name in set(defaults.CHOSEN_OPTIONS) - config.settled})
+        unset = set(defaults.CHOSEN_OPTIONS) - config.settled
+        config = config.implying(**{name: recorded.get(name, config.declared()[name].default) for name in unset})
+    if config.prompts.special_tokens and not start and "embedding_lr_scale" not in config.settled:
+        config = config.updated(embedding_lr_scale=defaults.NEW_TOKENS_LR_SCALE)
     if "learning_rate" not in config.settled:
         rate = defaults.learning_rate(source.anatomy.hidden_size, config.objective.objective)
         config = config.updated(learning_rate=rate)

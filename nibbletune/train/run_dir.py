@@ -145,7 +145,7 @@ class RunDir:
         """The first change to the folder."""
         if not self._folder:
             return
-        requests.save(data.requests(), hub.cache_dir, data.fingerprint())
+        self.record["requests_key"] = requests.save(data.requests(), hub.cache_dir)
         tokenizer = data.chat.tokenizer_to_save(with_tools=data.rows_with("tools") > 0)
         folder = self.folder()
         with files.reporting_full_disk(folder), tempfile.TemporaryDirectory(files.PARTIAL, ".", folder) as scratch:

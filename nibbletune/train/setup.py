@@ -150,6 +150,8 @@ def empty_model(
             FrozenWeights(source, precision, max(rows, default=-1) + 1), lora_config, narrow_tables=True
         )
 
+    if "embedding_lr_scale" in config.given and not model.lora_config.trainable_token_indices:
+        console.notice("--embedding_lr_scale has no effect: no rows of tokens are trained.")
     _warn_if_little_is_quantized(model)
     _warn_of_slow_mixers(model, world.device)
     return model

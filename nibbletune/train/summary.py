@@ -115,6 +115,8 @@ def _chosen_defaults(config: TrainConfig, model: AdaptedModel, examples: int) ->
         "learning_rate": f"--learning_rate {training.learning_rate:g} for {suited}",
         "batch_size": f"--batch_size {training.batch_size} for {counted(examples, 'example')}",
     }
+    if training.embedding_lr_scale != 1:
+        chosen["embedding_lr_scale"] = f"--embedding_lr_scale {training.embedding_lr_scale:g} for the added tokens"
     return ", ".join(text for name, text in chosen.items() if name not in config.settled)
 
 

@@ -31,10 +31,10 @@ def printed_by(card, capsys):
 )
 def test_each_card_prints_the_trained_answer(run, capsys, family, options):
     if family in zoo.FAMILIES:
-        zoo.save(family, Path("base"), tiny.chat_tokenizer())
+        zoo.save(family, Path("models/base"), tiny.chat_tokenizer())
     else:
-        tiny.save_model("base", family)
+        tiny.save_model("models/base", family)
     data = tiny.write_rows("data.jsonl", [{"prompt": "YOUR PROMPT", "completion": "It is <|yes|>."}])
-    run.finetune(base_model="base", data_path=data, bits=16, max_steps=40, learning_rate=1e-2, **options)
+    run.finetune(base_model="models/base", data_path=data, bits=16, max_steps=40, learning_rate=1e-2, **options)
     run.export()
     assert printed_by("run/README.md", capsys) == printed_by("export/README.md", capsys) == "It is <|yes|>."

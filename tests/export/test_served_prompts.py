@@ -1,12 +1,17 @@
 """llama-server and Ollama, with no flags, prompt an export with the trained ids and show its whole answer."""
 
+import copy
 import itertools
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import gguf
 import llama_cpp
+import processes
+import psutil
 import pytest
 import tiny
 import torch
@@ -130,7 +135,17 @@ def test_the_adapters_command_builds_them_on_a_base_with_llama_cpps_usual_settin
 @grid("rule", [None], rest=SPACE_RULES)
 def test_added_tokens_appear_in_the_answers(run, create, rule):
     base = sentencepiece_base(rule, "no BOS") if rule else run.model
-    fit(run, LABELS, "--special_tokens", "<|POS|>", "<|NEG|>", "<loc>", "</loc>", base_model=base)
+    fit(
+        run,
+        LABELS,
+        "--special_tokens",
+        "<|POS|>",
+        "<|NEG|>",
+        "<loc>",
+        "</loc>",
+        base_model=base,
+        system_prompt="<|POS|>?",
+    )
     assert "3 of 3 answers" in run.export(gguf="f16").out
     for program, answers in answers_everywhere(create, LABELS).items():
         assert answers == list(LABELS.values()), program
@@ -144,6 +159,25 @@ def test_no_space_is_trained_after_an_added_token(run, rule):
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     tokenizer.add_tokens(["<loc>", "</loc>"], special_tokens=True)
     assert tiny.trained_texts(tokenizer, example) == ["in <loc>Hull</loc> now</s>"]
+
+
+def test_another_tools_added_token_is_shown_too(run):
+    fit(run, {"Great stuff": "<|POS|>"}, special_tokens="<|POS|>")
+    Path("run/run.json").unlink()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.model)
+    tokenizer.add_tokens(["<|POS|>"], special_tokens=True)
+    tokenizer.save_pretrained("run")
+    run.export()
+    exported = transformers.AutoTokenizer.from_pretrained("export")
+    assert exported.decode(tokenizer.encode("<|POS|><|im_end|>"), skip_special_tokens=True) == "<|POS|>"
+
+
+def test_added_tokens_that_end_a_turn_stay_special(run):
+    Path("own.jinja").write_text(tiny.CHATML.replace("<|im_end|>", "<|stop|>"))
+    notices = run.finetune("--special_tokens", "<|stop|>", "<EOT>", chat_template="own.jinja", max_steps=1).err
+    tokenizer = transformers.AutoTokenizer.from_pretrained("run")
+    assert tokenizer.decode(tokenizer.encode("<EOT><|stop|>"), skip_special_tokens=True) == "<EOT>"
+    assert "llama.cpp takes <EOT> for a control token" in notices
 
 
 def test_a_template_with_no_generation_prompt_gets_one(run, create):
@@ -208,6 +242,7 @@ def test_real_templates_pass_with_every_kind_of_prompt(run, name):
     tool_use = tiny.tool_row()
     tool_use["messages"][1]["tool_calls"][0]["id"] = tool_use["messages"][2]["tool_call_id"] = "call12345"
     tool_use["tools"][0]["function"]["parameters"]["properties"]["city"]["description"] = "Which."
+    tool_use["messages"][1]["tool_calls"][0]["function"]["arguments"]["days"] = 2.0  # llama.cpp writes 2.
     with_system = [{"role": "system", "content": "Be brief, cafe\u0301."}, *CHAT[:2]]
     calling = tool_use | {"messages": tool_use["messages"][:2]}
     data = tiny.write_rows("data.jsonl", [{"messages": CHAT}, {"messages": with_system}, tool_use, calling])
@@ -216,6 +251,39 @@ def test_real_templates_pass_with_every_kind_of_prompt(run, name):
     notices = run.export(gguf="f16").err
     compared = tiny.read_json("export/export.json")["gguf"][0]["llama_cpp"]["prompts"]
     assert compared == 4 + 2 - ("cannot serve 1 of" in notices)  # Two prompts are built in.
+
+
+def test_odd_system_prompts_dates_and_names_pass(run):
+    llama_cpp.require("llama-server")
+    tokenizer = copy.deepcopy(tokenizer_for("llama3_1"))
+    tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
+    rows = [{"messages": CHAT, "chat_template_kwargs": {"date_string": f"0{day} Jan 2001"}} for day in (1, 2, 3)]
+    options = {
+        "base_model": tiny.save_model("base", "qwen3", tokenizer),
+        "data_path": tiny.write_rows("data.jsonl", rows),
+    }
+    run.finetune(system_prompt='Cafe\u0301 \x1b \\ "so"', max_steps=1, **options)
+    assert "same ids" in run.export(output_dir="taught-by-phi3", gguf="f16").out
+
+
+def test_tools_that_a_server_would_rewrite_are_pointed_out(run):
+    usual, strict = tiny.tool_row(), tiny.tool_row()
+    strict["tools"][0]["function"]["strict"] = True
+    _, outcome = run.examples(tiny.write_rows("data.jsonl", [usual, strict]))
+    assert "in 1 row, llama.cpp would write a tool otherwise" in outcome.err
+
+
+def test_a_killed_export_leaves_no_server(run):
+    llama_cpp.require("llama-server")
+    run.finetune(max_steps=1)
+    run.export(gguf="f16", verify=False)
+    code = "from nibbletune.export.llama_cpp.server import serving\n"
+    code += "with serving('export/export.f16.gguf', 64): print(); input()"
+    with subprocess.Popen([sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        (server,) = psutil.Process(job.pid).children()
+        job.kill()
+    processes.wait_until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE, seconds=20)
 
 
 def test_without_the_runs_cache_built_in_prompts_are_asked(run):

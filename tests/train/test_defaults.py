@@ -60,3 +60,18 @@ def test_a_row_is_cut_to_what_the_memory_holds_and_a_resume_keeps_that(run, long
     assert (
         "What would help" in run.finetune("--dry_run", max_memory=too_little, output_dir="b", status=2, **long_row).err
     )
+
+
+@pytest.mark.parametrize(("options", "scale"), [({}, 10), ({"embedding_lr_scale": 2}, 2)])
+def test_rows_of_added_tokens_take_larger_steps(run, options, scale):
+    """Adam's first step moves every number by the rate."""
+    data = tiny.write_rows("data.jsonl", [{"prompt": "Hi", "completion": "<new>"}])
+    run.finetune(data_path=data, special_tokens="<new>", max_steps=1, learning_rate=1e-3, **options)
+    start = tiny.stock_model(run.model).lm_head.weight.mean(0)
+    moves = {key: tensor - start if "lm_head" in key else tensor for key, tensor in tiny.adapter().items()}
+    assert max(move.abs().max() for key, move in moves.items() if "lm_head" in key).item() == pytest.approx(
+        scale * 1e-3, rel=0.01
+    )
+    assert max(move.abs().max() for key, move in moves.items() if "lora_B" in key).item() == pytest.approx(
+        1e-3, rel=0.01
+    )

@@ -12,7 +12,7 @@ from nibbletune.data.chat.control import ControlTokens, has_quotes
 from nibbletune.data.chat.encoder import Encoder, automatic_bos
 from nibbletune.data.chat.layouts import LAYOUTS
 from nibbletune.data.chat.rendering import Piece, Renderer
-from nibbletune.data.chat.template import ANSWER_TURN, CALL_TURN, REASONED_TURN, TOOLS, USER_TURN, ChatTemplate
+from nibbletune.data.chat.template import ANSWER, ANSWER_TURN, CALL_TURN, REASONED_TURN, TOOLS, USER_TURN, ChatTemplate
 from nibbletune.data.chat.verbatim import Framing
 from nibbletune.data.messages import Conversation
 from nibbletune.errors import BadRow, UsageError
@@ -38,13 +38,7 @@ class ChatFormat:
         frame = self.renderer().template.render([USER_TURN, ANSWER_TURN, USER_TURN], None, {}, ask=True)
         reasoning_tags = [tag.removesuffix("thought") for tag in reasoning.TAGS]
         self.control = ControlTokens(tokenizer, frame, kept=[*reasoning_tags, *settings.added_tokens])
-        # Of the user's own tokens, those that are words of an answer, and not marks around it.
-        marks = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token}
-        self.visible_tokens = [
-            token
-            for token in settings.added_tokens
-            if token in reasoning_tags or not (token in marks or token in frame)
-        ]
+        self.visible_tokens = self._visible_tokens(frame, reasoning_tags)
         self.encoder = Encoder(tokenizer, self.control, self.visible_tokens)
 
     @cached_property
@@ -135,16 +129,37 @@ class ChatFormat:
 
     def complete_template(self) -> None:
         """Give the tokenizer's own template the generation prompt that this format has added, if any."""
-        heading, own = self.renderer().template.added_heading, self.tokenizer.chat_template
-        if heading and isinstance(own, str):
-            console.notice(generation_prompt.NOTICE)
-            self.tokenizer.chat_template = generation_prompt.added(own, heading)
+        own = self.tokenizer.chat_template
+        if not own or not self.renderer().template.added_heading:
+            return
+        console.notice(generation_prompt.NOTICE)
+
+        def completed(text: str, has_tools: bool) -> str:
+            return generation_prompt.added(text, self.renderer(has_tools=has_tools).template.added_heading)
+
+        if isinstance(own, str):
+            self.tokenizer.chat_template = completed(own, has_tools=False)
+        else:
+            used = own.keys() & {"default", "tool_use"}
+            self.tokenizer.chat_template = own | {name: completed(own[name], name == "tool_use") for name in used}
 
     def warn_of_unread(self, variables: Iterable[str]) -> None:
         sources = "".join(renderer.template.source for renderer in self._renderers.values())
         for name in variables:
             if name not in sources:
                 console.notice(f"{name} in chat_template_kwargs has no effect: the template never reads it.")
+
+    def _visible_tokens(self, frame: str, reasoning_tags: list[str]) -> list[str]:
+        """Of the user's own tokens, those that an answer may hold: all but the marks that begin and end one."""
+        before, _, after = frame.partition(ANSWER)
+        ending = self.renderer().ending.before_stop
+        stop = after.removeprefix(ending)
+        reserved = self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token
+
+        def is_mark(token: str) -> bool:
+            return token in reserved or before.rstrip().endswith(token) or token in ending or stop.startswith(token)
+
+        return [token for token in self.settings.added_tokens if token in reasoning_tags or not is_mark(token)]
 
     def _new_renderer(self, prompt_type: str, needs_tools: bool) -> Renderer:
         settings, own = self.settings, self.tokenizer.chat_template

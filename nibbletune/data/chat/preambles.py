@@ -4,14 +4,15 @@ It is saved as part of the template, so that any server prompts the model as it 
 """
 
 import datetime
-import json
 from typing import Any
 
 _DATE_DIRECTIVES = [*"aAbBcdeFHIjmMpSTUwxXyYzZ", "-d", "-m"]
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 
 
 def literal(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+    """A value in Jinja. llama.cpp's knows no escapes by number, so other control characters stay as they are."""
+    return f'"{value.translate(_ESCAPES)}"' if isinstance(value, str) else repr(value)
 
 
 def default_system(text: str | None) -> str:

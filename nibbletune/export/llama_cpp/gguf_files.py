@@ -139,7 +139,7 @@ class GGUFFiles:
         if documents.never_thinks(self.run):
             flags += ["--reasoning", "off"]
         turned_off = ["add_bos_token"] if self.chat.bos and not prompting.adds_bos else []
-        if prompting.is_sentencepiece and not prompting.adds_space:
+        if self.chat.encoder.adds_leading_space and not prompting.spaces.are_added:
             turned_off.append("add_space_prefix")
         if turned_off:
             flags += ["--override-kv", ",".join(f"tokenizer.ggml.{key}=bool:false" for key in turned_off)]

@@ -44,7 +44,8 @@ class ModelFile:
     def write(self, path: Path, kind: str, merged: FrozenWeights, chat: ChatFormat, run: dict[str, Any]) -> None:
         """`run` is run.json, if the adapter has one."""
         writer = gguf.GGUFWriter(path, self.family.name)
-        writer.add_name(path.name.rsplit(".", 2)[0])
+        # Not `add_name`: llama.cpp changes how it tokenizes if that has "phi3" in it, among other words.
+        writer.add_basename(path.name.rsplit(".", 2)[0])
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_vocab_size(self.model.anatomy.vocab_size)

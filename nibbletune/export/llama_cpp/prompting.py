@@ -1,68 +1,88 @@
 """What llama.cpp has to be told, to build the ids that were trained.
 
-It adds a BOS whatever the template writes, and gives the template other variables than transformers does. And it has
-one switch for SentencePiece's space: on, it puts one before all text that follows an added token. Tokenizers have more
-rules than that, so the template makes up the difference.
+It adds a BOS whatever the template writes, composes no Unicode, and gives the template other variables than
+transformers does. And it has one switch for SentencePiece's space: on, it puts one before all text that follows an
+added token. Tokenizers have more rules than that, so the template makes up the difference.
 """
 
+import re
+import unicodedata
 from dataclasses import dataclass
 
-from nibbletune.data.chat import preambles
 from nibbletune.data.chat.format import ChatFormat
+from nibbletune.data.chat.preambles import literal
 from nibbletune.data.chat.template import USER_TURN
 from nibbletune.data.messages import Conversation
 
 _SPACE = "\u2581"
-_AS_IN_TRANSFORMERS = {  # For a template with this text, what sets its variables right.
-    "date_string": "{% set date_string = no_such_variable %}",  # Llama 3.1 would write the day of the request.
-    "tools is no": "{% if tools is not defined %}{% set tools = none %}{% endif %}",
-}
+# llama-server passes today's date unasked, where Llama 3.1 was trained with its template's own.
+_WITHOUT_TODAY = "{% if date_string == strftime_now('%d %b %Y') %}{% set date_string = no_such_variable %}{% endif %}"
+# Where there are none, transformers passes None, and llama-server nothing.
+_TOOLS_AS_NONE = "{% if tools is not defined %}{% set tools = none %}{% endif %}"
 
 
 @dataclass(frozen=True)
-class Prompting:
-    adds_bos: bool
-    is_sentencepiece: bool = True  # Whether the tokenizer adds any space.
-    adds_space: bool = False
+class Spaces:
+    """SentencePiece's spaces, in llama.cpp's terms. The default is a tokenizer that adds none."""
+
+    are_added: bool = False  # The switch.
     opening: str = ""  # The space that the tokenizer puts only before the whole text.
     absorbing: tuple[str, ...] = ()  # Tokens after which the tokenizer adds a space only if there is none.
 
     @classmethod
-    def of(cls, chat: ChatFormat) -> "Prompting":
-        """Found by trying the trained tokenizer."""
+    def of(cls, chat: ChatFormat, prompt: str) -> "Spaces":
+        """Found by trying the trained tokenizer. `prompt` is any of the format's."""
         tokenizer, eos = chat.tokenizer, chat.tokenizer.eos_token
-        prompt = chat.prompt_text(Conversation([USER_TURN]))
-        adds_bos = bool(chat.bos) and prompt.startswith(chat.bos)
 
         def spelling(text: str) -> str:
             return "".join(tokenizer.convert_ids_to_tokens(chat.encoder.encode(text)))
 
         if not spelling("a").startswith(_SPACE):
-            return cls(adds_bos, is_sentencepiece=False)
+            return cls()
         if spelling(f"{eos} a").endswith(f"{_SPACE * 2}a"):
-            return cls(adds_bos, adds_space=True)
+            return cls(are_added=True)
         if spelling(f"{eos}a").endswith(f"{_SPACE}a"):
             used = [*tokenizer.convert_ids_to_tokens(chat.template_token_ids()), *chat.settings.added_tokens]
-            return cls(adds_bos, adds_space=True, absorbing=tuple(dict.fromkeys(used)))
+            return cls(are_added=True, absorbing=tuple(dict.fromkeys(used)))
         if prompt.startswith((" ", *tokenizer.get_added_vocab())):
-            return cls(adds_bos)
+            return cls()
         # Bare text meets no template that could write the space.
-        return cls(adds_bos, adds_space=True) if chat.settings.prompt_type == "raw" else cls(adds_bos, opening=" ")
+        return cls(are_added=True) if chat.settings.prompt_type == "raw" else cls(opening=" ")
+
+
+@dataclass(frozen=True)
+class Prompting:
+    adds_bos: bool
+    composes: bool  # Whether the tokenizer brings text into Unicode's form NFC.
+    spaces: Spaces
+
+    @classmethod
+    def of(cls, chat: ChatFormat) -> "Prompting":
+        prompt = chat.prompt_text(Conversation([USER_TURN]))
+        adds_bos = bool(chat.bos) and prompt.startswith(chat.bos)
+        composes = chat.encoder.encode("e\u0301") == chat.encoder.encode("\u00e9")
+        return cls(adds_bos, composes, Spaces.of(chat, prompt))
 
     def template(self, source: str) -> str:
         """A chat template as llama.cpp needs it."""
-        source = "".join(fix for text, fix in _AS_IN_TRANSFORMERS.items() if text in source) + source
-        if self.opening:
-            return f"{{{{ {preambles.literal(self.opening)} }}}}{source}"
-        if not self.absorbing:
+        source = self._composed(source)
+        if "date_string" in source:
+            source = _WITHOUT_TODAY + source
+        if re.search(r"\btools is (not )?none", source):
+            source = _TOOLS_AS_NONE + source
+        if self.spaces.opening:
+            return f"{{{{ {literal(self.spaces.opening)} }}}}{source}"
+        if not self.spaces.absorbing:
             return source
-        literals = [(preambles.literal(f"{token} "), preambles.literal(token)) for token in self.absorbing]
-        filters = "".join(f" | replace({spaced}, {bare})" for spaced, bare in literals)
+        filters = "".join(f" | replace({literal(f'{token} ')}, {literal(token)})" for token in self.spaces.absorbing)
         body = source.removesuffix("\n")  # As Jinja does.
         return f"{{% set whole_prompt %}}{body}{{{{ '' }}}}{{% endset %}}{{{{ whole_prompt{filters} }}}}"
 
     def text(self, fixed: str) -> str:
-        """The same change to a fixed part of a prompt."""
-        for token in self.absorbing:
+        """The same changes to a fixed part of a prompt."""
+        for token in self.spaces.absorbing:
             fixed = fixed.replace(f"{token} ", token)
-        return fixed
+        return self._composed(fixed)
+
+    def _composed(self, text: str) -> str:
+        return unicodedata.normalize("NFC", text) if self.composes else text

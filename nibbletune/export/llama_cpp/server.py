@@ -1,10 +1,13 @@
 """A private llama-server on loopback, started as a user would start it."""
 
+import ctypes
 import json
 import os
 import secrets
+import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.error
@@ -16,6 +19,7 @@ from typing import Any
 
 PROGRAM = "llama-server"
 _LONGEST_WAIT = 1800  # Seconds, to load a large model or to answer on a small CPU.
+_LIBC, _PR_SET_PDEATHSIG = ctypes.CDLL(None), 1
 
 
 class ServerError(Exception):
@@ -55,7 +59,9 @@ def serving(model: Path, context: int) -> Iterator[Server]:
     command += ["--ctx-size", str(context), "--parallel", "1", "--no-warmup"]
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment) as process,
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, preexec_fn=_end_with_parent
+        ) as process,
     ):
         try:
             if not _comes_up(server, process):
@@ -64,6 +70,12 @@ def serving(model: Path, context: int) -> Iterator[Server]:
             yield server
         finally:
             process.kill()
+
+
+def _end_with_parent() -> None:
+    """On Linux, so that an export that is killed leaves no server behind."""
+    if sys.platform == "linux":
+        _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _message(error: urllib.error.HTTPError) -> str:

@@ -49,7 +49,7 @@ class ServerCheck:
             self.defaults.pop("enable_thinking", None)  # llama-server turns it on unasked.
         own = _own_requests(adapter)
         if not own:
-            console.notice("this machine's cache has none of the run's prompts, so llama.cpp is asked built-in ones.")
+            console.notice("the cache has no whole prompt of this run, so llama.cpp is asked built-in ones.")
         if chat.renderer().template.has_date:  # A server writes the day on which it is asked.
             chat = chat.variant(day=datetime.date.today())
             own = requests.tokenized(own, chat)
@@ -127,19 +127,29 @@ class ServerCheck:
             server.ask("health")  # It refuses an answer that is no valid UTF-8, and goes on.
             console.notice(f"llama.cpp gives no answer from {name} to {request.origin}: {said}")
             return Answer(tuple(request.ids), ())
-        for token in self.chat.tokenizer.convert_ids_to_tokens(reply["tokens"]):
-            if token in self.chat.visible_tokens and token not in reply["content"]:
-                raise Failure(f"llama.cpp leaves {token} out of the answers from {name}. {_ANYWAY}")
+        self._check_shown(name, reply["tokens"], reply["content"])
         return Answer(tuple(request.ids), tuple(reply["tokens"]))
+
+    def _check_shown(self, name: str, ids: list[int], content: str) -> None:
+        """llama.cpp leaves control tokens out of an answer's text."""
+        tokens = self.chat.tokenizer.convert_ids_to_tokens(ids)
+        for token in tokens:
+            if token in self.chat.visible_tokens and token not in content:
+                raise Failure(
+                    f"llama.cpp leaves {token} out of the answers from {name}. It takes some names for control "
+                    f"tokens of its own, so train with another. {_ANYWAY}"
+                )
+        if not content.strip():
+            console.notice(f"llama.cpp shows an empty answer from {name}, where the model writes {''.join(tokens)}.")
 
 
 def _own_requests(adapter: SavedAdapter) -> list[Request]:
     """From the export's cache, or else from the one that the run was given."""
-    if not adapter.record:
+    if "requests_key" not in adapter.record:
         return []
     given = adapter.record["options"].get("cache_dir")
     caches = [adapter.hub.cache_dir, *([given] if given and Path(given).expanduser().is_dir() else [])]
-    found = (requests.load(cache, adapter.record["data_fingerprint"]) for cache in caches)
+    found = (requests.load(cache, adapter.record["requests_key"]) for cache in caches)
     return next(filter(None, found), [])
 
 

@@ -80,7 +80,7 @@ class Vocabulary:
         else:  # SentencePiece merges the pair with the best score, so a token's score is its merge's place in the list.
             place = {"".join(pair): index for index, pair in reversed(list(enumerate(self.merges)))}
             writer.add_token_scores([-float(place.get(token, len(self.merges))) for token in self.tokens])
-            writer.add_add_space_prefix(prompting.adds_space)
+            writer.add_add_space_prefix(prompting.spaces.are_added)
         for add, index in (
             (writer.add_bos_token_id, tokenizer.bos_token_id),
             (writer.add_unk_token_id, tokenizer.unk_token_id),

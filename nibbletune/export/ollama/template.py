@@ -76,7 +76,7 @@ class GoTemplate:
             if sample in ("Q", "QCR"):
                 raise
             return  # Llama 3 takes one call at a time and no text beside it, and Gemma 3 no question after a result.
-        self._note(self.openings, setting, self.prompting.opening + first.text)
+        self._note(self.openings, setting, self.prompting.spaces.opening + first.text)
         self._note(self.cues, (setting.thinks, end.before), end.text)
         for step in steps:
             self._note(self.leads, (step.is_latest, step.before, step.part), step.text)
