@@ -106,6 +106,8 @@ def _as_sent(turn: Message) -> Message:
 
 def _as_a_server_keeps(tool: dict[str, Any]) -> dict[str, Any]:
     """Servers parse a tool into these fields, in this order."""
-    function = tool.get("function", tool)
+    function = tool["function"]
+    if not isinstance(function, dict):
+        return tool
     kept = {"name": function.get("name"), "description": function.get("description") or ""}
     return {"type": "function", "function": kept | {"parameters": function.get("parameters") or {}}}

@@ -6,6 +6,7 @@ import random
 import resource
 import shutil
 import signal
+import sys
 import time
 from functools import partial
 from itertools import product
@@ -211,6 +212,7 @@ def get_stuck_in_native_code(rank):
     loop.Trainer._gradient = stuck
 
 
+@pytest.mark.skipif(sys.gettrace() is not None, reason="under a tracer, a pending signal can stall the other threads")
 def test_a_second_ctrl_c_ends_a_step_that_python_cannot_interrupt(run):
     with Ranks(
         1, {"base_model": run.model, "data_path": run.data, "output_dir": "run"}, get_stuck_in_native_code
