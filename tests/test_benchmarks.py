@@ -73,5 +73,7 @@ def test_the_soak_test_at_its_smallest():
 def test_the_plans_estimate_is_near_the_peak_counted_at_real_widths():
     rows = [line.split(" | ") for line in benchmark("long_context.py", "peaks", "--layers=4").splitlines()[2:]]
     assert len(rows) == 9
-    for *_, estimate, counted in rows:
-        assert 1 <= float(estimate) / float(counted.strip(" |")) <= 1.25
+    for job, tokens, *_, estimate, counted in rows:
+        # On a T4, the estimate for one long example is the more cautious: its kernel's buffers are less well known.
+        most = 1.25 if "T4" in job and tokens == "65,000" else 1.15
+        assert 1 <= float(estimate) / float(counted.strip(" |")) <= most
