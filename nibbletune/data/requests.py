@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nibbletune import files
+from nibbletune.data import json_text
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.messages import Conversation, Message
 from nibbletune.errors import BadRow
@@ -32,7 +33,7 @@ class Request:
     def of(cls, row: Conversation, variables: dict[str, Any], origin: str) -> "Request":
         """For the row's last answer. Its text is composed (NFC) and its numbers whole, as llama.cpp needs them."""
         tools = [_as_a_server_keeps(tool) for tool in row.tools] if row.tools else None
-        content = json.dumps([list(map(_as_sent, row.messages[:-1])), tools, variables], ensure_ascii=False)
+        content = json_text.write([list(map(_as_sent, row.messages[:-1])), tools, variables])
         composed = unicodedata.normalize("NFC", content)
         messages, tools, variables = json.loads(composed, parse_float=lambda number: int(float(number)))
         return cls(messages, tools, variables, origin)
@@ -69,7 +70,11 @@ def tokenized(requests: list[Request], chat: ChatFormat) -> list[Request]:
 
 def has_unusual_tools(row: Conversation) -> bool:
     """Whether a server would drop or reorder some keys of its tools."""
-    return any(json.dumps(tool) != json.dumps(_as_a_server_keeps(tool)) for tool in row.tools or ())
+    for tool in row.tools or ():
+        kept = _as_a_server_keeps(tool)
+        if kept is not tool and (kept != tool or _key_order(kept) != _key_order(tool)):
+            return True
+    return False
 
 
 def save(requests: list[Request], cache_dir: str | None) -> str:
@@ -94,6 +99,10 @@ def _path(cache_dir: str | None, key: str) -> Path:
 
 def _kind(messages: list[Message], tools: list[Any] | None) -> tuple[set[str], bool]:
     return {turn["role"] for turn in messages}, bool(tools)
+
+
+def _key_order(tool: dict[str, Any]) -> list[str]:
+    return [*tool, *tool["function"]]
 
 
 def _as_sent(turn: Message) -> Message:

@@ -90,7 +90,6 @@ def _gguf_section(entries: list[dict[str, Any]]) -> str:
 
 
 def _in_transformers(name: str, chat: ChatFormat, source: ModelSource) -> str:
-    is_chat = chat.settings.prompt_type != "raw" and bool(chat.tokenizer.chat_template)
     auto_class = source.auto_class()
     remote_code = model_cards.REMOTE_CODE if source.repository.hub.trust_remote_code else ""
     return f"""
@@ -100,6 +99,6 @@ from transformers import {auto_class}, AutoTokenizer
 folder = {name!r}  # Or its name on the hub.
 tokenizer = AutoTokenizer.from_pretrained(folder{remote_code})
 model = {auto_class}.from_pretrained(folder{remote_code})
-{model_cards.asking_code(is_chat, chat.bos)}
+{model_cards.asking_code(chat.is_served_as_chat, chat.bos)}
 ```
 """

@@ -18,6 +18,7 @@ from nibbletune.errors import UsageError
 
 USABLE_SHARE = 0.92  # Of the free memory, since estimates are not exact. --max_memory is taken as given.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From malloc.h.
+_CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_FILES = (("memory.max", "memory.stat"), ("memory/memory.limit_in_bytes", "memory/memory.stat"))
 # Only torch's own allocator raises OutOfMemoryError. cuBLAS says NOT_INITIALIZED when it has no room for its handle.
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|STATUS_ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED")
@@ -46,16 +47,21 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * 1024 ** "bkmgt".index(unit))
 
 
-def available(device: torch.device, ranks_on_node: int, cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+def available(device: torch.device, ranks_on_node: int, cgroup: Path = _CGROUP) -> int:
     """What this process could have in all, counting what it has now."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return free_in_host(cgroup) // ranks_on_node + psutil.Process().memory_info().rss
+
+
+def free_in_host(cgroup: Path = _CGROUP) -> int:
+    """What the machine has free, or a container that has less."""
     free = psutil.virtual_memory().available
     for limit, statistics in _CGROUP_FILES:
         if (cgroup / limit).is_file() and (allowed := (cgroup / limit).read_text().strip()).isdigit():
             used = re.search(r"^(?:anon|total_rss) (\d+)", (cgroup / statistics).read_text(), re.MULTILINE)
             free = min(free, int(allowed) - (int(used[1]) if used else 0))
-    return free // ranks_on_node + psutil.Process().memory_info().rss
+    return free
 
 
 def peak(devices: list[torch.device]) -> int:

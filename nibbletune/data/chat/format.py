@@ -52,6 +52,11 @@ class ChatFormat:
         tokens = [*self.tokenizer.convert_ids_to_tokens(self.stop_ids()), self.tokenizer.pad_token]
         return [token for token in dict.fromkeys(tokens) if token]
 
+    @property
+    def is_served_as_chat(self) -> bool:
+        """If not, a server is sent bare text."""
+        return self.settings.prompt_type != "raw" and bool(self.tokenizer.chat_template)
+
     def variant(self, **changes: Any) -> "ChatFormat":
         settings = replace(self.settings, **changes)
         return self if settings == self.settings else ChatFormat(self.tokenizer, settings)

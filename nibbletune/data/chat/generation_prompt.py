@@ -12,16 +12,16 @@ from nibbletune.data.messages import Message
 
 NOTICE = "the chat template has no generation prompt, so it gets one: the heading that it writes before an answer."
 
-Render = Callable[[list[Message], bool], str]  # Takes the turns, and `add_generation_prompt`.
+Render = Callable[..., str]  # Takes the turns, and as `ask` the value of `add_generation_prompt`.
 
 
 def missing(render: Render, question: Message, answer: Message) -> str:
     """What the template writes before an answer, but not when it is asked for one. Empty for most."""
-    asked, whole = render([question], True), render([question, answer], False)
-    if asked != render([question], False) or not whole.startswith(asked):
+    asked, whole = render([question], ask=True), render([question, answer], ask=False)
+    if asked != render([question], ask=False) or not whole.startswith(asked):
         return ""
     heading, found, _ = whole[len(asked) :].partition(answer["content"])
-    reasoned = render([question, answer | {"reasoning_content": "Well."}], False)[len(asked) :]
+    reasoned = render([question, answer | {"reasoning_content": "Well."}], ask=False)[len(asked) :]
     if reasoned and not reasoned.startswith(heading):  # Whether to reason is left to the model.
         heading = os.path.commonprefix([heading, reasoned])  # noqa: RUF071 - these are texts, not paths.
     heading = heading.partition(reasoning.THINK.opening.strip())[0]

@@ -52,7 +52,7 @@ class ChatTemplate:
         )
         if self.folds_system:
             source = preambles.SYSTEM_IN_FIRST_TURN + source
-        render = partial(self._tried_as, defaults + source)
+        render = partial(self._tried, defaults + source, variables={})
         self.added_heading = generation_prompt.missing(render, USER_TURN, ANSWER_TURN)
         source = generation_prompt.added(source, self.added_heading)
         for preamble, notice in _TOOL_PREAMBLES.items():
@@ -91,16 +91,14 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can raise anything.
             raise BadRow(f"the chat template failed: {brief(error).rstrip('.')}") from None
 
-    def _tried(self, text: str, messages: list[Message], variables: Variables, tools: Any = None) -> str:
-        try:
+    def _tried(
+        self, text: str, messages: list[Message], variables: Variables, tools: Any = None, ask: bool | None = None
+    ) -> str:
+        """Empty if the template fails. By default it asks for an answer unless the last turn is one."""
+        if ask is None:
             ask = messages[-1]["role"] != "assistant"
-            return self._render(text, messages, tools or self.trial_tools, variables, ask)
-        except BadRow:
-            return ""
-
-    def _tried_as(self, text: str, messages: list[Message], ask: bool) -> str:
         try:
-            return self._render(text, messages, self.trial_tools, {}, ask)
+            return self._render(text, messages, tools or self.trial_tools, variables, ask)
         except BadRow:
             return ""
 

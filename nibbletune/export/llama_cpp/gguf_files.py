@@ -2,7 +2,7 @@
 
 import itertools
 import shlex
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -133,9 +133,10 @@ class GGUFFiles:
 
     def _flags_for_the_base(self, shown_folder: str) -> list[str]:
         """The base's own GGUF file has the base's template, and the base's rules for the BOS and for spaces."""
-        flags, prompting = [], Prompting.of(self.chat)
+        flags, prompting = [], self._prompting
         if self.chat.tokenizer.chat_template:
-            flags += ["--chat-template-file", str(Path(shown_folder, self._adapters_template(prompting)))]
+            name, _ = self._adapters_template()
+            flags += ["--chat-template-file", str(Path(shown_folder, name))]
         if documents.never_thinks(self.run):
             flags += ["--reasoning", "off"]
         turned_off = ["add_bos_token"] if self.chat.bos and not prompting.adds_bos else []
@@ -145,19 +146,23 @@ class GGUFFiles:
             flags += ["--override-kv", ",".join(f"tokenizer.ggml.{key}=bool:false" for key in turned_off)]
         return flags
 
-    def _adapters_template(self, prompting: Prompting) -> str:
-        """The file's name. Where llama.cpp needs a changed template, transformers keeps its own."""
+    @cached_property
+    def _prompting(self) -> Prompting:
+        return Prompting.of(self.chat)
+
+    def _adapters_template(self) -> tuple[str, str]:
+        """The file's name and its text. Where llama.cpp needs a changed template, transformers keeps its own."""
         own = self.chat.tokenizer.get_chat_template()
-        return _TEMPLATE if prompting.template(own) == own else f"{self.name}.lora.jinja"
+        text = self._prompting.template(own)
+        return (_TEMPLATE if text == own else f"{self.name}.lora.jinja"), text
 
     def _write_adapter(self, file: AdapterFile, verifier: Verifier | None) -> dict[str, Any]:
         """It is checked on the weights that it was trained against, and measured on those that it will meet."""
         console.say(f"Writing {(path := self._path('lora')).name}")
         file.write(path)
         if self.chat.tokenizer.chat_template:
-            prompting = Prompting.of(self.chat)
-            template = prompting.template(self.chat.tokenizer.get_chat_template())
-            (self.folder / self._adapters_template(prompting)).write_text(template, encoding="utf-8")
+            name, template = self._adapters_template()
+            (self.folder / name).write_text(template, encoding="utf-8")
         if not verifier:
             return _entry(path, "lora")
         trained, original = verifier.trained, FrozenWeights(verifier.trained.source, Precision())

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 
 from nibbletune import bars, console
 from nibbletune.data import requests
@@ -18,6 +17,7 @@ from nibbletune.data.requests import Request
 from nibbletune.errors import Failure
 from nibbletune.export.documents import never_thinks
 from nibbletune.export.llama_cpp.server import PROGRAM, Server, ServerError, serving
+from nibbletune.model import memory
 from nibbletune.model.adapter_files import SavedAdapter
 
 _ANSWERS, _ANSWER_TOKENS = 3, 32
@@ -43,7 +43,6 @@ class ServerCheck:
     def __init__(self, adapter: SavedAdapter, chat: ChatFormat, context: int | None) -> None:
         """`context` is the model's."""
         self.chat = chat
-        self.is_raw = chat.settings.prompt_type == "raw" or not chat.tokenizer.chat_template
         self.defaults = dict(chat.settings.variables)  # What the template has, so that no client needs to send it.
         if not never_thinks(adapter.record):
             self.defaults.pop("enable_thinking", None)  # llama-server turns it on unasked.
@@ -53,7 +52,7 @@ class ServerCheck:
         if chat.renderer().template.has_date:  # A server writes the day on which it is asked.
             chat = chat.variant(day=datetime.date.today())
             own = requests.tokenized(own, chat)
-        self.requests = own + requests.tokenized(_BUILT_IN[:1] if self.is_raw else _BUILT_IN, chat)
+        self.requests = own + requests.tokenized(_BUILT_IN if chat.is_served_as_chat else _BUILT_IN[:1], chat)
         self.answered = _first_few(self.requests, context)
 
     @staticmethod
@@ -65,7 +64,7 @@ class ServerCheck:
     def run(self, path: Path) -> Served:
         """Fail on any difference in ids, and return the greedy answers."""
         answered = self.answered
-        if path.stat().st_size > psutil.virtual_memory().available:
+        if path.stat().st_size > memory.free_in_host():
             console.notice(f"{path.name} is larger than the free memory, so llama.cpp is asked for ids alone.")
             answered = []
         context = max((len(request.ids) for request in answered), default=0) + 2 * _ANSWER_TOKENS
@@ -97,7 +96,7 @@ class ServerCheck:
         return len(self.requests) - len(refusals)
 
     def _served_ids(self, server: Server, request: Request) -> list[int]:
-        if self.is_raw:
+        if not self.chat.is_served_as_chat:
             text = self.chat.prompt_text(request.conversation()).removeprefix(self.chat.bos)
         else:
             body: dict[str, Any] = {"messages": list(map(_on_the_wire, request.messages))}

@@ -83,7 +83,7 @@ def steps(chat: ChatFormat, sample: str, variables: Variables, system: bool, too
     values = [{"place": _stand_in(i)} if part == Part.ARGUMENTS else _stand_in(i) for i, part in enumerate(parts)]
     messages = [{"role": "system", "content": SYSTEM}] * system + _messages(parts, values)
     row = Conversation(messages, _TOOLS if tools else None, variables=variables)
-    rest = "".join(piece.text for piece in chat.renderer_of(row).prompt(row)).removeprefix(chat.bos)
+    rest = chat.prompt_text(row).removeprefix(chat.bos)
     before, last_question = Part.START, "".join(parts).rindex(Part.QUESTION)
     for index, (part, value) in enumerate(zip(parts, values, strict=True)):
         if spelling := next((own for own in _SPELLINGS[part] if own.python(value) in rest), None):
