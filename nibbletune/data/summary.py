@@ -40,6 +40,8 @@ _NOTICES = {
     "it keeps only name, description and parameters, in that order.",
     "rewritten": "the template rewrites earlier turns, so in {rows} each answer is trained in a sequence of its own, "
     "with the context that it will have.",
+    "respaced": "in a prompt, this tokenizer puts a space after each added token. So in {rows}, an answer that follows "
+    "one with such a token is trained in a sequence of its own, with the prompt that a server builds.",
     "completed": "in {rows}, the template drops reasoning or does not follow its own generation prompt. "
     "The prompt is kept, and completed to a well-formed answer.",
     "loses_text": "in {rows}, the template leaves out or changes text of an answer. --dry_run shows what is trained.",

@@ -30,6 +30,7 @@ from nibbletune.model.tokenizer import load_tokenizer
 from nibbletune.options import HubOptions
 
 _VARIANTS = ("layer_replication", "alora_invocation_tokens", "use_bdlora")
+_EXPERTS, _MIXTRAL_EXPERTS = ".mlp.experts.", ".block_sparse_moe.experts."
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -114,8 +115,8 @@ class SavedAdapter:
         config.lora_dropout = dropout
         model = AdaptedModel(weights, config, narrow_tables)
 
-        expected = {_plain(key): parameter.shape for key, parameter in adapters.parameters(model.module).items()}
-        found = {key: tensor.shape for key, tensor in self.tensors.items()}
+        expected = {_comparable(key): tensor.shape for key, tensor in adapters.parameters(model.module).items()}
+        found = {_comparable(key): tensor.shape for key, tensor in self.tensors.items()}
         stacks = [layer for name in anatomy.stacks if (layer := model.lora_of_stack(name))]
         if sum(isinstance(layer, ParamWrapper) for layer in model.module.modules()) > len(stacks):
             raise UsageError(f"the adapter in {self.folder} adapts parameters that are no experts. Merge it with PEFT.")
@@ -163,20 +164,25 @@ def read_config(folder: Path) -> Any:
 
 
 def adapted_modules(keys: Iterable[str]) -> set[str]:
-    return {_plain(key).partition(".lora_A")[0].removesuffix(".base_layer") for key in keys if ".lora_A" in key}
+    """The modules that an adapter's keys need. For Mixtral's experts, which have two names, that is their layer."""
+    names = (_plain(key).partition(_MIXTRAL_EXPERTS)[0] for key in keys if ".lora_A" in key)
+    return {name.partition(".lora_A")[0].removesuffix(".base_layer") for name in names}
 
 
 @torch.no_grad()
 def assign(module: nn.Module, tensors: dict[str, Tensor]) -> None:
-    values = {_plain(key): tensor for key, tensor in tensors.items()}
+    values = {_comparable(key): tensor for key, tensor in tensors.items()}
     for key, parameter in adapters.parameters(module).items():
         if not parameter.is_meta:  # A trained bias of a base that stays on disk.
-            parameter.copy_(values[_plain(key)])
+            parameter.copy_(values[_comparable(key)])
 
 
 def save(model: AdaptedModel, folder: Path) -> None:
     """Write the adapter and read it back. Adapters are replicated, so no rank gathers anything."""
     tensors = {key: value.cpu() for key, value in model.adapter_values.items()}
+    if model.source.config.model_type == "mixtral":
+        # vLLM knows the experts by the checkpoint's name alone, and skips others in silence. PEFT reads both.
+        tensors = {key.replace(_EXPERTS, _MIXTRAL_EXPERTS): value for key, value in tensors.items()}
     with files.staged(folder / runs.ADAPTER_WEIGHTS) as staging:
         save_file(tensors, staging, metadata={"format": "pt"})
         written = load_file(staging)
@@ -197,6 +203,11 @@ def _plain(key: str) -> str:
     """
     key = re.sub(r"(^|(?<=\.))(_orig_mod|base_layer(?!\.lora_)|modules_to_save|default)\.", "", key)
     return key.removeprefix(adapters.KEY_PREFIX).replace("magnitude_vector.weight", "magnitude_vector")
+
+
+def _comparable(key: str) -> str:
+    """A plain key that is also the same under both names of Mixtral's experts."""
+    return _plain(key).replace(_MIXTRAL_EXPERTS, _EXPERTS) if ".lora_" in key else _plain(key)
 
 
 def _locate(name: str, hub: HubOptions) -> Path:

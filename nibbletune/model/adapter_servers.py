@@ -46,7 +46,7 @@ def _vllm_obstacle(model: AdaptedModel) -> str | None:
         return f"has no LoRA for {family}"
     if family == "phi3" and "qkv_proj" in _adapted_layers(model):
         return "skips the adapter of qkv_proj"
-    if stacks and (family == "mixtral" or stacks != {"gate_up_proj", "down_proj"}):
+    if stacks and stacks != {"gate_up_proj", "down_proj"}:
         return "skips or misreads these experts' adapters (--lora_expert_r 0 trains none)"
     if _largest_rank(model) > _VLLM_RANKS[-1]:
         return f"takes no rank above {_VLLM_RANKS[-1]}"

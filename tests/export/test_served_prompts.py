@@ -161,6 +161,23 @@ def test_no_space_is_trained_after_an_added_token(run, rule):
     assert tiny.trained_texts(tokenizer, example) == ["in <loc>Hull</loc> now</s>"]
 
 
+@grid("rule", ["always"], rest=SPACE_RULES)
+def test_an_earlier_answer_with_added_tokens_is_trained_as_a_server_sends_it(run, rule):
+    llama_cpp.require("llama-server")
+    chat = [CHAT[0], {"role": "assistant", "content": "in <loc>Hull</loc>now"}, *CHAT[2:]]
+    options = {"base_model": sentencepiece_base(rule, "no BOS"), "bits": 16, "max_steps": 1}
+    tokens = "--special_tokens", "<loc>", "</loc>"
+    examples, _ = run.examples(tiny.write_rows("data.jsonl", [{"messages": chat}]), *tokens, **options)
+    run.finetune(*tokens, data_path="data.jsonl", **options)
+    assert "same ids" in run.export(gguf="f16").out
+    tokenizer = transformers.AutoTokenizer.from_pretrained("export")
+    trained = [text for example in examples for text in tiny.trained_texts(tokenizer, example)]
+    assert trained == ["in <loc>Hull</loc>now</s>", "lazy dogs</s>"]
+    with llama_cpp.serve("export/export.f16.gguf") as post:
+        prompt = post("apply-template", messages=chat[:-1])["prompt"]
+        assert post("tokenize", content=prompt, add_special=True)["tokens"] == last_prompt(examples[-1])
+
+
 def test_another_tools_added_token_is_shown_too(run):
     fit(run, {"Great stuff": "<|POS|>"}, special_tokens="<|POS|>")
     Path("run/run.json").unlink()

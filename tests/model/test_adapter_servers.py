@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 import zoo
+from safetensors.torch import load_file
 
 from nibbletune.model import adapter_servers, targets
 from nibbletune.model.frozen import FrozenWeights
@@ -29,7 +31,7 @@ FOR_SGLANG = ("q_proj", "k_proj", "v_proj", "o_proj", "out_proj", "gate_proj", "
         ("llama", {"use_dora": True}, "DoRA", "DoRA"),
         ("gpt2", {}, "no LoRA for gpt2", "c_attn"),
         ("phi3", {}, "qkv_proj", SGLANG),
-        ("mixtral", {}, "experts", "experts"),
+        ("mixtral", {}, "--enable-mixed-moe-lora-format", "experts"),
         ("mixtral", {"lora_expert_r": 0}, VLLM, SGLANG),
         ("qwen3_moe", {}, '"is_3d_lora_weight": true}\' --enable-mixed-moe-lora-format', "experts"),
         ("gpt_oss", {}, VLLM, "experts"),
@@ -51,3 +53,17 @@ def test_a_run_ends_by_saying_so(run):
     assert "vllm serve" in run.finetune(max_steps=1).out and Path("run/chat_template.jinja").is_file()
     said = run.finetune(output_dir="grown", special_tokens="<new>", max_steps=1).out
     assert said.count("needs the export: it cannot load an adapter with trained rows of tokens") == 2
+
+
+def test_mixtrals_experts_are_saved_under_the_checkpoints_name_and_read_by_peft_and_by_us(run, models):
+    base = models("mixtral")
+    options = {"base_model": base, "bits": 16, "save_steps": 1}
+    run.finetune(max_steps=2, **options)
+    assert "Resuming" in run.finetune(max_steps=3, resume_from_checkpoint="run", **options).err
+    saved = {key: value for key, value in load_file("run/adapter_model.safetensors").items() if ".experts." in key}
+    assert saved and all(".block_sparse_moe.experts." in key for key in saved)
+
+    in_peft = dict(tiny.stock_model(base, 16, "run").named_parameters())
+    for key, value in saved.items():
+        assert torch.equal(in_peft[key.replace("block_sparse_moe", "mlp").replace(".weight", ".default.weight")], value)
+    assert "KL" in run.export().out

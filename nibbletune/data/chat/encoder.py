@@ -52,6 +52,12 @@ class Encoder:
             previous = stretch
         return ids
 
+    def differs_in_a_prompt(self, answer: str) -> bool:
+        """Whether an answer gets such a space once it is part of a later prompt."""
+        if not self.adds_leading_space or not any(token in answer for token in self._visible_tokens):
+            return False
+        return self.encode(answer, previous="\n") != self.encode_answer(answer, previous="\n")
+
     def ends(self, text: str, previous: str, count: int, is_answer: bool = False) -> list[int]:
         """The first and the last `count` ids or more. Of a much longer text, the middle is never tokenized."""
         encode = self.encode_answer if is_answer else self.encode

@@ -11,7 +11,7 @@ from nibbletune.data.chat import generation_prompt, preambles, reasoning
 from nibbletune.data.chat.control import ControlTokens, has_quotes
 from nibbletune.data.chat.encoder import Encoder, automatic_bos
 from nibbletune.data.chat.layouts import LAYOUTS
-from nibbletune.data.chat.rendering import Piece, Renderer
+from nibbletune.data.chat.rendering import Piece, Renderer, last_sequence
 from nibbletune.data.chat.template import ANSWER, ANSWER_TURN, CALL_TURN, REASONED_TURN, TOOLS, USER_TURN, ChatTemplate
 from nibbletune.data.chat.verbatim import Framing
 from nibbletune.data.messages import Conversation
@@ -77,7 +77,7 @@ class ChatFormat:
         notes = set() if notes is None else notes
         row = self._prepared(row)
         pieces = self._as_written(row) if row.is_verbatim else self.renderer_of(row).example(row, notes)
-        return self._spans(pieces, row.context, keep, notes)
+        return self._spans(self._as_served(pieces, notes), row.context, keep, notes)
 
     def document(self, row: Conversation, notes: set[str] | None = None) -> Iterator[Span]:
         """A row that is trained whole."""
@@ -95,6 +95,7 @@ class ChatFormat:
         """One of more than `keep` tokens may lack its middle."""
         row = self._prepared(row)
         pieces = self._as_written(row) if row.is_verbatim else self.renderer_of(row).prompt(row)
+        pieces = last_sequence(list(self._as_served(pieces, set())))
         spans = self._spans(pieces, row.context, keep, set() if notes is None else notes)
         return [token for span in spans for token in span.ids] or [self.tokenizer.eos_token_id]
 
@@ -217,6 +218,19 @@ class ChatFormat:
             "input": "\n\n".join(filter(None, (messages[first].get("input"), row.context)))
         }
         return replace(row, messages=messages, context="")
+
+    def _as_served(self, pieces: Iterable[Piece], notes: set[str]) -> Iterator[Piece]:
+        """A server tokenizes earlier answers as part of the prompt. Where their ids then change, a sequence begins."""
+        history: list[Piece] = []
+        for piece in pieces:
+            if piece.opens_sequence:
+                history = []
+            elif history[-1].is_answer and self.encoder.differs_in_a_prompt(history[-1].text):
+                notes.add("respaced")
+                piece = Piece("".join(each.text for each in (*history, piece)), opens_sequence=True)
+                history = []
+            history.append(piece)
+            yield piece
 
     def _spans(self, pieces: Iterable[Piece], context: str, keep: int, notes: set[str]) -> Iterator[Span]:
         """Each piece is tokenized apart, so no token straddles a prompt and its answer."""

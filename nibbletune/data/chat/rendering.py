@@ -92,8 +92,8 @@ class Renderer:
     def prompt(self, row: Conversation) -> list[Piece]:
         """The pieces that ask for the next answer, cut as they would be in training."""
         messages = [*(self._arranged(turn) for turn in row.messages), ANSWER_TURN]
-        pieces = list(self._pieces(messages, row.tools, self.variables | row.variables, set()))[:-1]
-        return pieces[max(index for index, piece in enumerate(pieces) if piece.opens_sequence) :]
+        pieces = list(self._pieces(messages, row.tools, self.variables | row.variables, set()))
+        return last_sequence(pieces[:-1])
 
     def _pieces(self, messages: list[Message], tools: Any, variables: Variables, notes: set[str]) -> Iterator[Piece]:
         for place, asked, written, opens_sequence in self._exchanges(messages, tools, variables, notes):
@@ -241,6 +241,11 @@ class Renderer:
             return reasoning.apart(turn)
         needs_opening = self.template.has_marks and not turn["content"].startswith(reasoning.THINK.opening.strip())
         return reasoning.inline(reasoning.apart(turn) if needs_opening else turn)
+
+
+def last_sequence(pieces: list[Piece]) -> list[Piece]:
+    start = max(index for index, piece in enumerate(pieces) if piece.opens_sequence)
+    return pieces[start:]
 
 
 def _loses_calls(answer: Message, written: str) -> bool:
