@@ -20,7 +20,7 @@ lint: setup
 
 # The paths are listed because other tests build models without the `models` fixture, so `needs_model` misses them.
 check: lint
-	$(BIN)/pytest --quiet -m "not exhaustive and not needs_model" tests/cli tests/data tests/test_project.py tests/test_utils.py
+	$(BIN)/pytest --quiet -m "not exhaustive and not needs_model" tests/cli tests/config tests/data tests/test_project.py tests/test_utils.py
 
 test: lint
 	$(BIN)/pytest $(ON_TWO_CORES) -m "not exhaustive"

@@ -6,217 +6,166 @@
 --dry_run shows what would be trained. The same command resumes a run that was interrupted.
 """
 
+# Each recipe imports its own parts, so that --help and a mistyped flag do not wait for torch.
+from __future__ import annotations
+
 import gc
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nibbletune import bars, console
-from nibbletune.cli import flags, keywords, libraries, preflight, program
-from nibbletune.cli.other_tools.dialect import OtherTools
-from nibbletune.errors import Diverged
-from nibbletune.options import TrainConfig
-from nibbletune.train.sweep import Sweep, is_done
+from nibbletune.cli import keywords, libraries, preflight, program
+from nibbletune.config import flags
+from nibbletune.config.options import TrainConfig
+from nibbletune.config.other_tools.translator import OtherTools
+from nibbletune.io import console
+from nibbletune.io.errors import Diverged
+from nibbletune.train.sweep import Sweep, Trial
 
 if TYPE_CHECKING:
-    from nibbletune.data.readers.snapshot import Snapshot
-    from nibbletune.distributed.world import World
-    from nibbletune.model.shelf import Shelf
-    from nibbletune.upload import Upload
+    from nibbletune.engine.base_cache import BaseWeightsCache
+    from nibbletune.runs.upload import Upload
+    from nibbletune.train.job import Job
+    from nibbletune.train.run_dir import FinishedRun
 
 Results = dict[str, Any]
 
 
-def _recipe(
-    requested: TrainConfig,
-    world: "World",
-    upload: "Upload | None" = None,
-    shelf: "Shelf | None" = None,
-    snapshot: "Snapshot | None" = None,
-) -> Results:
-    """A sweep's trials hand the base on by the `shelf`, and read their data from the `snapshot`."""
-    # Imported only now, so that --help and a mistyped flag do not wait for torch.
-    from nibbletune.data import summary as data_summary
-    from nibbletune.evaluate import row_scores
+def _train(job: Job, upload: Upload | None = None, base_cache: BaseWeightsCache | None = None) -> FinishedRun:
+    """One run. `prepare_job`, in train/job.py, has resolved its options and tokenized its data."""
+    from nibbletune.devices.allocator import tuned_allocator
     from nibbletune.evaluate.evaluator import Evaluator
-    from nibbletune.evaluate.mmlu import MMLU
-    from nibbletune.evaluate.questions import Questions
-    from nibbletune.evaluate.report import Report, command_line
-    from nibbletune.model import memory, sampler
-    from nibbletune.model.adapter_files import SavedAdapter
-    from nibbletune.model.fast import selfcheck
-    from nibbletune.model.probe import Probe
-    from nibbletune.train import advice, forecast, setup, summary
-    from nibbletune.train.cadence import Cadence
-    from nibbletune.train.checkpoints import TrainState
-    from nibbletune.train.earlier import EarlierRun
+    from nibbletune.evaluate.row_scores import write_row_scores
+    from nibbletune.memory.advice import refuse_if_too_large
+    from nibbletune.report import summary
+    from nibbletune.report.progress import Progress
+    from nibbletune.report.run_report import Report
+    from nibbletune.report.trackers import Trackers
+    from nibbletune.runs.upload import Content
+    from nibbletune.train.claim import claim_run_folder
     from nibbletune.train.loop import Trainer
-    from nibbletune.train.progress import Progress
-    from nibbletune.train.resolve import locate, resolve, warmup_steps
-    from nibbletune.train.run_dir import new_record, open_run
-    from nibbletune.train.scorer import Scorer
-    from nibbletune.upload import Content
+    from nibbletune.train.run_dir import RunDir
 
-    # 1. Resolve the options and read the data. All that can be wrong with them is found before any weight is read.
-    start = SavedAdapter(name, requested.hub) if (name := requested.adapter.lora_weights) else None
-    config = locate(requested, start)
-    earlier = world.from_main(lambda: EarlierRun.find(config.output) if config.training.do_train else EarlierRun())
-    source = setup.open_base(config, start, earlier, world)
-    config = resolve(config, source, start, earlier, world.devices)
-    conventions = setup.choose_conventions(config, start, earlier)
-    default_chat = setup.load_chat_format(config, source, start, earlier, conventions)
-    model = setup.empty_model(config, source, start, default_chat, earlier, world)
-    config, data = setup.load_data_that_fits(config, default_chat, conventions, snapshot, model, world)
-    setup.check_data(config, data, model.anatomy.vocab_size, is_trial=shelf is not None)
-    setup.warn_if_other_rows(config, data, start)
-    data_summary.warn(data, default_chat.settings.prompt_type, config.prompts)
-    objective = setup.make_objective(config, data)  # It computes the loss.
-    has_reference = bool(objective.references)
-    questions = Questions(data.eval_set, config.evaluation.val_metrics, data.chat, sampler.stop_ids(data.chat, source))
-    mmlu = None
-    if config.evaluation.do_mmlu_eval:
-        mmlu = MMLU(config.evaluation, config.hub, data.chat.tokenizer, source.context_length)
-    if config.output.dump_examples and world.is_main:
-        data.train_set.dump(Path(config.output.dump_examples).expanduser())
-
-    # 2. Plan the steps and the memory.
-    planner = setup.make_planner(config, model, data, objective, world)
-    steps = planner.steps
-    warmup = warmup_steps(config, steps.total)
-    overview = summary.describe(config, model, data, steps, warmup, has_reference, world)
-    if config.training.do_train:
-        advice.warn_of_idle_ranks(planner)
-    if config.output.dry_run:
-        plan = planner.choose()
-        console.result(console.table(overview | advice.describe(planner, plan) | forecast.describe(planner, plan)))
-        console.result(data_summary.long(data))
-        advice.refuse_if_too_large(planner, plan)
-        return {}
-
-    record = new_record(config, model, start, data, conventions, world.size)
-    if shelf and world.from_main(lambda: is_done(config, record)):
-        console.say("This trial has finished earlier.")
-        return {}
-    wants_folder = config.training.do_train or "output_dir" in config.given
-    may_differ = earlier.may_have_had_other_tokens(data, config.as_dict())
-    with (
-        open_run(config.output, record, wants_folder, may_differ, steps.total, world) as run,
-        memory.tuned_allocator(planner.largest_kept),
-    ):
-        # 3. Load the weights. The self-check decides what runs, and so has the last word on the plan.
-        saved_plan = run.resumed.state.plan if run.resumed else None
-        plan = planner.choose(saved_plan)
-        console.say(console.table(overview | advice.describe(planner, plan)))
-        advice.refuse_if_too_large(planner, plan, judges_device=config.training.do_train and not run.resumed)
+    with claim_run_folder(job) as claim, tuned_allocator(job.planner.largest_kept):
+        # 1. Plan the memory. This is the last moment at which a refusal costs nothing.
+        plan = job.planner.choose(claim.saved_plan)
+        summary.show_job(job, plan)
+        refuse_if_too_large(job.planner, plan, judges_device=not claim.resumed)
         if upload:
-            world.from_main(lambda: upload.claim(Content.ADAPTER))
-        if shelf:
-            shelf.offer_to(model.weights)
-        run.note(**model.weights.identity())
-        sharding = planner.sharding(plan)
-        policy = setup.load_policy(config, model, start, plan, sharding, shelf.take() if shelf else {}, world)
-        run.note(**model.weights.identity(every_byte=True))
-        if config.speed.fast:
-            checked, parts = planner.in_self_check(plan), planner.parts_for(plan)
-            selfcheck.choose_parts(policy, checked, data.chat.tokenizer, world.any, sharding.recover, parts)
-        console.say(console.table({"fast path": str(policy.fast_path)}))
-        announced, plan = plan, planner.revise(plan, policy.fast_path.parts, saved_plan)
-        if plan != announced:
-            console.say(console.table(advice.describe(planner, plan)))
-        policy.follow(plan)
-        state = replace(run.resumed.state, plan=plan) if run.resumed else TrainState(plan, warmup)
-        scorer = Scorer(policy, sharding, world, state, config.speed.micro_batch_size)
-        evaluator = Evaluator(scorer, objective, data, mmlu, questions, config.prompts.cutoff_len)
-        if not config.training.do_train:
-            scores = evaluator.evaluate()
-            summary.show_scores(scores)
-            run.finish_untrained(scores)
-            row_scores.write(config.evaluation.score_rows, evaluator.row_scores(0), data.eval_set)
-            return scores
+            job.world.from_main(lambda: upload.claim(Content.ADAPTER))
 
-        # 4. Train.
-        run.note(
-            fast_path=sorted(policy.fast_path.parts),
-            plan=asdict(plan),
-            estimated_memory_bytes=planner.estimate(plan),
-        )
-        run.begin(data, config.hub)
-        # Even in a resumed run, the policy is still as training began.
-        samples = evaluator.samples("Before" if start else "Before (the base)")
-        if has_reference:
-            policy.freeze_reference()
-        command, cadence = command_line(config, world.size), Cadence(config.evaluation, config.output, steps)
-        report = Report(
-            run, command, overview | advice.describe(planner, plan), samples, steps.total, data.held_out_in_training()
-        )
-        with Progress(config.output, "logging_steps" in config.given, run, steps.total, world) as progress:
-            trainer = Trainer(
-                config.training,
-                policy,
-                objective,
-                scorer,
-                steps,
-                cadence,
-                state,
-                planner,
-                sharding,
-                run,
-                progress,
-                world,
-            )
-            trainer.train(evaluator.evaluate, report.update)
+        # 2. Load the model, and begin to write the run folder.
+        engine = job.load_engine(plan, claim.saved_plan, base_cache)
+        run = RunDir(claim, job, engine)
+        evaluator = Evaluator(engine, job.objective, job.data.eval_set, job.benchmarks)
 
-        # 5. Save the adapter with a record of its outputs, which the export is measured against.
-        final = trainer.choose_adapter() | evaluator.benchmarks()
-        samples = evaluator.samples("After") if samples else {}
-        by_row = evaluator.row_scores(final.get("best_step", state.step))
-        with policy.stock(), bars.phase("Saving the adapter"):
-            run.save_adapter(model, Probe.take(model, data.chat, world.device))
-        report.finish(state, final, samples, evaluator.worst_rows(by_row))
-        results = summary.results(state, final, world)
-        run.finish(results)
-        summary.show_results(run.path, model, results, state.before, final, is_trial=shelf is not None)
-        row_scores.write(config.evaluation.score_rows, by_row, data.eval_set)
-        if shelf:
-            shelf.held = model.frozen()
-        return results | {"output_dir": str(run.path)}
+        # 3. Train.
+        report = Report(job, engine, run)
+        with Trackers(job, run) as trackers, Progress(job, run) as progress:
+            trained = Trainer(job, engine, run, evaluator, callbacks=[progress, trackers, report]).train()
+
+        # 4. Score the adapter, and save it.
+        scores = trained.scores | evaluator.run_benchmarks()
+        row_scores = evaluator.row_scores(trained.adapter_step)
+        run.save_adapter()
+        report.finish(trained.state, scores, row_scores)
+        finished = run.finish(trained.state, scores)
+        write_row_scores(job.config.evaluation.score_rows, row_scores, job.data.eval_set)
+        if base_cache:
+            base_cache.keep(engine)
+        return finished
 
 
-def _one_run(config: TrainConfig) -> Results:
-    from nibbletune.train import setup
-    from nibbletune.upload import Upload
+def _evaluate(job: Job) -> Results:
+    """--do_train False: score the base, or the adapter in --lora_weights."""
+    from nibbletune.devices.allocator import tuned_allocator
+    from nibbletune.evaluate.evaluator import Evaluator
+    from nibbletune.evaluate.row_scores import write_row_scores
+    from nibbletune.memory.advice import refuse_if_too_large
+    from nibbletune.report import summary
+    from nibbletune.train.claim import claim_run_folder
+    from nibbletune.train.run_dir import save_evaluation
 
-    with setup.join_world(config.speed) as world:
+    with claim_run_folder(job) as claim, tuned_allocator(job.planner.largest_kept):
+        plan = job.planner.choose()
+        summary.show_job(job, plan)
+        refuse_if_too_large(job.planner, plan, judges_device=False)
+
+        evaluator = Evaluator(job.load_engine(plan), job.objective, job.data.eval_set, job.benchmarks)
+        scores = evaluator.held_out_loss(step=0) | evaluator.run_benchmarks()
+        summary.show_scores(scores)
+        save_evaluation(claim, job, scores)
+        write_row_scores(job.config.evaluation.score_rows, evaluator.row_scores(step=0), job.data.eval_set)
+        return scores
+
+
+def _dry_run(job: Job) -> Results:
+    """--dry_run: show the data and the memory plan, and fail where a real run would."""
+    from nibbletune.memory.advice import refuse_if_too_large
+    from nibbletune.report import summary
+
+    plan = job.planner.choose()
+    summary.show_dry_run(job, plan)
+    refuse_if_too_large(job.planner, plan)
+    return {}
+
+
+def _one_job(config: TrainConfig) -> Results:
+    from nibbletune.report import summary
+    from nibbletune.runs.upload import Upload
+    from nibbletune.train.job import join_world, prepare_job
+
+    with join_world(config.speed) as world:
         upload = world.from_main(lambda: Upload(config.upload)) if config.upload.push_to_hub else None
-        results = _recipe(config, world, upload)
-    if upload and results and world.is_main:  # The other ranks have left, so none waits for it.
-        upload.push(Path(results["output_dir"]), program.command("export_hf_checkpoint"))
-    return results
-
-
-def _every_trial(config: TrainConfig, sweep: Sweep) -> Results:
-    from nibbletune.data.readers.snapshot import temporary_snapshot
-    from nibbletune.evaluate import report, sweep_report
-    from nibbletune.model import memory
-    from nibbletune.model.shelf import Shelf
-    from nibbletune.train import setup
-
-    with setup.join_world(config.speed) as world, temporary_snapshot(config.hub.cache_dir) as snapshot:
+        job = prepare_job(config, world)
         if config.output.dry_run:
+            return _dry_run(job)
+        if not config.training.do_train:
+            return _evaluate(job)
+        run = _train(job, upload)
+        summary.show_run(job, run)
+    if upload and world.is_main:  # The other ranks have left, so none waits for it.
+        upload.push(run.folder, program.command("export_hf_checkpoint"))
+    return run.results | {"output_dir": str(run.folder)}
+
+
+def _sweep(sweep: Sweep) -> Results:
+    """--sweep: a whole run for each trial, all on one copy of the data and of the base."""
+    from nibbletune.data.readers.snapshot import temporary_snapshot
+    from nibbletune.devices import allocator
+    from nibbletune.engine.base_cache import BaseWeightsCache
+    from nibbletune.objectives.registry import settle_objective
+    from nibbletune.report import summary, sweep_report
+    from nibbletune.train.data_setup import require_held_out
+    from nibbletune.train.job import join_world, prepare_job
+
+    def prepare(trial: Trial) -> Job:
+        job = prepare_job(trial.config, world, snapshot)
+        require_held_out(job.data, "--sweep")
+        return job
+
+    def train_unless_done(trial: Trial) -> None:
+        job = prepare(trial)
+        if world.from_main(lambda: trial.is_done(job.record)):
+            console.say("This trial has finished earlier.")
+        else:
+            summary.show_trial(_train(job, base_cache=base_cache))
+
+    sweep.check_trials(settle_objective)
+    base_cache = BaseWeightsCache()
+    with join_world(sweep.config.speed) as world, temporary_snapshot(sweep.config.hub.cache_dir) as snapshot:
+        if sweep.config.output.dry_run:
             console.result(f"The sweep has {len(sweep.trials)} trials. This is the first, {sweep.trials[0].label}:")
-            return _recipe(sweep.trials[0].config, world, shelf=Shelf())
+            return _dry_run(prepare(sweep.trials[0]))
         world.from_main(sweep.check_folders)
-        shelf = Shelf()
         for number, trial in enumerate(sweep.trials, 1):
             console.say(f"\nTrial {number} of {len(sweep.trials)}: {trial.label}")
             try:
-                _recipe(trial.config, world, shelf=shelf, snapshot=snapshot)
+                train_unless_done(trial)
             except Diverged as failure:
                 console.notice(f"{failure} The sweep goes on.")
-            memory.start_afresh(world.devices)
-        return world.from_main(lambda: sweep_report.finish(sweep, report.command_line(config, world.size)))
+            allocator.start_afresh(world.devices)
+        return world.from_main(lambda: sweep_report.finish(sweep, world.size))
 
 
 def finetune(argv: Sequence[str] = (), **options: Any) -> Results:
@@ -226,13 +175,16 @@ def finetune(argv: Sequence[str] = (), **options: Any) -> Results:
     Bad input raises `utils.UsageError`.
     """
     with program.environment_restored():
-        config = flags.parse(
-            TrainConfig, argv, __doc__, OtherTools(), keywords.with_rows_as_files(options), preflight.find_conflicts
-        )
-        sweep = Sweep(config) if config.training.sweep else None
-        config = config if sweep else preflight.check_training(config)
-        with libraries.prepared(config.hub.verbose):
-            results = _every_trial(config, sweep) if sweep else _one_run(config)
+        as_flags = keywords.with_rows_as_files(options)
+        config = flags.parse(TrainConfig, argv, __doc__, OtherTools(), as_flags, preflight.find_conflicts)
+        if config.training.sweep:
+            sweep = Sweep(config)
+            with libraries.prepared(config.hub.verbose):
+                results = _sweep(sweep)
+        else:
+            config = preflight.check_training(config)
+            with libraries.prepared(config.hub.verbose):
+                results = _one_job(config)
     if options:
         gc.collect()  # The model is in cycles of references, and a notebook's next cell needs its memory.
     return results

@@ -9,10 +9,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from nibbletune import console
-from nibbletune.cli import flags, keywords, libraries, preflight, program
-from nibbletune.errors import UsageError
-from nibbletune.options import GenerateConfig
+from nibbletune.cli import keywords, libraries, preflight, program
+from nibbletune.config import flags
+from nibbletune.config.options import GenerateConfig
+from nibbletune.io import console
+from nibbletune.io.errors import UsageError
 
 _CHAT_TOKENS = 4096  # Room on the GPU for a chat, whose length is not known yet.
 
@@ -20,11 +21,10 @@ _CHAT_TOKENS = 4096  # Room on the GPU for a chat, whose length is not known yet
 def _recipe(config: GenerateConfig, shows: bool) -> list[dict[str, Any]]:
     # Imported only now, so that --help and a mistyped flag do not wait for torch.
     from nibbletune.data.messages import Conversation
+    from nibbletune.devices.selection import default_device
     from nibbletune.generation import dialogue, setup
     from nibbletune.generation.assistant import Assistant
     from nibbletune.generation.prompts import Prompter, read_tools
-    from nibbletune.model.devices import default_device
-    from nibbletune.model.sampler import Sampling
 
     # 1. Check the model and the prompts, before any weight is read.
     options, device = config.input, default_device()
@@ -46,7 +46,7 @@ def _recipe(config: GenerateConfig, shows: bool) -> list[dict[str, Any]]:
         console.notice(f"the base's answers also use {replaced} tensors that were trained whole.")
     lengths = sorted(len(prompt.ids) + config.decoding.max_new_tokens for prompt in prompts) or [_CHAT_TOKENS]
     policy = setup.load_policy(model, adapter, min(len(lengths), config.decoding.batch_size), lengths[-1], device)
-    assistant = Assistant(policy, Sampling(chat, config.decoding), options.compare)
+    assistant = Assistant(policy, chat, config.decoding, options.compare)
 
     # 3. Answer.
     if shows and not prompts:

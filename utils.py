@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from nibbletune.cli import flags
-from nibbletune.errors import Failure, UsageError
+from nibbletune.config import flags
+from nibbletune.io.errors import Failure, UsageError
 
 __all__ = [
     "CastOutputToFloat",

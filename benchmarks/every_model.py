@@ -19,6 +19,7 @@ import export_hf_checkpoint
 import finetune
 import generate
 from nibbletune import runs
+from nibbletune.io import files
 
 _SIZES = {
     128: "hidden_size d_model n_embd dim emb_dim embedding_size word_embed_proj_dim lru_width attention_hidden_size",
@@ -89,7 +90,7 @@ def outcome(model_type: str, tokenizer: Any) -> tuple[str, str]:
                     "Refused before step 1" if script is finetune and status == 2 else f"{script.__name__} fails",
                     said.getvalue(),
                 )
-    is_packed = "packing" in (runs.read_record(Path("run")) or {})["fast_path"]
+    is_packed = "packing" in files.read_json(Path("run", runs.RUN))["fast_path"]
     return f"Trains {'packed' if is_packed else 'padded'}, exports and answers", said.getvalue()
 
 

@@ -4,7 +4,6 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -22,14 +21,21 @@ from nibbletune.cli import libraries
 
 libraries.import_bitsandbytes()  # As the scripts do, before anything else imports it.
 
+from nibbletune.base.frozen import FrozenWeights
+from nibbletune.devices import fusion
+from nibbletune.devices.copies import Copier
 from nibbletune.distributed.sharding import Replicas, Shards
-from nibbletune.model import adapters, codecs, experts, offload
-from nibbletune.model.fast import attention, attention_kernels, fusion, loss, tiles
-from nibbletune.model.fast.path import Part
-from nibbletune.model.frozen import FrozenWeights
-from nibbletune.model.loader import AdaptedModel
-from nibbletune.model.memory import MemoryPlan
-from nibbletune.model.policy import Policy
+from nibbletune.engine.policy import Policy
+from nibbletune.formats.codec import Codec, Encoded, stack
+from nibbletune.formats.grouped import Grouped
+from nibbletune.formats.int8 import Int8
+from nibbletune.formats.nf4 import NF4
+from nibbletune.kernels import attention, attention_kernels, loss, tiles
+from nibbletune.kernels.fast_path import Optimization
+from nibbletune.memory.offload import Offloader
+from nibbletune.memory.plan import MemoryPlan
+from nibbletune.model import adapters, experts
+from nibbletune.model.adapted import AdaptedModel
 
 Watcher = Callable[[str, list[Tensor], list[Tensor]], None]  # Gets each kernel's name, inputs and outputs.
 
@@ -110,7 +116,7 @@ def loaded(
             "units",
             {unit: [n for n in names if n not in model.anatomy.buffers] for unit, names in model.anatomy.units.items()},
         ),
-        (weights, "quantized_parts", lambda name, device: _quantized(weights, name, weight_format)),
+        (weights, "encoded", lambda name, device: _quantized(weights, name, weight_format)),
         (weights, "read", lambda name, device: torch.empty(model.anatomy.shapes[name], dtype=weights.dtype_of(name))),
         (adapters, "allocate", _allocate),
         (adapters, "initialize", lambda module, generator: None),
@@ -119,23 +125,29 @@ def loaded(
         (attention_kernels, "_has_flash_kernel", lambda *tensors: has_flash),
         (attention_kernels, "_suits_flex", lambda query: False),
         (attention, "repeats_keys", lambda query: True),
-        (offload.Copier, "_in_host", tally.unseen(offload.Copier._in_host)),
-        (offload.Copier, "_comes_back_as", lambda copier, copy, original: True),
-        (offload.Copier, "to_device", lambda copier, tensor: tensor.clone()),
+        (Copier, "_in_host", tally.unseen(Copier._in_host)),
+        (Copier, "_comes_back_as", lambda copier, copy, original: True),
+        (Copier, "to_device", lambda copier, tensor: tensor.clone()),
         (torch.UntypedStorage, "resize_", resized),
     ]
     vars(weights)["units"] = None  # Reading it would look for the checkpoint.
-    with ExitStack() as stack:
+    with ExitStack() as undo:
         for change in changes:
-            stack.enter_context(patch.object(*change))
+            undo.enter_context(patch.object(*change))
         for sizes in (loss.TILE_ELEMENTS, tiles.TILE_TOKENS):
-            stack.enter_context(patch.dict(sizes, cpu=sizes["cuda"]))
-        sharding = stack.enter_context(_first_rank_of(shards, model, plan))
+            undo.enter_context(patch.dict(sizes, cpu=sizes["cuda"]))
+        sharding = undo.enter_context(_first_rank_of(shards, model, plan))
+        offloader = Offloader(model, torch.device("cpu"))
+
+        def shard_and_offload(unit: str) -> None:
+            _shard(sharding, model, plan, tally, unit)
+            offloader.offload(unit, plan)
+
         with FakeTensorMode(allow_non_fake_inputs=True) as fake, tally:
-            model.load([torch.device("cpu")], shard=partial(_shard, sharding, model, plan, tally), plan=plan)
-        policy = Policy(model, torch.device("cpu"))
-        policy.fast_path.use(list(Part))
-        policy.follow(plan)
+            model.load([torch.device("cpu")], after_unit=shard_and_offload)
+        policy = Policy(model, torch.device("cpu"), offloader)
+        policy.fast_path.use(list(Optimization))
+        policy.apply_plan(plan)
         policy.module.train()
         with fake, tally:
             yield policy, tally
@@ -173,23 +185,23 @@ def _allocate(module: nn.Module, device: torch.device) -> None:
                 setattr(owner, name, parameter)
 
 
-def _quantized(weights: FrozenWeights, name: str, weight_format: str) -> tuple[codecs.Codec, codecs.Parts]:
-    codec, parts = _matrix(*weights.matrix_shape(name), weight_format)
-    if stack := weights.anatomy.stacks.get(name):
-        return codecs.stack([(codec, parts)] * stack.experts)
-    return codec, parts
+def _quantized(weights: FrozenWeights, name: str, weight_format: str) -> tuple[Codec, Encoded]:
+    matrix = _matrix(*weights.matrix_shape(name), weight_format)
+    if name in weights.anatomy.stacks:
+        return stack([matrix] * weights.anatomy.stacks[name].experts)
+    return matrix
 
 
-def _matrix(rows: int, columns: int, weight_format: str) -> tuple[codecs.Codec, codecs.Parts]:
+def _matrix(rows: int, columns: int, weight_format: str) -> tuple[Codec, Encoded]:
     if weight_format == "nf4":
         count = rows * columns
         codes, absmax = torch.empty(count // 2, 1, dtype=torch.uint8), torch.empty(count // 64, dtype=torch.uint8)
         nested = {"offset": torch.empty(()), "absmax2": torch.empty(count // 64 // 256), "code2": torch.empty(256)}
-        return codecs.FourBit("nf4", 64), {"codes": codes, "absmax": absmax, "code": torch.empty(16)} | nested
+        return NF4(), {"codes": codes, "absmax": absmax, "code": torch.empty(16)} | nested
     if weight_format == "int8":
-        return codecs.EightBit(), {"codes": torch.empty(rows, columns, dtype=torch.int8), "absmax": torch.empty(rows)}
+        return Int8(), {"codes": torch.empty(rows, columns, dtype=torch.int8), "absmax": torch.empty(rows)}
     codes, zeros = (torch.empty(rows, columns // share, dtype=torch.uint8) for share in (2, 128))
-    return codecs.Grouped(4), {"codes": codes, "scales": zeros.half(), "zeros": zeros}
+    return Grouped(4), {"codes": codes, "scales": zeros.half(), "zeros": zeros}
 
 
 def _tensors(values: Any) -> list[Tensor]:

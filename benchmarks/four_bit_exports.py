@@ -16,14 +16,14 @@ from safetensors.torch import load_file, save_file
 
 import export_hf_checkpoint
 import finetune
+from nibbletune.base.frozen import FrozenWeights
+from nibbletune.base.repository import Repository
+from nibbletune.base.source import ModelSource
+from nibbletune.config.options import HubOptions
 from nibbletune.export.llama_cpp.families import Family
 from nibbletune.export.llama_cpp.model_file import ModelFile
-from nibbletune.model.frozen import FrozenWeights
-from nibbletune.model.loader import AdaptedModel
-from nibbletune.model.precision import Precision
-from nibbletune.model.repository import Repository
-from nibbletune.model.source import ModelSource
-from nibbletune.options import HubOptions
+from nibbletune.formats.precision import Precision
+from nibbletune.model.adapted import AdaptedModel
 
 
 def main() -> None:

@@ -21,7 +21,13 @@ from pathlib import Path
 import compare
 from compare import HERE, Job, Result
 
-_TESTS = ["tests/test_gpu.py", "tests/model/fast", "tests/train/test_plan.py", "tests/train/test_rungs.py"]
+_TESTS = [
+    "tests/test_gpu.py",
+    "tests/kernels",
+    "tests/engine/test_selfcheck.py",
+    "tests/memory/test_plan.py",
+    "tests/memory/test_offloading.py",
+]
 _QUICK_TESTS = ["tests/test_gpu.py", "-k", "nf4-bf16 or gptq-fp16 or (stock_peft and mistral)"]
 _OPTIONAL_PEERS = {"trl_liger": "liger_kernel", "unsloth": "unsloth"}
 _NEEDED = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "datasets", "trl", "pytest")

@@ -18,13 +18,12 @@ import random_model
 import torch
 
 import finetune
+from nibbletune.kernels.fast_path import Optimization
+from nibbletune.memory import advice, forecast
+from nibbletune.memory.estimate import MicroBatchSize
+from nibbletune.memory.plan import MemoryPlan
+from nibbletune.memory.planner import Planner
 from nibbletune.model import adapters
-from nibbletune.model.fast.path import Part
-from nibbletune.model.memory import MemoryPlan
-from nibbletune.train import advice, forecast
-from nibbletune.train.estimate import PassSize
-from nibbletune.train.objectives import Supervised
-from nibbletune.train.plan import Planner
 
 JOBS = [
     ("llama-3-8b", 2048, ""),
@@ -58,11 +57,11 @@ def dry_run(shape: str, tokens: int, *flags: str, layers: int | None = None) -> 
 
 def counted_peak(planner: Planner, plan: MemoryPlan) -> int:
     """Of loading and of one pass, with AdamW's two moments."""
-    has_flash = Part.VARLEN in planner.parts
+    has_flash = Optimization.VARLEN in planner.optimizations
     with fake_gpu.loaded(planner.model, plan, shards=planner.shards, has_flash=has_flash) as (policy, tally):
         moments = [torch.empty(2, *parameter.shape) for parameter in adapters.parameters(policy.module).values()]
         batch = max(policy.batches(planner.steps[1], plan.token_budget), key=lambda batch: batch.input_ids.size)
-        Supervised().score(policy, batch).losses.sum().backward()
+        policy.logprobs(batch).values.neg().sum().backward()
         del moments
     return tally.peak
 
@@ -83,11 +82,11 @@ def longest_context(shape: str, machine: str) -> str:
     planner, _ = dry_run(shape, 64, *f"--plan_for={machine}".split())
 
     def plan_for(tokens: int) -> MemoryPlan:
-        def whole_examples(budget: int, packed: bool) -> PassSize:
+        def whole_examples(budget: int, packed: bool) -> MicroBatchSize:
             size = max(budget // tokens, 1) * tokens
-            return PassSize(size, size)
+            return MicroBatchSize(size, size)
 
-        planner.longest, planner.largest_pass = tokens, whole_examples
+        planner.longest, planner.largest_micro_batch = tokens, whole_examples
         return planner.choose()
 
     context = planner.model.source.context_length or 0

@@ -10,9 +10,9 @@ import time
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from nibbletune.model.devices import default_device
-from nibbletune.model.precision import default_dtype
-from nibbletune.model.quantized import dense_weight, is_plain_linear
+from nibbletune.devices.selection import default_device
+from nibbletune.formats.layers import dense_weight, is_plain_linear
+from nibbletune.formats.precision import default_dtype
 
 
 def operations_per_second(shape: torch.Size) -> float:

@@ -16,16 +16,15 @@ import torch
 from random_model import SHAPES
 from torch import Tensor
 
+from nibbletune.base.frozen import FrozenWeights
+from nibbletune.base.repository import Repository
+from nibbletune.base.source import ModelSource
+from nibbletune.config.options import AdapterOptions, HubOptions
 from nibbletune.data.groups import Group, TokenSequence
+from nibbletune.formats.precision import Precision
+from nibbletune.memory.plan import MemoryPlan
 from nibbletune.model import targets
-from nibbletune.model.frozen import FrozenWeights
-from nibbletune.model.loader import AdaptedModel
-from nibbletune.model.memory import MemoryPlan
-from nibbletune.model.precision import Precision
-from nibbletune.model.repository import Repository
-from nibbletune.model.source import ModelSource
-from nibbletune.options import AdapterOptions, HubOptions
-from nibbletune.train.objectives import Supervised
+from nibbletune.model.adapted import AdaptedModel
 
 
 class Card(NamedTuple):
@@ -80,7 +79,7 @@ def count(layers: int, tokens: int, weight_format: str, recompute: bool) -> Coun
     with fake_gpu.loaded(_empty_model(layers), plan, weight_format) as (policy, tally):
         (batch,) = policy.batches(list(map(Group, sequences)), 2 * tokens)
         tally.watch, tally.peak, loaded = lambda *kernel: kernels.append(_kernel(*kernel)), 0, tally.held
-        Supervised().score(policy, batch).losses.sum().backward()
+        policy.logprobs(batch).values.neg().sum().backward()
     totals: Counter[Any] = Counter(kernels=len(kernels), peak=tally.peak - loaded)
     for name, card in CARDS.items():
         for kernel in kernels:

@@ -15,7 +15,9 @@ from pathlib import Path
 import random_model
 
 import finetune
-from nibbletune import files, runs
+from nibbletune import runs
+from nibbletune.io import files
+from nibbletune.runs.stored import list_checkpoints, read_status
 
 _STEPS = 30
 _FLAGS = f"--max_steps={_STEPS} --batch_size=4 --learning_rate=1e-3 --lora_dropout=0.1 --val_set_size=4 --eval_steps=15"
@@ -58,14 +60,14 @@ def launch(flags: list[str], ranks: int, folder: Path, kill_after: float | None 
 
 
 def is_finished(folder: Path) -> bool:
-    return (runs.read_record(folder) or {}).get("status") == "finished"
+    return read_status(folder) == "finished"
 
 
 def moment(folder: Path) -> str:
     """What a killed run was doing, as far as its folder tells."""
     if any(folder.glob(f".*{files.PARTIAL}")):
         return "in a write"
-    if not (saved := runs.checkpoints(folder)):
+    if not (saved := list_checkpoints(folder)):
         return "before the first checkpoint"
     return "after the last step" if max(saved) == _STEPS else "in a step or a restart"
 

@@ -7,12 +7,12 @@ import argparse
 import timeit
 from functools import partial
 
+from nibbletune.base.repository import Repository
+from nibbletune.base.tokenizer import load_tokenizer
+from nibbletune.config.options import HubOptions
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.messages import Conversation
-from nibbletune.model.repository import Repository
-from nibbletune.model.tokenizer import load_tokenizer
-from nibbletune.options import HubOptions
-from nibbletune.runs import PromptFormat
+from nibbletune.runs.record import PromptFormat
 
 ROUNDS = 5
 

@@ -4,9 +4,8 @@ from collections import defaultdict
 from dataclasses import fields
 from pathlib import Path
 
-from nibbletune import options
-from nibbletune.cli import flags
-from nibbletune.cli.other_tools import aliases
+from nibbletune.config import flags, options
+from nibbletune.config.other_tools import aliases
 
 HERE = Path(__file__).parent
 TABLE_HEADING = "## Every flag\n"

@@ -13,7 +13,7 @@ from grids import grid
 from policies import EVERYTHING, compare_first_step
 from pretend_cuda import unless_real
 
-from nibbletune.model.fast import fusion
+from nibbletune.devices import fusion
 from nibbletune.train import loop
 
 FORMATS = {"nf4": {}, "fp4": {"quant_type": "fp4"}, "int8": {"bits": 8}, "16": {"bits": 16}, "qalora": {"qalora": True}}

@@ -12,11 +12,16 @@ from pathlib import Path
 import pytest
 import tiny
 
-from nibbletune import options
-from nibbletune.cli.other_tools import aliases
+from nibbletune.config import options
+from nibbletune.config.other_tools import aliases
 
 SCRIPTS = ("finetune", "export_hf_checkpoint", "generate")
-LAYERS = {"cli": 1, "data": 1, "model": 2, "distributed": 3, "train": 4, "evaluate": 5, "export": 5, "generation": 5}
+# A package imports only those before it.
+LAYERS = (
+    *("io", "config", "runs", "cli", "data", "devices", "formats", "base", "model", "kernels", "distributed"),
+    *("memory", "sampling", "engine", "objectives", "evaluate", "train", "report", "export", "generation"),
+)
+WITHOUT_TORCH = {"io", "config", "data"}
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -52,17 +57,25 @@ def test_the_wheel_holds_one_package_and_runs_beside_a_users_utils(run):
     assert "nibbletune-export --lora_weights" in done.stdout and "Warning" not in done.stderr
 
 
+def imported_names(path):
+    """Each as its dotted parts."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (name.name.split(".") for name in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), name.name] for name in node.names)
+
+
 def test_imports_go_one_way():
-    for path in (tiny.ROOT / "nibbletune").rglob("*.py"):
-        own = path.relative_to(tiny.ROOT).parts[1]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for package, inner in ([*(prefix + name.name).split("."), ""][:2] for name in node.names):
-                    assert package not in (*SCRIPTS, "utils"), path
-                    assert package != "torch" or LAYERS.get(own, 0) > 1 or path.name == "libraries.py", path
-                    if package == "nibbletune" and inner in LAYERS and inner != own:
-                        assert LAYERS[inner] < LAYERS.get(own, 0), path
+    package = tiny.ROOT / "nibbletune"
+    assert [path.name for path in package.glob("*.py")] == ["__init__.py"]
+    for path in package.glob("*/**/*.py"):
+        own = path.relative_to(package).parts[0]
+        for top, *inner in imported_names(path):
+            assert top not in (*SCRIPTS, "utils"), path
+            assert top != "torch" or own not in WITHOUT_TORCH, path
+            if top == "nibbletune" and inner != ["__version__"]:
+                assert LAYERS.index(inner[0]) <= LAYERS.index(own), path
 
 
 def test_the_reference_pages_are_up_to_date():

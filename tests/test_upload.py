@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 
 import export_hf_checkpoint
 from nibbletune.export import shards
-from nibbletune.model.loader import AdaptedModel
+from nibbletune.model.adapted import AdaptedModel
 
 
 @pytest.fixture

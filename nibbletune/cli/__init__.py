@@ -1,1 +1,1 @@
-"""The command line: parsing, other tools' spellings, early checks and exit statuses. It starts without torch."""
+"""How a script starts and ends: early checks, quiet libraries and exit statuses. No torch until the flags pass."""

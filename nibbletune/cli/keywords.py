@@ -9,9 +9,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from nibbletune import arrow_rows, files
-from nibbletune.cli import config_file
-from nibbletune.errors import UsageError, brief
+from nibbletune.config import config_file
+from nibbletune.io import arrow_rows, files
+from nibbletune.io.errors import UsageError, brief
 
 _DATA = (*config_file.DATA_OPTIONS, "prompts_file", "imatrix")
 

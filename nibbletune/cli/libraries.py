@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from nibbletune import console
+from nibbletune.io import console
 
 
 @contextmanager

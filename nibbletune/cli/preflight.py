@@ -8,12 +8,15 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from nibbletune import console, files, runs
-from nibbletune.cards import Machine
+from nibbletune import runs
 from nibbletune.cli import recorded
-from nibbletune.cli.flags import BOOLEANS, ScriptConfig
-from nibbletune.errors import Problems, UsageError
-from nibbletune.options import EXCLUSIVE, Config, ExportConfig, GenerateConfig, TrainConfig
+from nibbletune.config.flags import BOOLEANS, ScriptConfig
+from nibbletune.config.gpus import Machine
+from nibbletune.config.options import EXCLUSIVE, Config, ExportConfig, GenerateConfig, TrainConfig
+from nibbletune.io import console, files
+from nibbletune.io.errors import Problems, UsageError
+from nibbletune.runs import folders
+from nibbletune.runs.stored import list_checkpoints
 
 _EXTRAS = {
     "bleu": ("sacrebleu", "sacrebleu"),
@@ -26,12 +29,6 @@ _NEEDS = {
     "do_mmlu_eval": ("mmlu_dataset", "mmlu_shots", "mmlu_split", "max_mmlu_samples"),
     "push_to_hub": ("hub_private_repo",),
     "do_eval": ("eval_steps", "eval_epochs", "val_set_size", "valid_path", "max_eval_samples"),
-}
-_OWN_TO_OBJECTIVES = {
-    **dict.fromkeys(("beta", "sft_weight"), ("dpo", "orpo", "simpo", "kto")),
-    **dict.fromkeys(("desirable_weight", "undesirable_weight"), ("kto",)),
-    "label_smoothing": ("dpo", "simpo"),
-    "simpo_gamma": ("simpo",),
 }
 _OUTPUT_BEGINNINGS = {"dump_examples": b'{"input_ids": ', "score_rows": b'{"row": '}
 _NOT_IN_A_SWEEP = ("resume_from_checkpoint", "dump_examples", "score_rows", "push_to_hub")
@@ -47,7 +44,6 @@ def check_options(config: TrainConfig) -> TrainConfig:
     with Problems() as problems:
         problems.messages += find_conflicts(config)
     _refuse_overwriting(config)
-    config = _settle_objective(config)
     _check_learning_rate(config.training.learning_rate)
     config = _check_reading(config)
     for choice in (*config.evaluation.val_metrics, *config.output.report_to):
@@ -171,8 +167,6 @@ def find_conflicts(config: TrainConfig) -> Iterator[str]:
         yield "--do_train False leaves nothing to push. Upload a run with the export's --push_only."
     if prompts.chat_template and prompts.prompt_type not in ("auto", "chat"):
         yield f"--chat_template and --prompt_type {prompts.prompt_type} conflict. Keep one."
-    if prompts.train_on_inputs and (name := config.objective.objective) != "sft":
-        yield f"--objective {name} scores answers alone, so it conflicts with --train_on_inputs. Keep one."
 
 
 def _refuse_overwriting(config: TrainConfig) -> None:
@@ -187,22 +181,6 @@ def _refuse_overwriting(config: TrainConfig) -> None:
                     raise UsageError(f"--{flag} would overwrite {path}, which is no earlier dump. Choose another.")
     if (name := config.evaluation.score_rows) and Path(name).expanduser().is_dir():
         raise UsageError(f"--score_rows {name} is a folder. Name a file.")
-
-
-def _settle_objective(config: TrainConfig) -> TrainConfig:
-    """Returns the config with the objective's own defaults."""
-    options, name = config.objective, config.objective.objective
-    for flag, objectives in _OWN_TO_OBJECTIVES.items():
-        if flag in config.given and name not in objectives:
-            console.notice(f"--{flag} has no effect with --objective {name}. It is for {', '.join(objectives)}.")
-    if name == "sft":
-        return config
-    if name == "orpo" and options.sft_weight == 0:
-        console.notice("with --sft_weight 0, orpo loses its supervised term, which is most of what it learns from.")
-    return config.updated(
-        beta=options.beta or (2.0 if name == "simpo" else 0.1),
-        sft_weight=float(name == "orpo") if options.sft_weight is None else options.sft_weight,
-    )
 
 
 def _check_learning_rate(rate: float) -> None:
@@ -226,15 +204,19 @@ def _with_adapter_to_evaluate(config: TrainConfig) -> TrainConfig:
 def _check_folder(config: TrainConfig) -> TrainConfig:
     resumed, is_named = config.output.resume_from_checkpoint, config.given & {"output_dir", "run_id"}
     if resumed and not is_named and config.training.do_train:
-        config = config.updated(output_dir=runs.home_of(resumed))
+        config = config.updated(output_dir=folders.home_of(resumed))
         is_missing = console.is_first_rank() and not Path(resumed).expanduser().exists()
-        if is_missing and not config.output.output_dir and not runs.goes_on_from(runs.default_folder(config), resumed):
+        if (
+            is_missing
+            and not config.output.output_dir
+            and not folders.was_resumed_from(folders.default_folder(config), resumed)
+        ):
             raise UsageError(f"there is nothing to resume at {resumed}. Check the path.")
     output_dir, start, trains = config.output.output_dir, config.adapter.lora_weights, config.training.do_train
-    folder = Path(output_dir or runs.default_folder(config)).expanduser()
-    if output_dir and not trains and runs.checkpoints(folder):
+    folder = Path(output_dir or folders.default_folder(config)).expanduser()
+    if output_dir and not trains and list_checkpoints(folder):
         raise UsageError(f"{folder} holds a run. Name an adapter with --lora_weights, and another --output_dir.")
     is_known = output_dir or (trains and not start)  # Otherwise the folder's name waits for the adapter's base.
     if is_known and console.is_first_rank() and not config.output.dry_run:
-        runs.check_usable(folder, config.output, start)
+        folders.check_usable(folder, config.output, start)
     return config

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from nibbletune import console
-from nibbletune.cli import streams
-from nibbletune.errors import Failure
+from nibbletune.io import console, streams
+from nibbletune.io.errors import Failure
 
 
 def run(script: Callable[[Sequence[str]], object], argv: Sequence[str] | None) -> int:

@@ -1,10 +1,10 @@
 """Options that a job takes from an earlier run's record: to go on with that run, or to evaluate it."""
 
 from pathlib import Path
-from typing import Any
 
-from nibbletune import console, runs
-from nibbletune.options import TrainConfig, alternatives_to
+from nibbletune.config.options import TrainConfig, alternatives_to
+from nibbletune.io import console
+from nibbletune.runs.stored import read_record
 
 # These belong to one launch or one machine. A record that someone sends must not turn on remote code or an upload.
 _NEVER = """config verbose trust_remote_code output_dir run_id overwrite_output_dir resume_from_checkpoint dry_run
@@ -17,32 +17,30 @@ drop_truncations do_eval"""
 
 
 def with_recorded_options(config: TrainConfig) -> TrainConfig:
-    declared, trains = config.declared(), config.training.do_train
+    trains = config.training.do_train
     run = config.output.resume_from_checkpoint if trains else config.adapter.lora_weights
-    if not (options := _options_of(run)):
+    record = read_record(Path(run).expanduser()) if run else None
+    if not run or not record:
         return config
-    names_its_data = "data_path" in config.given
-    if not trains:
-        has_other_work = config.evaluation.do_mmlu_eval and not Path(options["data_path"] or ".").expanduser().exists()
-        if names_its_data or "valid_path" in config.given:
-            names = {"columns", "train_on_inputs"} if "objective" not in config.given else {"columns"}
-        elif has_other_work:
-            return config
-        else:
-            console.notice(f"evaluating on the rows that {run} held out. --valid_path names others.")
-            names = set(_FOR_HELD_OUT_ROWS.split())
-        names.update([] if "objective" in config.given else vars(config.objective))
-    elif names_its_data:  # A whole command, which says its own length and cadence.
-        names = {*_FILES.split(), *(name for name in declared if "defining" in declared[name].metadata)}
-    else:
-        console.notice(f"the options that are not given are those of {run}.")
-        names = declared.keys() - _NEVER.split()
+    names = _taken_to_resume(config, run) if trains else _taken_to_evaluate(config, run, record.config)
     names -= alternatives_to(config.settled) | config.settled
-    taken = {
-        name: tuple(value) if isinstance(value, list) else value for name, value in options.items() if name in names
-    }
-    return config.implying(**taken)
+    return config.implying(**{name: value for name, value in record.known_options().items() if name in names})
 
 
-def _options_of(run: str | None) -> dict[str, Any]:
-    return (runs.read_record(Path(run).expanduser()) or {}).get("options", {}) if run else {}
+def _taken_to_resume(config: TrainConfig, run: str) -> set[str]:
+    if "data_path" in config.given:  # A whole command, which says how long it trains and how often it saves.
+        return {*_FILES.split(), *config.defining_options()}
+    console.notice(f"the options that are not given are those of {run}.")
+    return config.declared().keys() - _NEVER.split()
+
+
+def _taken_to_evaluate(config: TrainConfig, run: str, trained: TrainConfig) -> set[str]:
+    keeps_objective = "objective" not in config.given
+    of_the_objective = set(vars(config.objective)) if keeps_objective else set()
+    if config.given & {"data_path", "valid_path"}:
+        return of_the_objective | ({"columns", "train_on_inputs"} if keeps_objective else {"columns"})
+    is_data_gone = not Path(trained.data.data_path or ".").expanduser().exists()
+    if config.evaluation.do_mmlu_eval and is_data_gone:
+        return set()
+    console.notice(f"evaluating on the rows that {run} held out. --valid_path names others.")
+    return of_the_objective | set(_FOR_HELD_OUT_ROWS.split())

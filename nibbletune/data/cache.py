@@ -9,12 +9,12 @@ import numpy as np
 from filelock import FileLock
 from xxhash import xxh3_128
 
-from nibbletune import bars, console, files
 from nibbletune.data.groups import REJECTED, TokenSequence
 from nibbletune.data.packing import common_prefix
 from nibbletune.data.readers.sources import Source
 from nibbletune.data.tokenization import Origin, RowStats, Tokenization
-from nibbletune.errors import UsageError
+from nibbletune.io import bars, console, files
+from nibbletune.io.errors import UsageError
 
 # One record a group. A long document gives several with one row number.
 INDEX = np.dtype(

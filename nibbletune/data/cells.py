@@ -8,7 +8,7 @@ from nibbletune.data.json_text import decoded
 from nibbletune.data.messages import is_turns, stored_turns, turns
 from nibbletune.data.parts import NO_MEDIA, Unreadable, as_text, has_media
 from nibbletune.data.schema import Schema
-from nibbletune.errors import BadRow, UnclearColumn
+from nibbletune.io.errors import BadRow, UnclearColumn
 
 Cells = dict[str, Any]
 

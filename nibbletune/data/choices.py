@@ -7,7 +7,7 @@ from typing import Any
 
 from nibbletune.data.json_text import decoded
 from nibbletune.data.parts import as_text
-from nibbletune.errors import BadRow
+from nibbletune.io.errors import BadRow
 
 _LABELLED = re.compile(r"\(?([A-Za-z])[.):]")
 _NUMBERED_COLUMN = re.compile(r"\D*(\d)\s*")

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from nibbletune.data.roles import RoleNames
-from nibbletune.errors import UsageError
+from nibbletune.io.errors import UsageError
 
 CHOSEN = ("chosen", "preferred_output", "chosen_response", "chosen_messages")
 ANSWER_TURNS = ("output_messages", "response_messages", "completion_messages")

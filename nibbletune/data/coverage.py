@@ -19,7 +19,7 @@ from nibbletune.data.json_text import decoded
 from nibbletune.data.messages import speaker_of
 from nibbletune.data.parts import Unreadable, as_text
 from nibbletune.data.schema import Schema
-from nibbletune.errors import BadRow, UnclearColumn, UsageError
+from nibbletune.io.errors import BadRow, UnclearColumn, UsageError
 
 _ESCAPES_AND_PUNCTUATION = re.compile(r"\\++(?:[nrtbf]|u00[01].)?|[^\w\\]+")
 _STORED_STRUCTURE = re.compile(r'\s*[\[{"]')

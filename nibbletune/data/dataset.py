@@ -9,17 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nibbletune import files
 from nibbletune.data import requests, splitting
 from nibbletune.data.cache import TokenCache
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.groups import REJECTED, SIDES, Group, TokenSequence
 from nibbletune.data.packing import common_prefix
-from nibbletune.data.readers import file_rows
 from nibbletune.data.requests import Request
 from nibbletune.data.tokenization import Origin
-from nibbletune.errors import UsageError
-from nibbletune.runs import Conventions
+from nibbletune.io import files
+from nibbletune.io.errors import UsageError
+from nibbletune.runs.record import Conventions
 
 IGNORED = -100
 
@@ -57,8 +56,8 @@ class Dataset:
             # What sequences share is trained in the first. So is the token at which they part: it has one right value.
             shared = [0, *(common_prefix(first.ids, second.ids) + 1 for first, second in itertools.pairwise(sequences))]
             sequences = [
-                TokenSequence(ids, is_answer | (np.arange(len(ids)) >= count))
-                for (ids, is_answer), count in zip(sequences, shared, strict=True)
+                sequence._replace(trained=sequence.trained | (np.arange(len(sequence.ids)) >= count))
+                for sequence, count in zip(sequences, shared, strict=True)
             ]
         rejected = int(self._rejected[index])
         return Group(*sequences, is_separable=not self.compares, rejected=rejected, index=self.first_index + int(index))
@@ -105,7 +104,7 @@ class Dataset:
         with files.written_whole(path) as file:
             for index, row in enumerate(self.column("row")):
                 group = self[index]
-                for (ids, trained), side in zip(group.sequences, group.sides, strict=True):
+                for (ids, trained, _), side in zip(group.sequences, group.sides, strict=True):
                     line = {
                         "input_ids": ids.tolist(),
                         "labels": np.where(trained, ids, IGNORED).tolist(),
@@ -146,24 +145,6 @@ class Data:
 
     def rows_with(self, feature: str) -> int:
         return sum(cache.stats.counts[feature] for cache in self.caches)
-
-    def features(self) -> set[str]:
-        """All that was noted of any row or file, and whether the template does more than to put turns in order."""
-        renderer = self.chat.renderer()
-        template, frame = renderer.template, renderer.frame
-        is_framed = (frame.before_answer + frame.after_answer).strip() or renderer.ending.next_turn
-        noted = {feature for cache in self.caches for feature, count in cache.stats.counts.items() if count}
-        if is_framed or template.has_date or template.writes_reasoning:
-            noted.add("elaborate_template")
-        if any(
-            file_rows.suffix_of(path) in file_rows.WORKBOOKS for cache in self.caches for path in cache.source.paths
-        ):
-            noted.add("workbook")
-        if template.added_heading or (self.chat.visible_tokens and self.chat.encoder.adds_leading_space):
-            noted.add("added_heading_or_tokens")
-        if any(cache.stats.notices for cache in self.caches):
-            noted.add("read_with_notices")
-        return noted
 
     def held_out_in_training(self) -> int:
         """How many held-out examples have a prompt that is trained."""

@@ -1,6 +1,8 @@
 """The units that data comes in, from the cache to the objective."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,9 +10,25 @@ CHOSEN, REJECTED = 0, 1
 SIDES = ("chosen", "rejected")
 
 
+class RowKind(Enum):
+    """What an objective needs of a row."""
+
+    ANSWER = auto()  # An answer to learn, or a text to learn whole.
+    PAIR = auto()  # A chosen and a rejected answer to one prompt.
+    PAIR_OR_LABEL = auto()  # That, or one answer that is labelled as good or bad.
+
+    @property
+    def compares(self) -> bool:
+        return self is not RowKind.ANSWER
+
+
 class TokenSequence(NamedTuple):
+    """One example as the model reads it."""
+
     ids: np.ndarray
     trained: np.ndarray  # True where the token is a label. The first token has nothing before it, and never counts.
+    # Whatever else an objective needs of it, such as a sampled answer's reward. See `Batch.per_label`.
+    extras: Mapping[str, Any] = {}
 
     def last_answer_start(self) -> int:
         """0 for a text that is trained whole."""

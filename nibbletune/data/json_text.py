@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from nibbletune.errors import BadRow
+from nibbletune.io.errors import BadRow
 
 MAX_DEPTH = 64
 _LONGEST_LITERAL = 1_000_000  # Python's parser needs far more memory than JSON's.

@@ -5,26 +5,27 @@ from functools import partial
 
 import numpy as np
 
-from nibbletune import console
+from nibbletune.config.options import DataOptions, TrainConfig
 from nibbletune.data import splitting
 from nibbletune.data.cache import TokenCache, tokenize
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.dataset import Data, Dataset, Selection
+from nibbletune.data.groups import RowKind
 from nibbletune.data.readers import sources
 from nibbletune.data.readers.snapshot import Snapshot
 from nibbletune.data.readers.sources import Source
 from nibbletune.data.rows import RowParser
 from nibbletune.data.tokenization import Tokenization
-from nibbletune.errors import UsageError
-from nibbletune.options import DataOptions, TrainConfig
-from nibbletune.runs import Conventions
+from nibbletune.io import console
+from nibbletune.io.errors import UsageError
+from nibbletune.runs.record import Conventions
 
 _DEFAULT_HELD_OUT_ROWS = 128
 _VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 
 
 def load_data(
-    config: TrainConfig, chat: ChatFormat, conventions: Conventions, snapshot: Snapshot | None = None
+    config: TrainConfig, chat: ChatFormat, row_kind: RowKind, conventions: Conventions, snapshot: Snapshot | None = None
 ) -> Data:
     options, seed, cache_dir = config.data, config.training.order_seed, config.hub.cache_dir
     place = options.data_path, options.dataset_config, options.dataset_split, options.data_mix_in_path
@@ -36,6 +37,7 @@ def load_data(
         options.encoding,
         config.prompts,
         options.skip_bad_rows,
+        row_kind,
         config.objective.objective,
         conventions.asks_about_rows,
     )
@@ -55,7 +57,7 @@ def load_data(
         barred = held_out.cache.index["prompt"][held_out.indices if conventions.splits_by_prompt else []]
         trained.append(_mix_in(mix, barred, options, len(trained[0].indices), random))
 
-    on_inputs, compares = config.prompts.train_on_inputs, config.objective.objective != "sft"
+    on_inputs, compares = config.prompts.train_on_inputs, row_kind.compares
     train_set = Dataset(trained, on_inputs, compares)
     return Data(train_set, Dataset(evaluated, on_inputs, compares, first_index=len(train_set)), chat)
 

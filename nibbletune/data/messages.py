@@ -10,7 +10,7 @@ from typing import Any
 from nibbletune.data import parts, tool_use
 from nibbletune.data.json_text import decoded
 from nibbletune.data.parts import as_text, has_media
-from nibbletune.errors import BadRow
+from nibbletune.io.errors import BadRow
 
 Message = dict[str, Any]
 

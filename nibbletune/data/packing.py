@@ -20,6 +20,8 @@ _FREE_PADDING = 64  # Recurrent layers work in chunks of about this size anyway.
 
 @dataclass
 class Batch:
+    """A micro-batch: the tokens of one forward pass, and the labels that they predict."""
+
     groups: list[Group]  # All that this batch and its fellows were made from.
     input_ids: np.ndarray  # (rows, tokens)
     label_at: np.ndarray  # For each label, the flat index of the token that predicts it. Indices may repeat.
@@ -30,6 +32,19 @@ class Batch:
     positions: np.ndarray | None = None  # Packs only, like the next two.
     reach: np.ndarray | None = None
     starts: tuple[int, ...] = ()  # Where each sequence's own tokens begin.
+
+    def group_indices(self) -> np.ndarray:
+        """For each label, its group's `index`, which numbers all the groups of the run."""
+        return np.array([group.index for group in self.groups])[self.group_of_label]
+
+    def per_label(self, name: str) -> np.ndarray:
+        """One of the sequences' `extras`, with a value for each label. It is a number, or has one for each token."""
+        values = [np.empty(0)]
+        for (group, place), _ in itertools.groupby(zip(self.group_of_label, self.sequence_of_label, strict=True)):
+            sequence = self.groups[group].sequences[place]
+            per_token = np.broadcast_to(sequence.extras[name], sequence.ids.shape)
+            values.append(per_token[1:][sequence.trained[1:]])
+        return np.concatenate(values, dtype=np.float32)
 
 
 class Rows(NamedTuple):
@@ -134,7 +149,9 @@ def _members(groups: list[Group], fits: Callable[[list[_Member]], bool]) -> list
     """The sequences that stay together."""
     units = []
     for index, group in enumerate(groups):
-        members = [_Member(index, place, *sequence) for place, sequence in enumerate(group.sequences)]
+        members = [
+            _Member(index, place, sequence.ids, sequence.trained) for place, sequence in enumerate(group.sequences)
+        ]
         members.sort(key=_spelling)
         units += [[member] for member in members] if group.is_separable and not fits(members) else [members]
     return units

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nibbletune.data import json_text
-from nibbletune.errors import BadRow
+from nibbletune.io.errors import BadRow
 
 NO_MEDIA = "and only text can be trained"
 # Gemini and Bedrock give a part no type, but one of these keys.

@@ -8,28 +8,31 @@ from dataclasses import replace
 import numpy as np
 
 from nibbletune.data.chat.format import Span
-from nibbletune.data.groups import CHOSEN, REJECTED, Group, TokenSequence
+from nibbletune.data.groups import CHOSEN, REJECTED, Group, RowKind, TokenSequence
 from nibbletune.data.messages import Conversation, after_last_question, is_false
-from nibbletune.errors import BadRow, WrongColumns
+from nibbletune.io.errors import BadRow, WrongColumns
 
 _GOOD = re.compile(r"true|yes|good|1(\.0*)?")
 _UP_TO_LAST_CUE = re.compile(r".*Assistant:", re.DOTALL)
 _UP_TO_LAST_WORD = re.compile(r".*(\S(?=\s)|[\u2e80-\ud7ff])", re.DOTALL)  # East Asian scripts have no spaces.
 
 
-def sides_of(row: Conversation, objective: str) -> dict[int, Conversation]:
-    """Each side's conversation, in which the answers that are not compared are context only."""
+def sides_of(row: Conversation, kind: RowKind, objective: str) -> dict[int, Conversation]:
+    """Each side's conversation, in which the answers that are not compared are context only.
+
+    `objective` is its name, for messages.
+    """
     if row.rejected:
         pair = (row, row.rejected) if row.text is None and row.rejected.text is None else _with_prompt_apart(row)
         shared = _shared_turns(*pair)
         return {side: _scored_from(shared, own) for side, own in zip((CHOSEN, REJECTED), pair, strict=True)}
     if row.label is None:
-        wanted = "a label, or a rejected answer" if objective == "kto" else "a rejected answer"
+        wanted = "a label, or a rejected answer" if kind is RowKind.PAIR_OR_LABEL else "a rejected answer"
         raise WrongColumns(f"--objective {objective} needs {wanted}. If a column holds it, name that in --columns")
-    if objective != "kto":
+    if kind is not RowKind.PAIR_OR_LABEL:
         raise WrongColumns(f"--objective {objective} needs a rejected answer. Labelled rows are for --objective kto")
     if not is_false(row.label) and not _GOOD.fullmatch(row.label):
-        raise BadRow(f"its label is {row.label!r:.40}, and --objective kto needs true or false")
+        raise BadRow(f"its label is {row.label!r:.40}, and --objective {objective} needs true or false")
     if row.text is not None:
         raise BadRow("its answer has no prompt")
     start = len(row.messages) - row.answer_turns if row.answer_turns else after_last_question(row.messages)

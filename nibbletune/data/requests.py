@@ -9,11 +9,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from nibbletune import files
 from nibbletune.data import json_text
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.messages import Conversation, Message
-from nibbletune.errors import BadRow
+from nibbletune.io import files
+from nibbletune.io.errors import BadRow
 
 MOST_TOKENS = 2048  # Of a row that is chosen.
 _OF_EACH_KIND = 3

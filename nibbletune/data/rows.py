@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+from nibbletune.config.data_list import Entry
+from nibbletune.config.options import NUMBERED_PROMPT_TYPES
 from nibbletune.data import parts, vendors
 from nibbletune.data.cells import Cells, as_passage, gather, is_within
 from nibbletune.data.chat.layouts import LAYOUTS
@@ -22,12 +24,10 @@ from nibbletune.data.messages import (
 )
 from nibbletune.data.parts import as_text
 from nibbletune.data.readers.sources import ListedRow, Source
-from nibbletune.data.readers.text import Located, Reading
+from nibbletune.data.readers.text import Reading, RowWithPlace
 from nibbletune.data.schema import Schema, SchemaFinder
 from nibbletune.data.tool_use import tool_schemas
-from nibbletune.data_list import Entry
-from nibbletune.errors import BadRow
-from nibbletune.options import NUMBERED_PROMPT_TYPES
+from nibbletune.io.errors import BadRow
 
 _SETTLING_PARTS = ("input", "reasoning", "solution", "answer_index", "answer_number", "label")
 
@@ -51,7 +51,7 @@ class RowParser:
         finder = self._schemas(self.columns)
         self.reading = Reading(finder.known_columns, encoding, wants_lines=finder.asked.named.get("text") == "text")
 
-    def read(self, source: Source) -> Iterator[Located]:
+    def read(self, source: Source) -> Iterator[RowWithPlace]:
         return vendors.with_instances_apart(source.rows(self.reading), self.reading.known_columns)
 
     def fits(self, source: Source) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from nibbletune.data import bookkeeping, columns
 from nibbletune.data.columns import Columns
 from nibbletune.data.messages import MEDIA, TRAINED_MARKS, TURN_MARKS
-from nibbletune.errors import WrongColumns
+from nibbletune.io.errors import WrongColumns
 
 _WHOLE = ["text", "input", "response"]  # Alone in a row, any of these is a text to train whole.
 _MODIFIERS = ("system", "history", "tools", "context", "prompt_type", "chat_template_kwargs")

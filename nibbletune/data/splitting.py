@@ -3,8 +3,8 @@
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from nibbletune import console
 from nibbletune.data.messages import TRANSCRIPTS_PROMPT, Conversation
+from nibbletune.io import console
 
 _LONGEST_GREETING = 20  # In bytes, without spaces.
 

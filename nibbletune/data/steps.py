@@ -3,17 +3,29 @@
 import heapq
 import math
 from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 
+from nibbletune.config.options import TrainingOptions
 from nibbletune.data.dataset import Dataset
 from nibbletune.data.groups import Group
-from nibbletune.options import TrainingOptions
 
 
-class Steps:
+class StepSource(Protocol):
+    """Gives each step its groups: rows of the data set, or answers that the model has sampled for them."""
+
+    def __getitem__(self, step: int) -> list[Group]:
+        """Steps count from 1. Every rank asks, and must get the same groups."""
+
+
+class DatasetSteps:
+    """The data set in a new order each epoch, `--batch_size` groups at a time."""
+
     def __init__(self, dataset: Dataset, options: TrainingOptions) -> None:
-        self.dataset, self.batch_size, self.seed = dataset, options.batch_size, options.order_seed
+        self.dataset = dataset
+        self.batch_size = options.batch_size
+        self.seed = options.order_seed
         self.per_epoch = math.ceil(len(dataset) / self.batch_size)
         self.total = options.max_steps or self.in_epochs(options.num_epochs)
 
@@ -21,7 +33,7 @@ class Steps:
         return max(1, math.ceil(round(epochs * self.per_epoch, 6)))
 
     def __getitem__(self, step: int) -> list[Group]:
-        """Steps count from 1. An epoch's last step may be smaller."""
+        """An epoch's last step may be smaller."""
         epoch, place = divmod(step - 1, self.per_epoch)
         chosen = _order(self.seed, epoch, len(self.dataset))[place * self.batch_size : (place + 1) * self.batch_size]
         return [self.dataset[index] for index in chosen]
@@ -32,7 +44,7 @@ def _order(seed: int, epoch: int, count: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)
 
 
-def share_out(groups: list[Group], ranks: int) -> list[list[Group]]:
+def split_over_ranks(groups: list[Group], ranks: int) -> list[list[Group]]:
     """Longest first, each to the rank that has the fewest tokens so far."""
     shares: list[list[Group]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from nibbletune import console
+from nibbletune.config.options import PromptOptions
 from nibbletune.data.cache import TokenCache
 from nibbletune.data.chat import generation_prompt
 from nibbletune.data.dataset import Data
 from nibbletune.data.groups import CHOSEN, REJECTED, SIDES, TokenSequence
-from nibbletune.options import PromptOptions
+from nibbletune.io import console
 
 _FATES = {
     "cut": "cut",
@@ -133,7 +133,9 @@ def _histogram(lengths: np.ndarray) -> Iterator[str]:
 
 def _marked(sequence: TokenSequence, tokenizer: Any) -> str:
     parts = []
-    for trained, tokens in itertools.groupby(zip(*sequence, strict=True), key=lambda token: token[1]):
+    for trained, tokens in itertools.groupby(
+        zip(sequence.ids, sequence.trained, strict=True), key=lambda token: token[1]
+    ):
         text = tokenizer.decode([int(token) for token, _ in tokens])
         if len(text) > _SHOWN_CHARACTERS:
             half = _SHOWN_CHARACTERS // 2

@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import transformers
 
-from nibbletune import bars, console, files
+from nibbletune.config.options import PromptOptions
 from nibbletune.data import coverage, json_text, preferences, requests, splitting, truncation, vendors
 from nibbletune.data.chat import reasoning
 from nibbletune.data.chat.format import ChatFormat, Span
-from nibbletune.data.groups import CHOSEN, REJECTED, Group, TokenSequence
+from nibbletune.data.groups import CHOSEN, REJECTED, Group, RowKind, TokenSequence
 from nibbletune.data.messages import Conversation, Message, is_empty
 from nibbletune.data.readers.sources import Source
 from nibbletune.data.rows import RowParser
 from nibbletune.data.schema import Schema
 from nibbletune.data.verdicts import LabelSurvey
-from nibbletune.errors import BadRow, UnclearColumn, UsageError, WrongColumns
-from nibbletune.options import PromptOptions
+from nibbletune.io import bars, console, files
+from nibbletune.io.errors import BadRow, UnclearColumn, UsageError, WrongColumns
 
 _COUNTED_SETTINGS = 256
 _KEPT_CHARACTERS = 300
@@ -118,7 +118,8 @@ class Tokenization:
     encoding: str | None
     options: PromptOptions
     skip_bad_rows: bool
-    objective: str
+    row_kind: RowKind
+    objective: str  # Its name, for messages.
     asks_about_rows: bool = True  # Whether a text that is lost, or an unclear label, stops the run.
 
     def fingerprint(self) -> str:
@@ -126,7 +127,7 @@ class Tokenization:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         day = settings.day if "strftime_now" in str(tokenizer.chat_template) else None
         return files.digest(
-            [self.columns, self.encoding, vars(self.options), self.skip_bad_rows, self.objective, self.asks_about_rows],
+            [self.columns, self.encoding, vars(self.options), self.skip_bad_rows, self.row_kind, self.asks_about_rows],
             [settings.prompt_type, settings.system_prompt, settings.variables, day, tokenizer.chat_template],
             [settings.added_tokens],
             [backend.to_str() if backend else tokenizer.get_vocab(), tokenizer.special_tokens_map],
@@ -134,7 +135,7 @@ class Tokenization:
         )
 
     def examples(self, source: Source, stats: RowStats) -> Iterator[Example]:
-        parser = RowParser(self.columns, self.encoding, compares=self.objective != "sft", asks=self.asks_about_rows)
+        parser = RowParser(self.columns, self.encoding, compares=self.row_kind.compares, asks=self.asks_about_rows)
         labels, unused, reported = LabelSurvey(), coverage.UnusedSurvey(), time.monotonic()
         stats.notices = parser.reading.notices
         for number, (where, raw) in enumerate(parser.read(source)):
@@ -155,12 +156,12 @@ class Tokenization:
             labels.add(where, parsed, schema)
             self._count(row, schema, trace.notes, stats)
             if groups:
-                self._keep_request(parsed if self.objective != "sft" else row, number, groups[0], trace.notes, stats)
+                self._keep_request(parsed if self.row_kind.compares else row, number, groups[0], trace.notes, stats)
             origin = Origin.of(number, where, row)
             switch = self.chat.renderer_of(row).switch_of(row) if row.text is None and not row.is_verbatim else 0
             yield from (Example(origin, prompt_hash, switch, group) for group in groups)
         unused.ask_if_unclear()
-        if self.objective == "sft" and self.asks_about_rows:
+        if not self.row_kind.compares and self.asks_about_rows:
             labels.ask_if_unclear()
 
     def _skip_or_stop(self, where: str, fault: BadRow, stats: RowStats) -> None:
@@ -178,7 +179,7 @@ class Tokenization:
         as_read, row = row, self.chat.framing.settled(row)
         if row.messages != as_read.messages:
             trace.notes.add("ends_in_stop")
-        if self.objective == "sft":
+        if not self.row_kind.compares:
             return row, self._supervised(row, trace)
         row.rejected = row.rejected and self.chat.framing.settled(row.rejected)
         return self._compared(row, trace)
@@ -199,7 +200,7 @@ class Tokenization:
         return [Group(*sequences)] if (sequences := self._sequences(row, trace)) else []
 
     def _compared(self, row: Conversation, trace: _Trace) -> tuple[Conversation, list[Group]]:
-        sides, notes = preferences.sides_of(row, self.objective), trace.notes
+        sides, notes = preferences.sides_of(row, self.row_kind, self.objective), trace.notes
         if not all(_trim_to_last_answer(side, trace) for side in sides.values()):
             notes.add("no_answer")
             return row, []
@@ -222,7 +223,8 @@ class Tokenization:
 
     def _sequences(self, row: Conversation, trace: _Trace) -> list[TokenSequence]:
         spans = trace.following(self.chat.example(row, trace.notes, truncation.most_kept(self.options)))
-        spans = spans if self.objective == "sft" else preferences.with_context_joined(spans)
+        if self.row_kind.compares:
+            spans = preferences.with_context_joined(spans)
         sequences = truncation.cut(spans, self.options, trace.notes)
         if "cut" in trace.notes:  # The turns past the cut were never rendered.
             trace.excuse("cut", row.messages)

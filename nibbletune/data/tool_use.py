@@ -4,7 +4,7 @@ from typing import Any
 
 from nibbletune.data.json_text import decoded
 from nibbletune.data.parts import as_text
-from nibbletune.errors import BadRow
+from nibbletune.io.errors import BadRow
 
 _PARAMETERS = ("input_schema", "inputSchema", "args_schema", "parametersJsonSchema")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from nibbletune.config.options import PromptOptions
 from nibbletune.data.chat.format import Span
 from nibbletune.data.groups import TokenSequence
-from nibbletune.options import PromptOptions
 
 
 def most_kept(options: PromptOptions) -> int:
@@ -23,7 +23,7 @@ def split(spans: Iterable[Span], options: PromptOptions, notes: set[str]) -> lis
         if options.drop_truncations and length > (options.cutoff_len or length):
             notes.add("too_long")
             return []
-    ids, is_answer = _joined(kept)
+    ids, is_answer, _ = _joined(kept)
     if (parts := -(-length // (options.cutoff_len or length))) > 1:
         notes.add("split")
     windows = (slice(length * part // parts, length * (part + 1) // parts) for part in range(parts))
@@ -33,7 +33,7 @@ def split(spans: Iterable[Span], options: PromptOptions, notes: set[str]) -> lis
 def cut(spans: Iterable[Span], options: PromptOptions, notes: set[str]) -> list[TokenSequence]:
     """A conversation's sequences: none if no answer is left."""
     sequences = []
-    for ids, is_answer in map(_joined, _shortened(spans, options, notes)):
+    for ids, is_answer, _ in map(_joined, _shortened(spans, options, notes)):
         if options.train_on_inputs:
             sequences.append(TokenSequence(ids, is_answer))
         elif is_answer[1:].any():

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from nibbletune.data.readers.text import Located
-from nibbletune.errors import BadRow
+from nibbletune.data.readers.text import RowWithPlace
+from nibbletune.io.errors import BadRow
 
 Row = dict[str, Any]
 
 
-def with_instances_apart(rows: Iterable[Located], known_columns: Collection[str]) -> Iterator[Located]:
+def with_instances_apart(rows: Iterable[RowWithPlace], known_columns: Collection[str]) -> Iterator[RowWithPlace]:
     """Each of a row's `instances` is a row, with the instruction that they share."""
     for where, row in rows:
         instances = _objects(row.get("instances")) if isinstance(row, dict) and "instances" not in known_columns else []

@@ -6,7 +6,7 @@ from typing import Literal
 
 from nibbletune.data.messages import Conversation, is_false
 from nibbletune.data.schema import Schema
-from nibbletune.errors import UsageError
+from nibbletune.io.errors import UsageError
 
 _FITS_A_VERDICT = re.compile(r"|true|false|yes|no|good|bad|-?1(\.0*)?|0(\.\d*)?")
 

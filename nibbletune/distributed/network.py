@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 from accelerate.utils import check_cuda_p2p_ib_support
 
-from nibbletune import console
+from nibbletune.io import console
 
 _SETTING = "GLOO_SOCKET_IFNAME"
 

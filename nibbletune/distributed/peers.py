@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from nibbletune.errors import RESUMING, Failure
+from nibbletune.io.errors import RESUMING, Failure
 
 POLL_SECONDS = 0.25
 _SECONDS_FOR_AN_ANSWER = 3

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from nibbletune.cards import Machine
+from nibbletune.config.gpus import Machine
 from nibbletune.distributed.world import Value, World
 
 _CUDA_CONTEXT_GIB = 0.5

@@ -15,11 +15,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, 
 from torch.distributed.tensor import DTensor
 
 from nibbletune.data.packing import Batch
+from nibbletune.devices import allocator
 from nibbletune.distributed.world import World
-from nibbletune.errors import Failure
-from nibbletune.model import memory
-from nibbletune.model.loader import AdaptedModel
-from nibbletune.model.policy import Policy
+from nibbletune.io.errors import Failure
+from nibbletune.model.adapted import AdaptedModel
 
 
 class Replicas:
@@ -37,9 +36,9 @@ class Replicas:
     def recover(self) -> None:
         pass
 
-    def run_passes(self, policy: Policy, batches: list[Batch], run: Callable[[Batch], None]) -> bool:
-        """False if memory ran out."""
-        return all(memory.fits(run, batch) for batch in batches)
+    def run_batches(self, run: Callable[[Batch], None], batches: list[Batch], make_filler: Callable[[], Batch]) -> bool:
+        """Call `run` on each batch. False if memory ran out."""
+        return all(allocator.fits(run, batch) for batch in batches)
 
 
 class Shards(Replicas):
@@ -93,14 +92,16 @@ class Shards(Replicas):
             )
         self.module.reset_iter_state()
 
-    def run_passes(self, policy: Policy, batches: list[Batch], run: Callable[[Batch], None]) -> bool:
+    def run_batches(self, run: Callable[[Batch], None], batches: list[Batch], make_filler: Callable[[], Batch]) -> bool:
         """Every pass gathers weights from all ranks. One that has fewer passes, or no memory left, runs filler."""
-        fitted, filler, most = True, policy.filler(), max(self.world.all_gather(len(batches)))
+        fitted = True
+        filler = make_filler()
+        most = max(self.world.all_gather(len(batches)))
         for batch in batches + [filler] * (most - len(batches)):
             self.gathers.count = 0
             if not fitted:
                 run(filler)
-            elif not (fitted := memory.fits(run, batch)):
+            elif not (fitted := allocator.fits(run, batch)):
                 self.recover()
                 self.gathers.already_done = self.gathers.count
                 run(filler)

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from nibbletune import console
 from nibbletune.distributed.peers import POLL_SECONDS, Peers
-from nibbletune.errors import Failure, Stopped
+from nibbletune.io import console
+from nibbletune.io.errors import Failure, Stopped
 
 GRACE_SECONDS = 10  # For the step in flight. torchrun kills 30 seconds after SIGTERM, and the save needs the rest.
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)

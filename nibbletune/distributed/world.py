@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 from accelerate import PartialState
 
-from nibbletune.cards import Machine
+from nibbletune.config.gpus import Machine
+from nibbletune.devices import allocator
+from nibbletune.devices.selection import default_device
 from nibbletune.distributed import network
 from nibbletune.distributed.peers import Peers
 from nibbletune.distributed.watchdog import Watchdog, deadline
-from nibbletune.errors import RESUMING, Failure, Stopped, UsageError, brief
-from nibbletune.model import memory
-from nibbletune.model.devices import default_device
-from nibbletune.model.precision import default_dtype
+from nibbletune.formats.precision import default_dtype
+from nibbletune.io.errors import RESUMING, Failure, Stopped, UsageError, brief
 
 Value = TypeVar("Value")
 
@@ -93,17 +93,21 @@ class World:
 
     def free_memory(self) -> float:
         """A device's, on the rank that has the least."""
-        return min(self.all_gather(min(memory.available(device, self.local_size) for device in self.devices)))
+        return min(self.all_gather(min(allocator.available(device, self.local_size) for device in self.devices)))
 
     def free_host_memory(self) -> float:
         """A rank's share of its node's."""
-        return min(self.all_gather(memory.available(torch.device("cpu"), self.local_size)))
+        return min(self.all_gather(allocator.available(torch.device("cpu"), self.local_size)))
 
     def all_gather(self, value: Value) -> list[Value]:
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self._patient)
         return values
+
+    def merge(self, own: dict[int, Value]) -> dict[int, Value]:
+        """All ranks' entries. Where several have one, the lowest rank's counts."""
+        return {key: value for part in reversed(self.all_gather(own)) for key, value in part.items()}
 
     def barrier(self) -> None:
         self.all_gather(None)

@@ -1,1 +1,1 @@
-"""How good a model is: held-out scores, generated answers, MMLU, and the report."""
+"""How good a model is: held-out loss, scores of generated answers, and MMLU."""

@@ -1,31 +1,29 @@
-"""Generated answers to held-out prompts, on any number of ranks."""
+"""Held-out prompts, and the model's greedy answers to them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from nibbletune import bars, console
-from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.groups import TokenSequence
-from nibbletune.distributed.sharding import Replicas
-from nibbletune.distributed.world import World
-from nibbletune.model import memory, sampler
-from nibbletune.model.policy import Policy
-from nibbletune.options import DecodingOptions
+from nibbletune.engine.engine import Engine
+from nibbletune.sampling.sampler import Request, SamplingSettings
+from nibbletune.sampling.text import Detokenizer
 
-SAMPLE_TOKENS = 128
-_PROMPTS_AT_ONCE = 8
+_LONGEST_PROMPT_OF_A_TEXT = 128
 
 
 class Prompt(NamedTuple):
+    """The ids before an answer in the data, and that answer's."""
+
     ids: list[int]
     reference: list[int]
 
     @classmethod
     def of(cls, sequence: TokenSequence) -> "Prompt":
-        """Up to the last answer. A text that is trained whole is cut in the middle."""
-        ids, start = sequence.ids, sequence.last_answer_start() or min(len(sequence.ids) // 2, SAMPLE_TOKENS)
+        """Of its last answer. A text that is trained whole is cut in the middle."""
+        ids = sequence.ids
+        start = sequence.last_answer_start() or min(len(ids) // 2, _LONGEST_PROMPT_OF_A_TEXT)
         return cls(ids[:start].tolist(), ids[start:].tolist())
 
     @classmethod
@@ -37,39 +35,17 @@ class Prompt(NamedTuple):
 
 @dataclass(frozen=True)
 class Answerer:
-    policy: Policy
-    chat: ChatFormat
-    sharding: Replicas
-    world: World
+    """Asks the engine, and reads its answers as text."""
 
-    def answers(self, prompts: list[Prompt], longest: int, token_budget: int) -> list[str | None]:
-        """None where memory ran out. Ranks share the prompts, unless none can hold the model alone."""
-        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
-        at_once = max(1, min(_PROMPTS_AT_ONCE, token_budget // len(prompts[order[-1]].ids)))
-        batches = [order[start : start + at_once] for start in range(0, len(order), at_once)]
-        requests = [sampler.Request(ids, min(longest, 2 * len(reference) + 8)) for ids, reference in prompts]
-        settings = sampler.Sampling(self.chat, DecodingOptions(), synced=not self.sharding.can_hold_model)
-        texts: dict[int, str] = {}
+    engine: Engine
+    detokenizer: Detokenizer
 
-        def answer(batch: list[int]) -> None:
-            answers = self.policy.sample([requests[index] for index in batch], settings)
-            texts.update(zip(batch, (answer.text for answer in answers), strict=True))
-            update(completed=min(len(prompts), len(texts) * (1 if settings.synced else self.world.size)))
-
-        def answer_in_parts(batch: list[int]) -> None:
-            if not memory.fits(answer, batch):
-                memory.return_freed_memory()
-                if half := len(batch) // 2:
-                    console.notice(f"out of memory with {len(batch)} prompts at once; answering fewer at a time.")
-                    answer_in_parts(batch[:half])
-                    answer_in_parts(batch[half:])
-
-        with self.policy.stock(), bars.phase("Answering held-out prompts", len(prompts)) as update:
-            if self.sharding.can_hold_model:
-                with self.sharding.whole_model():
-                    for batch in batches[self.world.rank :: self.world.size]:
-                        answer_in_parts(batch)
-            elif not all(memory.fits(answer, batch) for batch in batches):
-                return [None] * len(prompts)  # The other ranks are in mid-pass, and the caller ends the job.
-        texts = {index: text for part in reversed(self.world.all_gather(texts)) for index, text in part.items()}
-        return [texts.get(index) for index in range(len(prompts))]
+    def answers(self, prompts: list[Prompt], longest: int) -> list[str | None]:
+        """Each of at most `longest` tokens, and not much more than twice its reference. None where memory ran out."""
+        requests = [Request(prompt.ids, min(longest, 2 * len(prompt.reference) + 8)) for prompt in prompts]
+        settings = SamplingSettings(self.detokenizer.stop_ids, self.detokenizer.has_stop_string)
+        completions = self.engine.sample(requests, settings, "Answering held-out prompts")
+        return [
+            self.detokenizer.answer(prompt.ids, completion.ids) if completion else None
+            for prompt, completion in zip(prompts, completions, strict=True)
+        ]

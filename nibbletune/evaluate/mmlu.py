@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nibbletune import console
+from nibbletune.config.options import EvaluationOptions, HubOptions
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.data.readers import sources
 from nibbletune.data.readers.text import Reading
-from nibbletune.errors import BadRow, UsageError
-from nibbletune.options import EvaluationOptions, HubOptions
+from nibbletune.io import console
+from nibbletune.io.errors import BadRow, UsageError
 
 _HUB_NAME = "cais/mmlu"
 _LETTERS = "ABCD"
@@ -51,12 +51,13 @@ class MMLU:
             tokenizer(f"Answer: {letter}", add_special_tokens=False).input_ids[-1] for letter in _LETTERS
         ]
         self.groups, cut, room = [], 0, (context or 2**31) - 1
-        for question in self.questions:
+        for number, question in enumerate(self.questions):
             shown = "".join(f"{q.body} {_LETTERS[q.answer]}\n\n" for q in solved.get(question.subject, [])[:shots])
             ids = tokenizer(question.heading + shown + question.body).input_ids
             cut += len(ids) > room
             ids = [*ids[-room:], self.letter_ids[question.answer]]
-            self.groups.append(Group(TokenSequence(np.array(ids, np.int32), np.arange(len(ids)) == len(ids) - 1)))
+            is_letter = np.arange(len(ids)) == len(ids) - 1
+            self.groups.append(Group(TokenSequence(np.array(ids, np.int32), is_letter), index=number))
         if cut:
             console.notice(f"{console.counted(cut, 'MMLU prompt')} lost their beginning to fit the model's context.")
 

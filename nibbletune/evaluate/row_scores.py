@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nibbletune import console, files
 from nibbletune.data.dataset import Dataset
+from nibbletune.io import console, files
 
 
 class RowScore(NamedTuple):
@@ -25,7 +25,7 @@ def worst_first(eval_set: Dataset, totals: np.ndarray, counts: np.ndarray) -> li
     return [RowScore(int(rows[index]), float(losses[index]), int(first[index])) for index in order]
 
 
-def write(path: str | None, scores: list[RowScore], eval_set: Dataset) -> None:
+def write_row_scores(path: str | None, scores: list[RowScore], eval_set: Dataset) -> None:
     if not path or not console.is_first_rank():
         return
     with files.written_whole(Path(path).expanduser()) as file:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from nibbletune import commas
 from nibbletune.data.chat.template import TOOLS, USER_TURN
 from nibbletune.data.messages import Conversation
-from nibbletune.errors import BadRow
+from nibbletune.io import commas
+from nibbletune.io.errors import BadRow
 
 _FIRST, _SECOND, _ARGUMENTS = "first_tool", "second_tool", {"place": "\ue000\ue001"}
 

@@ -12,16 +12,19 @@ from typing import Any
 import torch
 from transformers.dynamic_module_utils import custom_object_save
 
-from nibbletune import console, files
+from nibbletune.base.repository import Repository
+from nibbletune.base.source import ModelSource
+from nibbletune.base.tokenizer import load_tokenizer, make_transformers_agree, make_visible, save_tokenizer
 from nibbletune.data.chat.format import ChatFormat
-from nibbletune.errors import UsageError
 from nibbletune.export import decoding
-from nibbletune.model import quantization_config
-from nibbletune.model.loader import AdaptedModel
-from nibbletune.model.precision import dtype_name
-from nibbletune.model.repository import Repository
-from nibbletune.model.source import ModelSource
-from nibbletune.model.tokenizer import load_tokenizer, make_transformers_agree, make_visible, save_tokenizer
+from nibbletune.export.job import ExportJob
+from nibbletune.formats import registry
+from nibbletune.formats.precision import dtype_name
+from nibbletune.io import console, files
+from nibbletune.io.errors import UsageError
+from nibbletune.model.adapted import AdaptedModel
+from nibbletune.runs.record import RunRecord
+from nibbletune.sampling.text import stop_ids
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _TOKENIZER_FILES = (_TOKENIZER_CONFIG, "tokenizer.json", "special_tokens_map.json", "added_tokens.json")
@@ -30,13 +33,20 @@ _PROCESSOR_TEMPLATE = "chat_template.json"
 _SAMPLE = " It's  12345, naïve\n\n日本語."
 
 
-def write_configs(
-    model: AdaptedModel, folder: Path, dtype: torch.dtype, stop_ids: list[int], run: dict[str, Any]
+def write(job: ExportJob, folder: Path) -> None:
+    run = job.adapter.record
+    _write_configs(job.model, folder, job.dtype, stop_ids(job.chat, job.source), run)
+    named = run.config.model.tokenizer if run else None
+    _write_tokenizer(job.chat, job.source, named, job.adapter.conventions.follows_tokenizer_json, folder)
+
+
+def _write_configs(
+    model: AdaptedModel, folder: Path, dtype: torch.dtype, stop_ids: list[int], run: RunRecord | None
 ) -> None:
     source, module = model.source, model.module
     _copy(source.repository, ["config.json", "generation_config.json", *_PROCESSOR_FILES], folder)
     config = files.read_json(folder / "config.json")
-    for key in quantization_config.KEYS:
+    for key in registry.CONFIG_KEYS:
         config.pop(key, None)
         config.get("text_config", config).pop(key, None)
     if dtype != source.dtype:
@@ -69,7 +79,9 @@ def _with_stops(source: ModelSource, stop_ids: list[int]) -> dict[str, Any]:
     return settings | {"eos_token_id": stop_ids, "_from_model_config": False}
 
 
-def write_tokenizer(chat: ChatFormat, source: ModelSource, named: str | None, follows_file: bool, folder: Path) -> None:
+def _write_tokenizer(
+    chat: ChatFormat, source: ModelSource, named: str | None, follows_file: bool, folder: Path
+) -> None:
     """`named` is the run's --tokenizer. The original files are used if, edited, they load as the trained tokenizer."""
     tokenizer = chat.tokenizer
     save_tokenizer(tokenizer, folder)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from nibbletune.runs.record import RunRecord
+
 _SHORT_ANSWER_TOKENS = 64
 _SMALLEST_CONTEXT = 4096  # Ollama's own on a small machine.
 _UNKNOWN_ROW_TOKENS = 4096  # For an adapter that does not say how long its rows were.
@@ -19,7 +21,7 @@ class Decoding:
     repetition_penalty: float = 1.0
 
     @classmethod
-    def of(cls, base_settings: dict[str, Any], run: dict[str, Any]) -> "Decoding":
+    def of(cls, base_settings: dict[str, Any], run: RunRecord | None) -> "Decoding":
         """Greedy for short answers, and otherwise what transformers makes of the base's generation_config.json."""
         if has_short_answers(run):
             return cls()
@@ -37,13 +39,15 @@ class Decoding:
         return f"the base's own: {', '.join(changed)}"
 
 
-def has_short_answers(run: dict[str, Any]) -> bool:
+def has_short_answers(run: RunRecord | None) -> bool:
     """Labels, numbers and calls have one right form, and sampling can only spoil it."""
-    is_scored_exactly = "exact_match" in (run.get("options", {}).get("val_metrics") or ())
-    return is_scored_exactly or 0 < (run.get("answer_tokens") or 0) <= _SHORT_ANSWER_TOKENS
+    if run is None:
+        return False
+    is_scored_exactly = "exact_match" in run.config.evaluation.val_metrics
+    return is_scored_exactly or 0 < (run.answer_tokens or 0) <= _SHORT_ANSWER_TOKENS
 
 
-def for_transformers(base_settings: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
+def for_transformers(base_settings: dict[str, Any], run: RunRecord | None) -> dict[str, Any]:
     """generation_config.json. Drawing from the top 1 is greedy in vLLM too, which does not read `do_sample`."""
     if not has_short_answers(run):
         return base_settings
@@ -53,8 +57,8 @@ def for_transformers(base_settings: dict[str, Any], run: dict[str, Any]) -> dict
     return others | {"do_sample": True, "top_k": 1, "_from_model_config": False}
 
 
-def context_length(run: dict[str, Any], model_context: int | None) -> int:
+def context_length(run: RunRecord | None, model_context: int | None) -> int:
     """A power of two that holds the longest trained row, and a quarter more."""
-    longest = run.get("longest_example", _UNKNOWN_ROW_TOKENS)
+    longest = run.longest_example if run and run.longest_example else _UNKNOWN_ROW_TOKENS
     roomy = max(_SMALLEST_CONTEXT, 1 << (longest + longest // 4).bit_length())
     return min(roomy, model_context or roomy)

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nibbletune import console, files, runs
-from nibbletune.errors import UsageError
-from nibbletune.options import ExportOptions
+from nibbletune import runs
+from nibbletune.config.options import ExportOptions
+from nibbletune.io import console, files
+from nibbletune.io.errors import UsageError
+from nibbletune.runs.stored import read_export_record
 
 
 class Destination:
@@ -44,11 +46,12 @@ class Destination:
     def _check_content(self) -> None:
         folder = self.folder
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            if not (earlier := folder.is_dir() and runs.read_export_record(folder)):
+            earlier = read_export_record(folder)
+            if not earlier:
                 raise UsageError(f"{self.shown} exists and is no export. Choose another --output_dir.")
             if not self.overwrites:
                 raise UsageError(
                     f"{self.shown} holds an export. Choose another --output_dir, or pass --overwrite_output_dir."
                 )
-            if added := sorted({path.name for path in folder.iterdir()} - {*earlier["files"], runs.EXPORT}):
+            if added := sorted({path.name for path in folder.iterdir()} - {*earlier.files, runs.EXPORT}):
                 raise UsageError(f"{self.shown} holds {added[0]}, which no export wrote. Move it away first.")

@@ -1,104 +1,152 @@
 """The texts that go with an export: its record, its model card, and its summary."""
 
 import re
-from dataclasses import asdict
-from typing import Any
+import shlex
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from nibbletune import console, model_cards, runs
-from nibbletune.data.chat.format import ChatFormat
+from nibbletune import runs
+from nibbletune.cli import program
 from nibbletune.data.messages import Conversation
-from nibbletune.model.source import ModelSource
+from nibbletune.export.decoding import Decoding
+from nibbletune.export.job import ExportJob
+from nibbletune.export.verify import Distance
+from nibbletune.formats.precision import dtype_name
+from nibbletune.io import console, files
+from nibbletune.runs import model_cards
+from nibbletune.runs.record import ExportRecord, installed_versions
 
 _LOW_SHARE = 0.8  # Of the fine-tune, below which a lossy file gets advice.
 
-
-def new_record(
-    base_name: str, merge_into: str, dtype: str, chat: ChatFormat, conventions: runs.Conventions
-) -> dict[str, Any]:
-    """For export.json."""
-    return {
-        "format_version": runs.FORMAT_VERSION,
-        "base_model": model_cards.shareable(base_name),
-        "merge_into": merge_into,
-        "dtype": dtype,
-        **chat.settings.for_record(),
-        "options": {"system_prompt": chat.settings.system_prompt},
-        "conventions": asdict(conventions),
-        "versions": runs.versions(),
-        "kl": None,
-        "top1_agreement": None,
-    }
+GGUFEntry = dict[str, Any]  # One file's name, size and figures, as export.json has them.
 
 
-def never_thinks(run: dict[str, Any]) -> bool:
-    """Whether every row was trained with the template's thinking switch off."""
-    return run.get("template_variables", {}).get("enable_thinking") is False and not run["thinking_rows"]
+class Measurements(NamedTuple):
+    """What the export's checks found. None was not measured."""
+
+    fine_tune_kl: float | None  # Of the trained model from its base.
+    distance: Distance | None  # Of the merged model from the trained one.
+    gguf: list[GGUFEntry]
+
+    def as_json(self) -> dict[str, Any]:
+        figures: dict[str, Any] = {"kl": None, "top1_agreement": None}
+        if self.distance:
+            figures |= self.distance.figures()
+        if self.fine_tune_kl is not None:
+            figures["kl_of_fine_tune"] = self.fine_tune_kl
+        first_file = self.gguf[0] if self.gguf else {}
+        of_first_file = {f"gguf_{key}": first_file[key] for key in ("kl", "top1_agreement") if key in first_file}
+        return figures | {"gguf": self.gguf} | of_first_file
 
 
-def gguf_record(entries: list[dict[str, Any]]) -> dict[str, Any]:
-    """The first file's figures also stand alone."""
-    first = entries[0] if entries else {}
-    return {"gguf": entries} | {f"gguf_{key}": first[key] for key in ("kl", "top1_agreement") if key in first}
+def write(job: ExportJob, measured: Measurements, folder: Path) -> dict[str, Any]:
+    """Write the model card, and last of all export.json, whose content is returned."""
+    (folder / model_cards.NAME).write_text(_model_card(job, measured), encoding="utf-8")
+    prompts = job.chat.settings
+    record = ExportRecord(
+        options={"system_prompt": prompts.system_prompt},
+        conventions=job.adapter.conventions,
+        versions=installed_versions(),
+        prompt_type=prompts.prompt_type,
+        template_variables=prompts.variables,
+        template_date=prompts.day,
+        added_tokens=prompts.added_tokens,
+        base_model=model_cards.shareable(job.source.name),
+        merge_into=job.options.merge_into,
+        dtype=dtype_name(job.dtype),
+        files=tuple(sorted(path.name for path in folder.iterdir())),
+    )
+    files.write_json(folder / runs.EXPORT, record.as_json() | measured.as_json())
+    return files.read_json(folder / runs.EXPORT)
 
 
-def gguf_table(entries: list[dict[str, Any]]) -> list[list[str]]:
+def show_summary(job: ExportJob, measured: Measurements, serving_commands: dict[str, str]) -> None:
+    shown = job.destination.shown
+    rows = {"exported": shown} | _verdict(job, measured)
+    if job.options.merges:
+        rows["try it"] = f"{program.command('generate')} --base_model {shlex.quote(shown)}"
+        rows["decoding"] = str(Decoding.of(job.source.generation_config, job.adapter.record))
+    console.summary(console.table(rows | serving_commands))
+    if measured.gguf:
+        console.summary(f"\n{console.columns(gguf_table(measured.gguf))}")
+        advise(measured.gguf)
+
+
+def _verdict(job: ExportJob, measured: Measurements) -> dict[str, str]:
+    if not measured.distance:
+        return {"verified": "the adapter" if job.options.verify else "no"}
+    distance = f"{measured.distance} against the trained model, which is KL {measured.fine_tune_kl:.2g} from its base"
+    if job.is_faithful:
+        return {"verified": distance}
+    return {"verified": "the adapter and its base, before the merge", "distance": distance}
+
+
+def gguf_table(entries: list[GGUFEntry]) -> list[list[str]]:
     rows = [["file", "size", "KL", "top-1", "fine-tune kept", "in llama.cpp"]]
     for entry in entries:
-        figures, served = ["-"] * 3, "-"
+        figures = ["-"] * 3
         if "kl" in entry:
             figures = [f"{entry['kl']:.2g}", f"{entry['top1_agreement']:.1%}", f"{entry['kept']:.0%}"]
+        served = "-"
         if "llama_cpp" in entry:
             served = "same ids, and {same_answers} of {answers} answers".format(**entry["llama_cpp"])
         rows.append([entry["file"], console.size(entry["bytes"]), *figures, served])
     return rows
 
 
-def advise(entries: list[dict[str, Any]]) -> None:
-    """docs/export.md has the measurements behind this."""
-    if low := [entry["type"] for entry in entries if entry["type"] != "lora" and entry.get("kept", 1) < _LOW_SHARE]:
+def advise(entries: list[GGUFEntry]) -> None:
+    """Say which files keep little of the fine-tune. docs/export.md has the measurements behind the advice."""
+    lossy = [entry["type"] for entry in entries if entry["type"] != "lora" and entry.get("kept", 1) < _LOW_SHARE]
+    if lossy:
         console.notice(
-            f"in {' and '.join(low)}, much of the fine-tune is lost on the built-in texts, so try your own prompts. "
+            f"in {' and '.join(lossy)}, much of the fine-tune is lost on the built-in texts, so try your own prompts. "
             "More bits help most. For the smallest types, try --imatrix DATA with --merge_into original."
         )
 
 
-def model_card(
-    name: str, export: dict[str, Any], run: dict[str, Any], chat: ChatFormat, source: ModelSource, is_merged: bool
-) -> str:
-    merged = {"merged into": f"the {export['merge_into']} weights, as {export['dtype']}"} if is_merged else {}
-    facts = merged | model_cards.run_facts(run) | model_cards.figures(export)
-    prompt = chat.prompt_text(Conversation([{"role": "user", "content": "YOUR PROMPT"}]))
+def _model_card(job: ExportJob, measured: Measurements) -> str:
+    run = job.adapter.record
+    is_merged = job.options.merges
+    facts = {"merged into": f"the {job.options.merge_into} weights, as {dtype_name(job.dtype)}"} if is_merged else {}
+    if run:
+        facts |= model_cards.run_facts(run)
+    facts |= model_cards.figures(measured.as_json())
+
+    prompt = job.chat.prompt_text(Conversation([{"role": "user", "content": "YOUR PROMPT"}]))
     fence = "`" * (1 + max(map(len, re.findall("`+", f"{prompt}``"))))
-    serving = "\nIt was trained with thinking off. Start llama-server with `--reasoning off`.\n" * never_thinks(run)
     usage = f"""`kl` and `top1_agreement` compare this model with the trained one on a few built-in texts.
-{_gguf_section(export["gguf"])}
+{_gguf_section(measured.gguf)}
 ## How to prompt it
 
-The trained format is `{chat.settings.prompt_type}`:
+The trained format is `{job.chat.settings.prompt_type}`:
 
 {fence}text
 {prompt}
 {fence}
-{serving}{_in_transformers(name, chat, source) * is_merged}"""
+"""
+    if run and run.never_thinks:
+        usage += "\nIt was trained with thinking off. Start llama-server with `--reasoning off`.\n"
+    if is_merged:
+        usage += _in_transformers(job)
     metadata = {"library_name": "transformers" if is_merged else "gguf"}
-    return model_cards.card(name, export["base_model"], metadata, facts, usage)
+    return model_cards.card(job.destination.folder.name, model_cards.shareable(job.source.name), metadata, facts, usage)
 
 
-def _gguf_section(entries: list[dict[str, Any]]) -> str:
+def _gguf_section(entries: list[GGUFEntry]) -> str:
     heading, *rows = (f"| {' | '.join(map(model_cards.as_text, row))} |\n" for row in gguf_table(entries))
     return f"\n## GGUF files\n\n{heading}{'|---' * 6}|\n{''.join(rows)}" if rows else ""
 
 
-def _in_transformers(name: str, chat: ChatFormat, source: ModelSource) -> str:
-    auto_class = source.auto_class()
-    remote_code = model_cards.REMOTE_CODE if source.repository.hub.trust_remote_code else ""
+def _in_transformers(job: ExportJob) -> str:
+    auto_class = job.source.auto_class()
+    remote_code = model_cards.REMOTE_CODE if job.adapter.hub.trust_remote_code else ""
     return f"""
 ```python
 from transformers import {auto_class}, AutoTokenizer
 
-folder = {name!r}  # Or its name on the hub.
+folder = {job.destination.folder.name!r}  # Or its name on the hub.
 tokenizer = AutoTokenizer.from_pretrained(folder{remote_code})
 model = {auto_class}.from_pretrained(folder{remote_code})
-{model_cards.asking_code(chat.is_served_as_chat, chat.bos)}
+{model_cards.asking_code(job.chat.is_served_as_chat, job.chat.bos)}
 ```
 """

@@ -2,41 +2,39 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nibbletune import bars, console
-from nibbletune.errors import Failure, UsageError
-from nibbletune.model import adapters, codecs
-from nibbletune.model.adapter_files import SavedAdapter
+from nibbletune.base.frozen import FrozenWeights
+from nibbletune.base.repository import Repository
+from nibbletune.base.source import ModelSource
+from nibbletune.export import base_files, shards
+from nibbletune.formats.precision import Precision
+from nibbletune.io import bars
+from nibbletune.io.errors import Failure
+from nibbletune.model import adapters
+from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapters import NAME
-from nibbletune.model.loader import AdaptedModel
-from nibbletune.model.precision import Precision
-from nibbletune.model.source import ModelSource
-from nibbletune.options import ExportOptions
-
-
-def trained_precision(options: ExportOptions, adapter: SavedAdapter, source: ModelSource) -> Precision:
-    """Our own runs record it. For another tool's adapter, the flags say."""
-    names, recorded = ("bits", "quant_type", "double_quant"), adapter.precision()
-    given = {name: value for name in names if (value := getattr(options, name)) is not None}
-    if adapter.record and replace(recorded, **given) != recorded:
-        raise UsageError(
-            f"--{next(iter(given))} conflicts with how this run was trained. Leave it out; see also --merge_into."
-        )
-    if not adapter.record and not source.quantization and "bits" not in given:
-        console.notice("another tool made this adapter. If it was trained on a quantized base, say so with --bits.")
-    return replace(recorded, **given)
 
 
 class Merge:
+    """The base's tensors with the adapter added. Each is computed when it is asked for."""
+
     def __init__(self, model: AdaptedModel, device: torch.device) -> None:
         """`model` has the adapter's values, and the weights to merge into still on disk."""
         self.model, self.weights, self.anatomy, self.device = model, model.weights, model.anatomy, device
+
+    def write(self, folder: Path, dtype: torch.dtype) -> FrozenWeights:
+        """Write the weights to a folder that has their config. Returns them as they are read back from there."""
+        shards.write(self.stored_tensors(dtype), folder)
+        if self.unties:
+            base_files.untie(folder)
+        base = self.model.source
+        return FrozenWeights(ModelSource(Repository(str(folder), base.repository.hub), base.view), Precision())
 
     @torch.no_grad()
     def tensor(self, name: str) -> Tensor:
@@ -89,10 +87,17 @@ class Merge:
             elif name not in self.still_tied:
                 yield name, self._cast(name, dtype)
         for key in stored.passthrough():
-            parts = stored.read_stored(key)
-            if len(parts) > 1 or stored.is_expanded(key):  # The export's config declares no quantization.
-                parts = {"weight": codecs.dequantize_stored(parts, self.weights.source.quantization, dtype)}
-            yield key, next(iter(parts.values()))
+            yield key, self._passed_through(key, dtype)
+
+    def _passed_through(self, key: str, dtype: torch.dtype) -> Tensor:
+        """In floating point, since the export's config declares no quantization."""
+        stored = self.weights.stored
+        quantization = self.weights.source.quantization
+        tensors = stored.read_stored(key)
+        if quantization and len(tensors) > 1:
+            return quantization.dequantize(tensors, dtype)
+        (tensor,) = tensors.values()
+        return tensor.to(dtype) if stored.is_expanded(key) else tensor
 
     def _cast(self, name: str, dtype: torch.dtype) -> Tensor:
         tensor = self.tensor(name)

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from nibbletune import bars, console, runs
+from nibbletune import runs
+from nibbletune.base.frozen import FrozenWeights
 from nibbletune.data.chat.format import ChatFormat
-from nibbletune.errors import Failure, UsageError
+from nibbletune.formats.precision import Precision, dtype_name
+from nibbletune.io import bars, console
+from nibbletune.io.errors import Failure
+from nibbletune.model.adapted import AdaptedModel, move_buffers
 from nibbletune.model.adapter_files import SavedAdapter
-from nibbletune.model.frozen import FrozenWeights
-from nibbletune.model.loader import AdaptedModel, move_buffers
-from nibbletune.model.precision import Precision, dtype_name
 from nibbletune.model.probe import Probe, divergences
 
 Reader = Callable[[str], Tensor]
@@ -49,22 +50,16 @@ class Distance:
         return f"KL {self.kl:.2g}, top-1 agreement {self.top1_agreement:.1%}"
 
 
-def check_base(mismatch: str | None, verifies: bool) -> None:
-    if mismatch and verifies:
-        raise UsageError(f"{mismatch}. Restore the base, name it with --base_model, or pass --verify False.")
-    if mismatch:
-        console.notice(f"{mismatch}.")
-
-
 class Verifier:
     def __init__(self, adapter: SavedAdapter, trained: FrozenWeights, chat: ChatFormat, device: torch.device) -> None:
         """`trained` holds the base as training did."""
         self.adapter, self.trained, self.device = adapter, trained, device
+        self._has_base_checksum = bool(adapter.record and adapter.record.base_checksum)
         if (adapter.folder / runs.PROBE).is_file():
             self.probe = Probe.load(adapter.folder / runs.PROBE)
         else:
             console.notice("this adapter has no record of its outputs, so it is run unmerged for the comparison.")
-            if "base_checksum" not in adapter.record:
+            if not self._has_base_checksum:
                 console.notice("nor has it a checksum of its base, so damage to the base would go unseen.")
             with self._unmerged(torch.float32) as model:
                 self.probe = Probe.take(model, chat, device)
@@ -100,6 +95,15 @@ class Verifier:
             [chosen[place] for place in own] == list(answer)
             for (_, answer), own, chosen in zip(answers, places, likeliest, strict=True)
         ]
+
+    def verify_merge(self, merged: FrozenWeights, dtype: torch.dtype, unrounded: Reader, is_faithful: bool) -> Distance:
+        """Measure the merged model, and fail unless it is the trained one or is meant to be another."""
+        distance = self.measure(merged)
+        if is_faithful:
+            self.judge(merged, distance, dtype, unrounded)
+        else:
+            self.judge_unmerged()
+        return distance
 
     def judge(self, export: FrozenWeights, distance: Distance, dtype: torch.dtype, unrounded: Reader) -> None:
         """`unrounded` gives the merged tensors as they were before they were cast to `dtype`."""
@@ -161,7 +165,7 @@ class Verifier:
         as_trained = rounded if compute_type == torch.float32 else self._untuned(dtype, compute_type)
         exact = rounded if dtype == torch.float32 else self._untuned(torch.float32)
         # A GPU rounds in more places than that, which only a base that is proved intact may claim.
-        slack = _TIMES_ROUNDING if "base_checksum" in self.adapter.record else 1
+        slack = _TIMES_ROUNDING if self._has_base_checksum else 1
         ceiling = slack * _typical(divergences(exact, as_trained)) + _BETWEEN_DEVICES
         return min(_typical(divergences(self.probe.untuned, rounded)), ceiling)
 

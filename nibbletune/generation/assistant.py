@@ -3,44 +3,66 @@
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
-from nibbletune import console
+from nibbletune.config.options import DecodingOptions
+from nibbletune.data.chat.format import ChatFormat
+from nibbletune.engine.policy import Policy
 from nibbletune.generation.prompts import Prompt
-from nibbletune.model.policy import Policy
-from nibbletune.model.sampler import Answer, Request, Sampling
+from nibbletune.io import console
+from nibbletune.sampling import text
+from nibbletune.sampling.sampler import Completion, Request, SamplingSettings, StopCheck
 
 
 class Assistant:
-    def __init__(self, policy: Policy, settings: Sampling, compares: bool) -> None:
-        self.policy, self.settings, self.compares = policy, settings, compares
-        self._tokens, self._seconds, self._cut = 0, 0.0, 0
-        self._seeds = random.Random(settings.options.seed)
+    """A loaded model that answers with generate.py's options. With `compares`, its base answers too."""
+
+    def __init__(self, policy: Policy, chat: ChatFormat, options: DecodingOptions, compares: bool) -> None:
+        self.policy = policy
+        self.options = options
+        self.compares = compares
+        self.detokenizer = text.Detokenizer(chat, text.stop_ids(chat, policy.model.source), options.stop)
+        self._seeds = random.Random(options.seed)
+        self._completions: list[Completion] = []  # Since the last report, like the next.
+        self._seconds = 0.0
 
     def answer(self, prompts: Sequence[Prompt], show: Callable[[str], None] | None = None) -> list[dict[str, Any]]:
-        """For each: `answer`, `finished`, and with --compare `base_answer`."""
-        limit = self.settings.options.max_new_tokens
-        requests = [Request(prompt.ids, limit, self._seeds.getrandbits(32)) for prompt in prompts]
-        answers = self._sample(requests, replace(self.settings, show=show))
-        results = [{"answer": answer.text, "finished": answer.stopped} for answer in answers]
+        """For each: `answer`, `finished`, and with --compare `base_answer`. `show` streams a lone prompt's answer."""
+        requests = [Request(prompt.ids, self.options.max_new_tokens, self._seeds.getrandbits(32)) for prompt in prompts]
+        streamer = text.Streamer(self.detokenizer, show) if show else None
+        results = self._sample(requests, streamer.stop_check if streamer else self.detokenizer.has_stop_string)
+        if streamer:
+            streamer.show_up_to(results[0]["answer"])
         if self.compares:
             with self.policy.adapter_off():
-                answers = self._sample(requests, self.settings)
-            for result, answer in zip(results, answers, strict=True):
-                result["base_answer"] = answer.text
+                of_the_base = self._sample(requests, self.detokenizer.has_stop_string)
+            for result, base_result in zip(results, of_the_base, strict=True):
+                result["base_answer"] = base_result["answer"]
         return results
 
     def report_speed(self) -> None:
-        if self._cut:
-            console.notice(f"{console.counted(self._cut, 'answer')} hit the length limit; see --max_new_tokens.")
-        console.say(f"{console.counted(self._tokens, 'token')} at {self._tokens / self._seconds:.1f} tokens/s")
-        self._tokens, self._seconds, self._cut = 0, 0.0, 0
+        cut = sum(completion.finish_reason == "length" for completion in self._completions)
+        if cut:
+            console.notice(f"{console.counted(cut, 'answer')} hit the length limit; see --max_new_tokens.")
+        tokens = sum(len(completion.ids) for completion in self._completions)
+        console.say(f"{console.counted(tokens, 'token')} at {tokens / self._seconds:.1f} tokens/s")
+        self._completions.clear()
+        self._seconds = 0.0
 
-    def _sample(self, requests: list[Request], settings: Sampling) -> list[Answer]:
+    def _sample(self, requests: list[Request], stop_check: StopCheck) -> list[dict[str, Any]]:
+        settings = SamplingSettings(
+            self.detokenizer.stop_ids,
+            stop_check,
+            temperature=self.options.temperature,
+            top_k=self.options.top_k,
+            top_p=self.options.top_p,
+            repetition_penalty=self.options.repetition_penalty,
+        )
         started = time.perf_counter()
-        answers = self.policy.sample(requests, settings)
+        completions = self.policy.sample(requests, settings)
         self._seconds += time.perf_counter() - started
-        self._tokens += sum(answer.tokens for answer in answers)
-        self._cut += sum(not answer.stopped for answer in answers)
-        return answers
+        self._completions += completions
+        return [
+            {"answer": self.detokenizer.answer(request.ids, ids), "finished": finish_reason == "stop"}
+            for request, (ids, finish_reason) in zip(requests, completions, strict=True)
+        ]

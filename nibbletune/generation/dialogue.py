@@ -15,11 +15,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from nibbletune import bars, console, files
 from nibbletune.data.messages import Conversation, Message
-from nibbletune.errors import UsageError
 from nibbletune.generation.assistant import Assistant
 from nibbletune.generation.prompts import Prompt, Prompter
+from nibbletune.io import bars, console, files
+from nibbletune.io.errors import UsageError
 
 
 def answer_all(assistant: Assistant, prompts: Sequence[Prompt], size: int) -> Iterator[dict[str, Any]]:

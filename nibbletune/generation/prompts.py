@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from nibbletune import console
+from nibbletune.base.source import ModelSource
+from nibbletune.config.options import HubOptions, InputOptions
 from nibbletune.data.chat import reasoning
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.json_text import decoded
@@ -12,10 +13,9 @@ from nibbletune.data.readers import sources
 from nibbletune.data.readers.text import text_or_file
 from nibbletune.data.rows import RowParser
 from nibbletune.data.tool_use import tool_schemas
-from nibbletune.errors import BadRow, UsageError
-from nibbletune.model import sampler
-from nibbletune.model.source import ModelSource
-from nibbletune.options import HubOptions, InputOptions
+from nibbletune.io import console
+from nibbletune.io.errors import BadRow, UsageError
+from nibbletune.sampling.text import Detokenizer, stop_ids
 
 
 class Prompt(NamedTuple):
@@ -41,7 +41,7 @@ def read_tools(location: str | None) -> list[Any] | None:
 class Prompter:
     def __init__(self, chat: ChatFormat, source: ModelSource, tools: list[Any] | None) -> None:
         self.chat, self.context_length, self.tools = chat, source.context_length or 2**31, tools
-        self.stop_ids = sampler.stop_ids(chat, source)
+        self.detokenizer = Detokenizer(chat, stop_ids(chat, source))
         if tools and (notice := chat.renderer(has_tools=True).template.tools_notice):
             console.notice(notice)
 
@@ -97,6 +97,6 @@ class Prompter:
             return reasoning.inline(answer)["content"]
         try:
             whole = replace(row, messages=[*row.messages, answer], tools=row.tools or self.tools)
-            return sampler.written_answer(whole, self.chat, self.stop_ids)
+            return self.detokenizer.last_answer(whole)
         except BadRow as fault:
             raise UsageError(f"{where}: {fault}.") from None

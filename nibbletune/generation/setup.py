@@ -6,33 +6,37 @@ from pathlib import Path
 
 import torch
 
-from nibbletune import console, runs
+from nibbletune import runs
+from nibbletune.base.frozen import FrozenWeights
+from nibbletune.base.repository import Repository, choose_revision
+from nibbletune.base.source import ModelSource
+from nibbletune.base.tokenizer import load_tokenizer
+from nibbletune.config.options import AdapterOptions, GenerateModelOptions, HubOptions, InputOptions
 from nibbletune.data.chat.format import ChatFormat, remove_defaults
 from nibbletune.data.readers.text import text_or_file
-from nibbletune.errors import UsageError
-from nibbletune.model import adapter_files, memory
+from nibbletune.devices import allocator
+from nibbletune.engine import selfcheck
+from nibbletune.engine.policy import Policy
+from nibbletune.formats.precision import Precision, default_dtype, wide_enough
+from nibbletune.io import console
+from nibbletune.io.errors import UsageError
+from nibbletune.memory.estimate import MemoryEstimator
+from nibbletune.memory.kv_cache import GenerationBytes
+from nibbletune.memory.offload import Offloader
+from nibbletune.memory.plan import MemoryPlan
+from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapter_files import SavedAdapter
-from nibbletune.model.fast import selfcheck
-from nibbletune.model.frozen import FrozenWeights
-from nibbletune.model.kv_cache import GenerationBytes
-from nibbletune.model.loader import AdaptedModel
-from nibbletune.model.memory import MemoryPlan
-from nibbletune.model.policy import Policy
-from nibbletune.model.precision import Precision, default_dtype, wide_enough
-from nibbletune.model.repository import Repository
-from nibbletune.model.source import ModelSource
-from nibbletune.model.tokenizer import load_tokenizer
-from nibbletune.options import AdapterOptions, GenerateModelOptions, HubOptions, InputOptions
-from nibbletune.train.estimate import MemoryEstimator
+from nibbletune.runs import folders
+from nibbletune.runs.record import Conventions, PromptFormat
 
 
 def open_base(options: GenerateModelOptions, hub: HubOptions) -> tuple[ModelSource, SavedAdapter | None]:
     base, adapter_name = options.base_model, options.lora_weights
     if base and not adapter_name:
         if not Path(base, runs.ADAPTER_CONFIG).is_file():
-            return ModelSource(Repository(base, hub, runs.revision(base, hub.revision))), None
+            return ModelSource(Repository(base, hub, choose_revision(base, hub.revision))), None
         base, adapter_name = None, base  # An adapter was given as the model.
-    adapter = SavedAdapter(adapter_name or str(runs.newest_finished()), hub)
+    adapter = SavedAdapter(adapter_name or str(folders.newest_finished()), hub)
     return adapter.open_base(base), adapter
 
 
@@ -42,8 +46,9 @@ def load_chat_format(options: InputOptions, source: ModelSource, adapter: SavedA
         adapter.restore_template(tokenizer, source)
     else:
         record = source.export_record()
-        tokenizer = load_tokenizer(source.repository, runs.Conventions.of(record).follows_tokenizer_json)
-        settings = runs.PromptFormat.of(record)
+        conventions = record.conventions if record else Conventions()
+        tokenizer = load_tokenizer(source.repository, conventions.follows_tokenizer_json)
+        settings = record.prompt_format if record else PromptFormat()
         remove_defaults(tokenizer, settings)
     if options.system_prompt is not None:
         settings = replace(settings, system_prompt=text_or_file(options.system_prompt))
@@ -73,23 +78,22 @@ def load_policy(
     model: AdaptedModel, adapter: SavedAdapter | None, rows: int, length: int, device: torch.device
 ) -> Policy:
     """For at most so many rows of that length at once."""
-    plan = _plan(model, rows, length, device) if device.type == "cuda" else None
-    model.load([device], plan=plan)
+    plan = _plan(model, rows, length, device) if device.type == "cuda" else MemoryPlan(0)
+    offloader = Offloader(model, device)
+    model.load([device], after_unit=lambda unit: offloader.offload(unit, plan))
     if adapter:
-        adapter_files.assign(model.module, adapter.tensors)
-        if mismatch := adapter.base_mismatch(model.weights, every_byte=True):
-            console.notice(f"{mismatch}.")
-    policy = Policy(model, device)
+        adapter.load_into(model)
+    policy = Policy(model, device, offloader)
     if device.type == "cuda":
         with model.precision.autocast(device):
-            selfcheck.compile_dequantizing(model)
+            selfcheck.compile_dequantizing(policy)
     return policy
 
 
 def _plan(model: AdaptedModel, rows: int, length: int, device: torch.device) -> MemoryPlan:
     """As few weights in host memory as leave room for these tokens; failing that, for all but their keys and values."""
     estimator, layers = MemoryEstimator(model, AdapterOptions(), "adamw", [device], False), len(model.layers)
-    room = memory.available(device, 1) * memory.USABLE_SHARE - estimator.for_generation()
+    room = allocator.available(device, 1) * allocator.USABLE_SHARE - estimator.for_generation()
     cache, working = GenerationBytes.of(model.source, rows, length, model.precision.dtype)
     offloading = (MemoryPlan(0, 0, model.can_offload_embedding, False, count) for count in range(layers + 1))
     plans = [MemoryPlan(0), *offloading]
@@ -98,7 +102,7 @@ def _plan(model: AdaptedModel, rows: int, length: int, device: torch.device) -> 
     )
     plan = next(fitting, plans[-1])
     if plan.host_layers:
-        needed, free = estimator.in_host(plan, 0, 1), memory.available(torch.device("cpu"), 1)
+        needed, free = estimator.in_host(plan, 0, 1), allocator.available(torch.device("cpu"), 1)
         if needed > free:
             raise UsageError(
                 f"to fit the GPU, this model needs about {console.size(needed)} of host memory, and "

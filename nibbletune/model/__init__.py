@@ -1,1 +1,1 @@
-"""The base, its weight formats and its adapter, and the policy that objectives and evaluation ask."""
+"""A base with its LoRA adapter: building it, loading it, and the adapter's own files."""

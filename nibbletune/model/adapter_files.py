@@ -16,18 +16,22 @@ from peft.tuners.lora import ParamWrapper
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from nibbletune import console, files, runs
+from nibbletune import runs
+from nibbletune.base.frozen import FrozenWeights
+from nibbletune.base.repository import Repository, choose_revision
+from nibbletune.base.source import ModelSource
+from nibbletune.base.tensor_files import TensorFile
+from nibbletune.base.tokenizer import load_tokenizer
+from nibbletune.config.options import HubOptions
 from nibbletune.data.chat.format import ChatFormat, remove_defaults
-from nibbletune.errors import Failure, UsageError, brief
+from nibbletune.formats.precision import Precision
+from nibbletune.io import console, files
+from nibbletune.io.errors import Failure, UsageError, brief
 from nibbletune.model import adapters
-from nibbletune.model.frozen import FrozenWeights
-from nibbletune.model.loader import AdaptedModel
-from nibbletune.model.precision import Precision
-from nibbletune.model.repository import Repository
-from nibbletune.model.source import ModelSource
-from nibbletune.model.tensor_files import TensorFile
-from nibbletune.model.tokenizer import load_tokenizer
-from nibbletune.options import HubOptions
+from nibbletune.model.adapted import AdaptedModel
+from nibbletune.runs import comparison
+from nibbletune.runs.record import Conventions, PinnedBase, PromptFormat, RunRecord
+from nibbletune.runs.stored import list_checkpoints, read_run, read_status
 
 _VARIANTS = ("layer_replication", "alora_invocation_tokens", "use_bdlora")
 _EXPERTS, _MIXTRAL_EXPERTS = ".mlp.experts.", ".block_sparse_moe.experts."
@@ -37,13 +41,9 @@ _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 class SavedAdapter:
     def __init__(self, name: str, hub: HubOptions) -> None:
         self.folder, self.hub = _locate(name, hub), hub
-        self.record = runs.read_record(self.folder) or {}
-        if damage := self.record.get("damage"):
-            if not self.record["options"]:
-                raise UsageError(f"{damage} Restore it, or delete it and say with flags how the run was trained.")
-            console.notice(f"{damage} A checkpoint's copy is used.")
-        self.prompt_format = runs.PromptFormat.of(self.record)
-        self.conventions = runs.Conventions.of(self.record)
+        self.record = _read_record(self.folder)
+        self.prompt_format = self.record.prompt_format if self.record else PromptFormat()
+        self.conventions = self.record.conventions if self.record else Conventions()
         self.config = read_config(self.folder)
         paths = [path for n in (runs.ADAPTER_WEIGHTS, "adapter_model.bin") if (path := self.folder / n).is_file()]
         if not paths:
@@ -62,17 +62,21 @@ class SavedAdapter:
             raise UsageError(f"{self.folder} does not name its base. Give it with --base_model.")
         return name
 
-    def base_record(self) -> dict[str, Any]:
+    @property
+    def pinned_base(self) -> PinnedBase:
         """Without run.json, PEFT's config may name a commit. Some tools put other words there."""
-        commit = self.config.revision if re.fullmatch("[0-9a-f]{40}", self.config.revision or "") else None
-        return self.record or {"options": {"base_model": self.config.base_model_name_or_path}, "base_revision": commit}
+        if self.record:
+            return self.record.pinned_base
+        is_commit = re.fullmatch("[0-9a-f]{40}", self.config.revision or "")
+        return PinnedBase(self.config.base_model_name_or_path, None, self.config.revision if is_commit else None)
 
     def open_base(self, override: str | None) -> ModelSource:
         name = self.base_name(override)
-        source = ModelSource(Repository(name, self.hub, runs.revision(name, self.hub.revision, self.base_record())))
+        revision = choose_revision(name, self.hub.revision, self.pinned_base)
+        source = ModelSource(Repository(name, self.hub, revision))
         return source.fitted_to(adapted_modules(self.tensors))
 
-    def tokenizer(self, source: ModelSource, conventions: runs.Conventions | None = None) -> Any:
+    def tokenizer(self, source: ModelSource, conventions: Conventions | None = None) -> Any:
         """As it was trained, unless a new run has conventions of its own."""
         has_own = (self.folder / "tokenizer_config.json").is_file()
         home = Repository(str(self.folder), self.hub) if has_own else source.repository
@@ -99,8 +103,8 @@ class SavedAdapter:
         """As it was trained. Another tool's adapter does not say, and gets unquantized weights."""
         if not self.record:
             return Precision()
-        dtype = getattr(torch, self.record["compute_dtype"])
-        return Precision.of(self.record["options"], dtype, self.record["quantizes_experts"])
+        dtype = getattr(torch, self.record.compute_dtype)
+        return Precision.of(self.record.config, dtype, self.record.quantizes_experts)
 
     def attach_to(
         self, source: ModelSource, precision: Precision, dropout: float = 0.0, narrow_tables: bool = False
@@ -140,15 +144,34 @@ class SavedAdapter:
         assign(model.module, self.tensors)
         return model
 
+    def load_into(self, model: AdaptedModel) -> None:
+        """Give a loaded model this adapter's values, and say if its base is not the one that they were trained on."""
+        assign(model.module, self.tensors)
+        mismatch = self.base_mismatch(model.weights, every_byte=True)
+        if mismatch:
+            console.notice(f"{mismatch}.")
+
     def base_mismatch(self, weights: FrozenWeights, every_byte: bool = False) -> str | None:
         """None too for another tool's adapter, which does not say what it was trained on."""
-        recorded = {key: value for key, value in self.record.items() if value}
-        if not recorded or not (found := runs.differing_facts(recorded, weights.identity(every_byte))):
+        found = comparison.differing_base(self.record, weights.identity(every_byte)) if self.record else []
+        if not found:
             return None
         return (
             f"{weights.source.name} does not have the weights and config that this adapter was trained on: "
             f"it differs in {found[0]}"
         )
+
+
+def _read_record(folder: Path) -> RunRecord | None:
+    """None for another tool's adapter."""
+    run = read_run(folder)
+    if run is None:
+        return None
+    if run.record is None:
+        raise UsageError(f"{run.damage} Restore it, or delete it and say with flags how the run was trained.")
+    if run.damage:
+        console.notice(f"{run.damage} A checkpoint's copy is used.")
+    return run.record
 
 
 def read_config(folder: Path) -> Any:
@@ -224,8 +247,8 @@ def _locate(name: str, hub: HubOptions) -> Path:
             raise UsageError(
                 f"{name} is neither a folder nor an adapter on the hub ({brief(error)}). Check it."
             ) from None
-    if (runs.read_record(folder) or {}).get("status") == "unfinished":
-        newest = [f", or name its checkpoint {path}" for path in runs.checkpoints(folder).values()][-1:]
+    if read_status(folder) == "unfinished":
+        newest = [f", or name its checkpoint {path}" for path in list_checkpoints(folder).values()][-1:]
         raise UsageError(f"the run in {folder} has not finished. Resume it with the same command{''.join(newest)}.")
     if not (folder / runs.ADAPTER_CONFIG).is_file():
         raise UsageError(f"there is no adapter at {name}. Give --lora_weights a folder with {runs.ADAPTER_CONFIG}.")

@@ -8,7 +8,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from nibbletune.model.loader import AdaptedModel
+from nibbletune.model.adapted import AdaptedModel
 
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # What --max-lora-rank takes, from its default on.
 _VLLM_STACKED_EXPERTS = ("gpt_oss", "gemma4", "qwen3_5_moe", "qwen3_vl_moe", "qwen3_omni_moe")  # With no flag.

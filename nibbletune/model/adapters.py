@@ -15,10 +15,10 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
-from nibbletune.errors import UsageError, brief
-from nibbletune.model.devices import on_device_of
-from nibbletune.model.precision import TRAINED
-from nibbletune.model.quantized import dense_weight
+from nibbletune.devices.copies import on_device_of
+from nibbletune.formats.layers import dense_weight
+from nibbletune.formats.precision import TRAINED
+from nibbletune.io.errors import UsageError, brief
 
 NAME = "default"  # PEFT's name for a model's only adapter.
 KEY_PREFIX = "base_model.model."

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.integrations.moe import ExpertsInterface
 
+from nibbletune.formats.layers import QuantizedStack
 from nibbletune.model.adapters import expert_factors
-from nibbletune.model.quantized import QuantizedStack
 
 IMPLEMENTATION = "nibbletune_experts"
 GROUP_WEIGHTS = 1 << 25  # How many are dequantized at once for a grouped product.

@@ -11,12 +11,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nibbletune import files
+from nibbletune.base.tensor_files import TensorFile
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.messages import Conversation
-from nibbletune.errors import UsageError
-from nibbletune.model.loader import AdaptedModel
-from nibbletune.model.tensor_files import TensorFile
+from nibbletune.io import files
+from nibbletune.io.errors import UsageError
+from nibbletune.model.adapted import AdaptedModel
 
 _TOP_TOKENS = 256
 _MAX_TOKENS = 96

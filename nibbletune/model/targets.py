@@ -7,12 +7,12 @@ from typing import Any
 
 from peft import LoraConfig
 
-from nibbletune import console
-from nibbletune.errors import UsageError
-from nibbletune.model.anatomy import Anatomy
-from nibbletune.model.codecs import QALORA_GROUP
-from nibbletune.model.source import ModelSource
-from nibbletune.options import AdapterOptions
+from nibbletune.base.anatomy import Anatomy
+from nibbletune.base.source import ModelSource
+from nibbletune.config.options import AdapterOptions
+from nibbletune.formats import grouped
+from nibbletune.io import console
+from nibbletune.io.errors import UsageError
 
 # What people call each stack of experts, from the days when every expert was a module.
 _STACK_NAMES = {
@@ -24,7 +24,8 @@ _STACK_NAMES = {
 
 def new_config(options: AdapterOptions, source: ModelSource, token_ids: list[int]) -> Any:
     """`token_ids` are the embedding rows to train."""
-    anatomy, stored_group = source.anatomy, source.quantization.get("group_size", -1)
+    anatomy = source.anatomy
+    stored_group_size = source.quantization.group_size if source.quantization else 0
     tables = [anatomy.embedding] if f"{anatomy.head}.weight" in anatomy.tied else [anatomy.embedding, anatomy.head]
     return LoraConfig(
         task_type="CAUSAL_LM",
@@ -36,7 +37,7 @@ def new_config(options: AdapterOptions, source: ModelSource, token_ids: list[int
         use_dora=options.use_dora,
         use_rslora=options.use_rslora,
         use_qalora=options.qalora,
-        qalora_group_size=stored_group if stored_group > 0 else QALORA_GROUP,
+        qalora_group_size=stored_group_size or grouped.GROUP_SIZE,
         trainable_token_indices=dict.fromkeys(tables, token_ids) if token_ids else None,
         **_expert_settings(anatomy, options),
     )

@@ -1,1 +1,1 @@
-"""Setting up a run, its objective, the memory plan, the loop and its checkpoints."""
+"""A training job: preparing it, its hold on the run folder, the loop, and sweeps."""

@@ -7,160 +7,152 @@ neither packing, nor the token budget, nor the number of ranks changes the gradi
 import math
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from nibbletune import console
 from nibbletune.data.groups import Group
 from nibbletune.data.packing import Batch
-from nibbletune.data.steps import Steps, share_out
-from nibbletune.distributed.sharding import Replicas
-from nibbletune.distributed.watchdog import SIGNALS
-from nibbletune.distributed.world import World
-from nibbletune.errors import Diverged, Failure, Stopped
-from nibbletune.model import adapter_files, adapters, memory
-from nibbletune.model.policy import Policy
-from nibbletune.options import TrainingOptions
-from nibbletune.train import advice, checkpoints
-from nibbletune.train.cadence import Cadence
-from nibbletune.train.checkpoints import TrainState
-from nibbletune.train.objectives import Objective
-from nibbletune.train.optimizer import Optimizer, Schedule
-from nibbletune.train.plan import Planner
-from nibbletune.train.progress import Progress
+from nibbletune.devices import allocator
+from nibbletune.engine.engine import Engine
+from nibbletune.engine.optimizer import Optimizer, Reduction
+from nibbletune.evaluate.evaluator import Evaluator
+from nibbletune.io import console
+from nibbletune.io.errors import Diverged, Failure, Stopped
+from nibbletune.model import adapter_files, adapters
+from nibbletune.runs import checkpoints
+from nibbletune.runs.checkpoints import Checkpoint
+from nibbletune.runs.state import Line, TrainState
+from nibbletune.train.job import Job
 from nibbletune.train.run_dir import RunDir
-from nibbletune.train.scorer import Scorer
+from nibbletune.train.schedule import EvalAndSaveSchedule, LearningRateSchedule
 
 _MOST_SKIPS_IN_A_ROW = 3
 _FITTED_LOSS = 1e-3  # Below this, a gradient may round to zero because there is nothing left to learn.
-_OUT_OF_MEMORY = "out of memory"
 
 
-@dataclass
-class Trainer:
-    options: TrainingOptions
-    policy: Policy
-    objective: Objective
-    scorer: Scorer
-    steps: Steps
-    cadence: Cadence
+class Callback:
+    """Watches a run. It changes nothing."""
+
+    def on_step(self, step: int, line: Line, seconds: float) -> None:
+        """After every step, with its figures."""
+
+    def on_log(self, line: Line) -> None:
+        """For every line of metrics.jsonl."""
+
+    def on_evaluation(self, state: TrainState) -> None:
+        """After every evaluation, and before the first step even if nothing is held out."""
+
+
+class Trained(NamedTuple):
+    """The end of training. The model holds the adapter that the run keeps: the last step's, or the best one."""
+
     state: TrainState
-    planner: Planner
-    sharding: Replicas
-    run: RunDir
-    progress: Progress
-    world: World
+    adapter_step: int
+    scores: Line  # That adapter's held-out loss and metrics.
 
-    def __post_init__(self) -> None:
-        options, total, resumed = self.options, self.steps.total, self.run.resumed
-        sums = [*self.objective.metrics, _OUT_OF_MEMORY, *(signal.name for signal in SIGNALS)]
-        fp16 = self.policy.model.precision.dtype == torch.float16
-        self.optimizer = Optimizer(adapters.parameters(self.policy.module), options, self.world, fp16, sums)
-        self.schedule = Schedule(options, total, self.state.warmup_steps)
-        if not self.objective.has_base_dropout:
-            self.policy.remove_base_dropout()
-        if resumed:
-            adapter_files.assign(self.policy.module, resumed.adapter)
-            self.optimizer.restore(resumed.optimizer)
-            self.optimizer.scaler.load_state_dict(self.state.scaler)
-            for name, table in resumed.references.items():
-                self.objective.references[name][:] = table
-            resumed.release_tensors()
-            self._explain_new_length(resumed.record["options"])
+
+class Trainer:
+    """Takes a run from its first step, or from its checkpoint, to its last."""
+
+    def __init__(
+        self, job: Job, engine: Engine, run: RunDir, evaluator: Evaluator, callbacks: Sequence[Callback] = ()
+    ) -> None:
+        config = job.config
+        self.options = config.training
+        self.world = job.world
+        self.objective = job.objective
+        self.engine = engine
+        self.run = run
+        self.evaluator = evaluator
+        self.callbacks = callbacks
+
+        self.state = run.resumed.state if run.resumed else TrainState(job.warmup_steps)
+        self.steps = self.objective.step_source(job.steps, engine)
+        self.schedule = EvalAndSaveSchedule(config.evaluation, config.output, job.steps)
+        self.learning_rate = LearningRateSchedule(self.options, job.steps.total, self.state.warmup_steps)
+        parameters = adapters.parameters(engine.policy.module)
+        fp16 = job.model.precision.dtype == torch.float16
+        self.optimizer = Optimizer(parameters, self.options, self.world, fp16, self.objective.metrics)
+        if not self.objective.allows_dropout:
+            engine.policy.remove_base_dropout()
+        if run.resumed:
+            self._restore(run.resumed)
+            self._explain_new_length(run.resumed, job)
+
         self._between_steps = threading.RLock()  # Whoever holds it sees a whole step. The watchdog saves under it.
-        self._first_step, self._saved_at = self.state.step + 1, time.monotonic()
-        self._saved_step = self.state.step if not resumed or resumed.path.parent == self.run.path else -1
+        self._saved_at = time.monotonic()
+        is_from_elsewhere = run.resumed and run.resumed.path.parent != run.path
+        self._saved_step = -1 if is_from_elsewhere else self.state.step
 
-    def train(self, evaluate: Callable[[], dict[str, Any]], report: Callable[[TrainState], None]) -> None:
-        state, cadence = self.state, self.cadence
-
-        def evaluate_now() -> None:
-            self._log(evaluate())
-            report(state)
-
+    def train(self) -> Trained:
+        state = self.state
         if state.step == 0:
-            evaluate_now()
-        memory.return_freed_memory()
+            self._evaluate()
+        allocator.return_freed_memory()
         with self.world.watchdog.guarding(rescue=self._save):
-            if cadence.is_evaluation_due(state):  # A resumed run may have been saved between a step and its evaluation.
-                evaluate_now()
-            while not cadence.is_over(state):
-                if stop_signal := self._step(state.step + 1):
+            if self.schedule.is_evaluation_due(state):  # A run may have been saved between a step and its evaluation.
+                self._evaluate()
+            while not self.schedule.is_over(state):
+                stop_signal = self._step(state.step + 1)
+                if stop_signal:
                     raise Stopped(stop_signal, self.world.from_main(self._save))
-                if cadence.is_evaluation_due(state):
-                    evaluate_now()
-                if cadence.is_save_due(state, time.monotonic() - self._saved_at):
+                if self.schedule.is_evaluation_due(state):
+                    self._evaluate()
+                if self.schedule.is_save_due(state, time.monotonic() - self._saved_at):
                     self._save()
         self.optimizer.release()
-        memory.return_freed_memory()
-
-    def choose_adapter(self) -> dict[str, Any]:
-        """Leaves the last or the best adapter in the policy, and returns its evaluation."""
-        state = self.state
-        if not state.updates:
-            raise Diverged("no step had a finite loss and gradient. Lower --learning_rate, or try --bf16.")
-        if self.cadence.is_out_of_patience(state):
-            console.notice(f"stopping early at step {state.step}: the held-out loss has stopped improving.")
-        if (best := self.cadence.kept_best(state)) and best["step"] != state.step:
-            if tensors := self.run.adapter_at(best["step"]):
-                adapter_files.assign(self.policy.module, tensors)
-            else:
-                console.notice(f"the best checkpoint, of step {best['step']}, is lost. The adapter is the last step's.")
-                best = {}
-        if best:
-            console.notice(f"the adapter is that of step {best['step']}, which had the lowest held-out loss.")
-        if not any(parameter.any() for key, parameter in self.optimizer.parameters.items() if "lora_B" in key):
-            raise Failure("training left the adapter at zero, so it changes nothing. Raise --learning_rate.")
-        if best:
-            return best | {"best_step": best["step"]}
-        return state.evaluations[-1] if state.evaluations else {}
-
-    def _explain_new_length(self, before: dict[str, Any]) -> None:
-        step, total = self.state.step, self.steps.total
-        earlier_total = before.get("max_steps") or self.steps.in_epochs(before.get("num_epochs", 0))
-        if earlier_total != total > step:
-            last = Schedule(self.options, earlier_total, self.state.warmup_steps)(step)
-            console.notice(
-                f"the run now ends at step {total:,}, not {earlier_total:,}, and its {self.options.lr_scheduler_type} "
-                f"schedule with it. The learning rate was {last:.2g} at step {step:,}, goes on at "
-                f"{self.schedule(step + 1):.2g}, and ends at {self.schedule(total):.2g}."
-            )
+        allocator.return_freed_memory()
+        return self._choose_adapter()
 
     def _step(self, step: int) -> int:
-        """Returns the signal that asks the job to stop, if any rank has had one."""
-        started, groups, state = time.perf_counter(), self.steps[step], self.state
-        self.objective.prepare(groups, self.scorer)
-        sums = self._gradient(step, groups)
-        finite = math.isfinite(sums["loss"]) and math.isfinite(sums["grad_norm"])
-        if finite and not state.updates:
-            self._check_gradient_reaches_adapter()
-        has_collapsed = sums["grad_norm"] == 0 and sums["loss"] > _FITTED_LOSS
-        is_sound = finite and not has_collapsed
-        if not is_sound:
-            self._skip(step, "it has a loss but no gradient" if finite else "its loss or its gradient is not finite")
-        with self._between_steps:
-            if is_sound:
-                self.optimizer.update(self.schedule(step), sums["grad_norm"])
-            tokens, seconds = sum(group.token_count for group in groups), time.perf_counter() - started
-            state.step, state.updates = step, state.updates + is_sound
-            state.skipped_in_a_row = 0 if is_sound else state.skipped_in_a_row + 1
-            state.scaler = self.optimizer.scaler.state_dict()
-            if step != self._first_step or self.steps.total == 1:  # The first step also warms up.
-                state.timed_tokens, state.timed_seconds = state.timed_tokens + tokens, state.timed_seconds + seconds
-                state.timed_examples += len(groups)
-            names = "loss", "grad_norm", *(name for name in self.objective.metrics if name in sums)
-            line = {name: sums[name] if finite else None for name in names}
-            line |= {"learning_rate": self.schedule(step), "tokens_per_second": tokens / seconds}
-            if self.cadence.is_logged(step):
-                self._log(line)
-        self.progress.step(step, line, seconds)
-        return next((signal for signal in SIGNALS if sums[signal.name]), 0)
+        """Compute one gradient and apply it. Returns the signal that asks the job to stop, if any rank has had one."""
+        started = time.perf_counter()
+        groups = self.steps[step]
+        reduction = self._gradient(step, groups)
+        figures = reduction.figures
+        is_finite = math.isfinite(figures["loss"]) and math.isfinite(figures["grad_norm"])
+        is_usable = self._judge_gradient(step, figures, is_finite)
 
-    def _skip(self, step: int, reason: str) -> None:
+        with self._between_steps:
+            if is_usable:
+                self.optimizer.update(self.learning_rate(step), figures["grad_norm"])
+            seconds = time.perf_counter() - started
+            tokens = sum(group.token_count for group in groups)
+            self._count_step(step, is_usable, tokens, len(groups), seconds)
+            line: Line = dict(figures) if is_finite else dict.fromkeys(figures)
+            line["learning_rate"] = self.learning_rate(step)
+            line["tokens_per_second"] = tokens / seconds
+            if self.schedule.is_logged(step):
+                self._log(line)
+        for callback in self.callbacks:
+            callback.on_step(step, line, seconds)
+        return reduction.stop_signal
+
+    def _gradient(self, step: int, groups: list[Group]) -> Reduction:
+        """Leave the gradient of the step's mean loss in the optimizer."""
+        self.objective.prepare(groups, self.engine)
+        counts = self.objective.counts(groups)
+
+        def share_of_the_means(batch: Batch) -> dict[str, Tensor]:
+            sums = self.objective.score(self.engine.policy, batch).sums()
+            return {name: total / max(1, counts[name]) for name, total in sums.items()}
+
+        reduction = self.engine.backward(groups, share_of_the_means, self.optimizer, self.options.seed, step)
+        # A metric may be a mean of nothing, such as that of the rejected answers in a step that has none.
+        empty = [name for name in self.objective.metrics if not counts[name]]
+        return reduction._replace(figures={name: mean for name, mean in reduction.figures.items() if name not in empty})
+
+    def _judge_gradient(self, step: int, figures: dict[str, float], is_finite: bool) -> bool:
+        """Whether to apply it. A run that cannot learn, or that has diverged, ends here."""
+        if is_finite and not self.state.updates:
+            self._check_gradient_reaches_adapter()
+        has_vanished = figures["grad_norm"] == 0 and figures["loss"] > _FITTED_LOSS
+        if is_finite and not has_vanished:
+            return True
+        reason = "it has a loss but no gradient" if is_finite else "its loss or its gradient is not finite"
         console.notice(f"step {step} is skipped: {reason}.")
         if self.state.skipped_in_a_row + 1 >= _MOST_SKIPS_IN_A_ROW:
             self._saved_step = self.state.step  # What diverged must not displace the last good checkpoint.
@@ -168,74 +160,108 @@ class Trainer:
                 f"training diverged: {_MOST_SKIPS_IN_A_ROW} steps in a row were skipped. "
                 "Earlier checkpoints are intact. Lower --learning_rate, or use --bf16 in place of --fp16."
             )
-
-    def _gradient(self, step: int, groups: list[Group]) -> dict[str, float]:
-        """Repeats the step with a lower plan if any rank ran out of memory, or a lower scale if float16 overflowed."""
-        policy, optimizer, world = self.policy, self.optimizer, self.world
-        counts, mine = self.objective.counts(groups), share_out(groups, world.size)[world.rank]
-
-        def add_gradient(batch: Batch) -> None:
-            sums = self.objective.score(policy, batch).sums()
-            shares = {name: total / max(1, counts[name]) for name, total in sums.items()}
-            optimizer.backward(shares.pop("loss"))
-            optimizer.add(shares)
-
-        policy.module.train()
-        seed = np.random.SeedSequence([self.options.seed, step, world.rank]).generate_state(1)
-        while True:
-            torch.manual_seed(int(seed[0]))
-            optimizer.zero()
-            batches = policy.batches(mine, self.state.plan.token_budget, self.planner.options.micro_batch_size)
-            if not self.sharding.run_passes(policy, batches, add_gradient):
-                optimizer.add({_OUT_OF_MEMORY: 1})
-            optimizer.add({signal.name: 1 for signal in SIGNALS if signal == world.watchdog.stop_signal})
-            sums = optimizer.reduce()
-            overflowed = math.isfinite(sums["loss"]) and not math.isfinite(sums["grad_norm"])
-            if sums[_OUT_OF_MEMORY]:
-                self._lower_plan(step)
-            elif not (overflowed and optimizer.can_scale_down()):
-                return {name: value for name, value in sums.items() if counts.get(name) != 0}  # A mean of nothing.
-
-    def _lower_plan(self, step: int) -> None:
-        if not (lower := self.planner.lower(self.state.plan)):
-            remedies = advice.remedies(self.planner, self.state.plan)
-            raise Failure(f"out of memory in step {step}, even with the smallest plan. {remedies}")
-        console.notice(
-            f"out of memory in step {step}; repeating it with {advice.describe(self.planner, lower)['plan']}."
-        )
-        self.state.plan = lower
-        self.policy.fast_path.reset()
-        self.policy.follow(lower)
-        memory.return_freed_memory()
+        return False
 
     def _check_gradient_reaches_adapter(self) -> None:
-        gradients = {key: p.grad for key, p in self.optimizer.parameters.items() if "lora_B" in key}
+        gradients = {key: factor.grad for key, factor in self._lora_b().items()}
         missed = [key for key, gradient in gradients.items() if gradient is None or not gradient.any()]
         if len(missed) == len(gradients):
             raise Failure("no gradient reaches the adapter, so it would learn nothing. Check --lora_target_modules.")
         if missed:
             console.notice(f"{console.counted(len(missed), 'adapted layer')} got no gradient, such as {missed[0]}.")
 
-    def _log(self, figures: dict[str, Any]) -> None:
-        if figures:
+    def _lora_b(self) -> dict[str, Tensor]:
+        """LoRA's second factors. They start at zero, so they alone have a gradient in the first step."""
+        return {key: parameter for key, parameter in self.optimizer.parameters.items() if "lora_B" in key}
+
+    def _count_step(self, step: int, is_applied: bool, tokens: int, examples: int, seconds: float) -> None:
+        state = self.state
+        state.step = step
+        state.updates += is_applied
+        state.skipped_in_a_row = 0 if is_applied else state.skipped_in_a_row + 1
+        state.scaler = self.optimizer.scaler.state_dict()
+        if step != self.run.first_step or self.schedule.total == 1:  # The first step also warms up.
+            state.timed_tokens += tokens
+            state.timed_examples += examples
+            state.timed_seconds += seconds
+
+    def _evaluate(self) -> None:
+        scores = self.evaluator.held_out_loss(self.state.step)
+        if self.state.step == 0:
+            scores |= self.evaluator.run_benchmarks()
+        if scores:
             with self._between_steps:
-                line = {"step": self.state.step} | figures
-                if "loss" not in line:
-                    self.state.scores.append(line)
-                self.run.log(line)
-            self.progress.log(line)
+                self.state.scores.append({"step": self.state.step} | scores)
+                self._log(scores)
+        for callback in self.callbacks:
+            callback.on_evaluation(self.state)
+
+    def _log(self, figures: Line) -> None:
+        line = {"step": self.state.step} | figures
+        self.run.log(line)
+        for callback in self.callbacks:
+            callback.on_log(line)
 
     def _save(self) -> int:
         """Returns the step that is safe on disk. It makes no collective call, so it works when peers are gone."""
         with self._between_steps:
-            if self.world.is_main and self.state.step != self._saved_step:
-                self._saved_step = self.state.step  # A full disk is not tried twice.
+            state = self.state
+            if self.world.is_main and state.step != self._saved_step:
+                self._saved_step = state.step  # A full disk is not tried twice.
                 with self.optimizer.readable():
-                    self.run.save_checkpoint(
-                        self.state, self.policy.model, self.optimizer.state(), self.objective.references
-                    )
-                if keep := self.cadence.checkpoints_kept:
-                    best = self.cadence.kept_best(self.state).get("step")
-                    checkpoints.prune(self.run.folder(), self.state.step, keep, best)
+                    self.run.save_checkpoint(state, self.optimizer.state(), self.objective.references)
+                if self.schedule.checkpoints_kept:
+                    best_step = self.schedule.kept_best(state).get("step")
+                    checkpoints.prune(self.run.folder(), state.step, self.schedule.checkpoints_kept, best_step)
                 self._saved_at = time.monotonic()
-            return self.state.step
+            return state.step
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        adapter_files.assign(self.engine.policy.module, checkpoint.adapter)
+        self.optimizer.restore(checkpoint.optimizer)
+        self.optimizer.scaler.load_state_dict(checkpoint.state.scaler)
+        for name, table in checkpoint.references.items():
+            self.objective.references[name][:] = table
+        checkpoint.release_tensors()
+
+    def _explain_new_length(self, checkpoint: Checkpoint, job: Job) -> None:
+        before = checkpoint.record.config.training
+        earlier_total = before.max_steps or job.steps.in_epochs(before.num_epochs)
+        total = job.steps.total
+        step = self.state.step
+        if earlier_total == total or step == total:
+            return
+        last_rate = LearningRateSchedule(self.options, earlier_total, self.state.warmup_steps)(step)
+        console.notice(
+            f"the run now ends at step {total:,}, not {earlier_total:,}, and its {self.options.lr_scheduler_type} "
+            f"schedule with it. The learning rate was {last_rate:.2g} at step {step:,}, goes on at "
+            f"{self.learning_rate(step + 1):.2g}, and ends at {self.learning_rate(total):.2g}."
+        )
+
+    def _choose_adapter(self) -> Trained:
+        state = self.state
+        if not state.updates:
+            raise Diverged("no step had a finite loss and gradient. Lower --learning_rate, or try --bf16.")
+        if self.schedule.is_out_of_patience(state):
+            console.notice(f"stopping early at step {state.step}: the held-out loss has stopped improving.")
+        trained = self._go_back_to_best() or Trained(
+            state, state.step, state.evaluations[-1] if state.evaluations else {}
+        )
+        if not any(factor.any() for factor in self._lora_b().values()):
+            raise Failure("training left the adapter at zero, so it changes nothing. Raise --learning_rate.")
+        return trained
+
+    def _go_back_to_best(self) -> Trained | None:
+        """For --load_best_model_at_end. None without that flag, or if the best checkpoint is lost."""
+        best = self.schedule.kept_best(self.state)
+        if not best:
+            return None
+        step = best["step"]
+        if step != self.state.step:
+            tensors = self.run.adapter_at(step)
+            if not tensors:
+                console.notice(f"the best checkpoint, of step {step}, is lost. The adapter is the last step's.")
+                return None
+            adapter_files.assign(self.engine.policy.module, tensors)
+        console.notice(f"the adapter is that of step {step}, which had the lowest held-out loss.")
+        return Trained(self.state, step, best | {"best_step": step})

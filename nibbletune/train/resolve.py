@@ -1,20 +1,24 @@
-"""From the options as typed to the run's config: what the base, the starting adapter and the devices decide."""
+"""From the options as typed to the run's config: what the base, the first adapter and an earlier run decide."""
 
 import math
 from typing import Any
 
 import torch
 
-from nibbletune import console, runs
+from nibbletune.base.source import ModelSource
+from nibbletune.config.options import TrainConfig
 from nibbletune.data.readers.text import text_or_file
-from nibbletune.errors import UsageError
+from nibbletune.io import console
+from nibbletune.io.errors import UsageError
 from nibbletune.model.adapter_files import SavedAdapter
-from nibbletune.model.source import ModelSource
-from nibbletune.options import TrainConfig
-from nibbletune.train import defaults
+from nibbletune.objectives.objective import Objective
+from nibbletune.runs import folders
 from nibbletune.train.earlier import EarlierRun
 
-_FROM_ADAPTER_CONFIG = {
+# Their defaults depend on the model, the data or the memory. A resumed run keeps what was chosen for it.
+_CHOSEN_OPTIONS = ("learning_rate", "embedding_lr_scale", "batch_size", "cutoff_len")
+_NEW_TOKENS_LR_SCALE = 10.0  # Their rows all start at the mean, and have far to go.
+_FIELDS_IN_LORA_CONFIG = {
     "lora_r": "r",
     "lora_alpha": "lora_alpha",
     "lora_bias": "bias",
@@ -24,91 +28,116 @@ _FROM_ADAPTER_CONFIG = {
 }
 
 
-def locate(requested: TrainConfig, start: SavedAdapter | None) -> TrainConfig:
+def with_base_and_folder(config: TrainConfig, initial_adapter: SavedAdapter | None) -> TrainConfig:
     """With the base's name, which the adapter in --lora_weights may know, and the run folder's."""
-    if start:
-        named = requested.model.base_model if "base_model" in requested.settled else None
-        requested = requested.updated(base_model=start.base_name(named))
-    return requested.updated(output_dir=requested.output.output_dir or str(runs.default_folder(requested)))
+    if initial_adapter:
+        named = config.model.base_model if "base_model" in config.settled else None
+        config = config.updated(base_model=initial_adapter.base_name(named))
+    return config.updated(output_dir=config.output.output_dir or str(folders.default_folder(config)))
 
 
-def resolve(
-    requested: TrainConfig,
+def with_defaults(
+    config: TrainConfig,
     source: ModelSource,
-    start: SavedAdapter | None,
+    objective: type[Objective],
+    initial_adapter: SavedAdapter | None,
     earlier: EarlierRun,
     devices: list[torch.device],
 ) -> TrainConfig:
-    """All but the defaults that wait for the data."""
-    inherited = _from_adapter(requested, start) if start else {}
-    config = requested.updated(base_model=source.name, **inherited)
-    if recorded := earlier.record.get("options"):  # A resumed run keeps what was chosen for it.
-        unset = set(defaults.CHOSEN_OPTIONS) - config.settled
-        config = config.implying(**{name: recorded.get(name, config.declared()[name].default) for name in unset})
-    if config.prompts.special_tokens and not start and "embedding_lr_scale" not in config.settled:
-        config = config.updated(embedding_lr_scale=defaults.NEW_TOKENS_LR_SCALE)
+    """With all defaults but those that wait for the data."""
+    config = config.updated(base_model=source.name)
+    if initial_adapter:
+        config = config.updated(**_fixed_by(initial_adapter, config), **_brought_by(initial_adapter, config, objective))
+    if earlier.record:
+        recorded = earlier.record.config.as_dict()
+        config = config.implying(**{name: recorded[name] for name in _CHOSEN_OPTIONS if name not in config.settled})
+    if config.prompts.special_tokens and not initial_adapter and "embedding_lr_scale" not in config.settled:
+        config = config.updated(embedding_lr_scale=_NEW_TOKENS_LR_SCALE)
     if "learning_rate" not in config.settled:
-        rate = defaults.learning_rate(source.anatomy.hidden_size, config.objective.objective)
-        config = config.updated(learning_rate=rate)
-    cutoff, context = config.prompts.cutoff_len, source.context_length
-    if cutoff and context and cutoff > context:
-        console.notice(f"--cutoff_len is lowered to the model's context, {context:,} tokens.")
+        config = config.updated(learning_rate=objective.default_learning_rate(config, source.anatomy.hidden_size).value)
     if "system_prompt" in config.given:
         config = config.updated(system_prompt=text_or_file(config.prompts.system_prompt))
     asked_bits = config.model.bits if "bits" in config.given else None
     config = config.updated(
-        cutoff_len=min(filter(None, (cutoff, context)), default=None),
+        cutoff_len=_within_context(config.prompts.cutoff_len, source.context_length),
         bits=source.held_bits(asked_bits) or config.model.bits,
     )
-    _check_quantization(config, source.quantization.get("quant_method"))
-    if devices[0].type == "cpu":
-        for flag, asked in (("tf32", config.model.tf32), ("optim's paging", config.training.optim.startswith("paged"))):
-            if asked:
-                console.notice(f"--{flag} has no effect on a CPU.")
-    if config.speed.split_layers and len(devices) == 1:
-        console.notice("--split_layers has no effect with fewer than two GPUs.")
+    _check_quantization(config, source)
+    _warn_of_idle_flags(config, devices)
     return config
 
 
-def warmup_steps(config: TrainConfig, total: int) -> int:
+def warmup_steps(config: TrainConfig, total_steps: int) -> int:
     options = config.training
-    if options.warmup_steps is None:
-        unasked = options.lr_scheduler_type == "constant" and "warmup_ratio" not in config.given
-        return 0 if unasked else min(math.ceil(options.warmup_ratio * total), total - 1)
-    if options.warmup_steps >= total:
-        console.notice(f"--warmup_steps would last the whole run, and is lowered to {total - 1}.")
-    return min(options.warmup_steps, total - 1)
+    most = total_steps - 1
+    if options.warmup_steps is not None:
+        if options.warmup_steps > most:
+            console.notice(f"--warmup_steps would last the whole run, and is lowered to {most}.")
+        return min(options.warmup_steps, most)
+    if options.lr_scheduler_type == "constant" and "warmup_ratio" not in config.given:
+        return 0
+    return min(math.ceil(options.warmup_ratio * total_steps), most)
 
 
-def _from_adapter(requested: TrainConfig, start: SavedAdapter) -> dict[str, Any]:
-    """An adapter fixes its own shape, and brings the settings that it was trained with as defaults."""
-    fixed = {name: getattr(start.config, field) for name, field in _FROM_ADAPTER_CONFIG.items()}
-    targets = start.config.target_modules or ()
+def _within_context(cutoff_len: int | None, context: int | None) -> int | None:
+    if cutoff_len and context and cutoff_len > context:
+        console.notice(f"--cutoff_len is lowered to the model's context, {context:,} tokens.")
+        return context
+    return cutoff_len or context
+
+
+def _fixed_by(adapter: SavedAdapter, config: TrainConfig) -> dict[str, Any]:
+    """The options that give an adapter its shape. No flag may ask for another."""
+    fixed = {name: getattr(adapter.config, field) for name, field in _FIELDS_IN_LORA_CONFIG.items()}
+    targets = adapter.config.target_modules or ()
     fixed["lora_target_modules"] = (targets,) if isinstance(targets, str) else tuple(sorted(targets))
-    asked = requested.as_dict() | {"lora_target_modules": tuple(sorted(requested.adapter.lora_target_modules))}
+    asked = config.as_dict() | {"lora_target_modules": tuple(sorted(config.adapter.lora_target_modules))}
     for name, value in fixed.items():
-        if name in requested.given and asked[name] not in (value, ()):
-            raise UsageError(f"--{name} conflicts with the adapter in {start.folder}, which has {value}. Leave it out.")
-    brought = {"lora_dropout": start.config.lora_dropout}
-    if trained := start.record.get("options"):
-        brought["lora_dropout"] = trained.get("lora_dropout", 0.0)
+        if name in config.given and asked[name] not in (value, ()):
+            raise UsageError(
+                f"--{name} conflicts with the adapter in {adapter.folder}, which has {value}. Leave it out."
+            )
+    return fixed
+
+
+def _brought_by(adapter: SavedAdapter, config: TrainConfig, objective: type[Objective]) -> dict[str, Any]:
+    """The settings that an adapter was trained with, wherever the user has set no other."""
+    record = adapter.record
+    brought: dict[str, Any] = {}
+    if objective.allows_dropout:
+        brought["lora_dropout"] = record.config.adapter.lora_dropout if record else adapter.config.lora_dropout
+    if record:
+        trained = record.config.as_dict()
         brought |= {name: trained[name] for name in ("bits", "quant_type", "double_quant", "system_prompt")}
-        if not requested.prompts.chat_template:
-            brought["chat_template_kwargs"] = trained.get("chat_template_kwargs")
-            was_detected = trained["prompt_type"] == "auto" and start.record["prompt_type"] != "raw"
-            brought["prompt_type"] = start.record["prompt_type"] if was_detected else trained["prompt_type"]
-    if requested.objective.objective != "sft":  # The reference has none, so it would count against every answer.
-        del brought["lora_dropout"]
-    return fixed | {name: value for name, value in brought.items() if name not in requested.settled}
+        if not config.prompts.chat_template:
+            was_detected = trained["prompt_type"] == "auto" and record.prompt_type != "raw"
+            brought["prompt_type"] = record.prompt_type if was_detected else trained["prompt_type"]
+            brought["chat_template_kwargs"] = trained["chat_template_kwargs"]
+    return {name: value for name, value in brought.items() if name not in config.settled}
 
 
-def _check_quantization(config: TrainConfig, stored_as: str | None) -> None:
-    adapter, quantizes_to_four_bits = config.adapter, not stored_as and config.model.bits == 4
-    if adapter.qalora and (adapter.use_dora or not (stored_as == "gptq" or quantizes_to_four_bits)):
+def _check_quantization(config: TrainConfig, source: ModelSource) -> None:
+    adapter = config.adapter
+    is_stored_in_groups = source.quantization and source.quantization.has_groups
+    quantizes_to_four_bits = not source.quantization and config.model.bits == 4
+    if adapter.qalora and (adapter.use_dora or not (is_stored_in_groups or quantizes_to_four_bits)):
         raise UsageError("--qalora needs a GPTQ base, or an unquantized one with --bits 4, and no --use_dora.")
-    if adapter.qalora and not stored_as:
+    if adapter.qalora and not source.quantization:
         console.notice("--qalora rounds this base to 4-bit groups of 32 as it loads. That is not calibrated GPTQ.")
-    if stored_as == "gptq" and not adapter.qalora and not adapter.lora_weights:
+    if is_stored_in_groups and not adapter.qalora and not adapter.lora_weights:
         console.notice("on a GPTQ base, --qalora would train an adapter that merges and stays in 4 bits.")
-    if (unused := config.given & {"quant_type", "double_quant"}) and (adapter.qalora or not quantizes_to_four_bits):
-        console.notice(f"--{min(unused)} has no effect: it is for a base that bitsandbytes quantizes to 4 bits here.")
+    four_bit_flags = config.given & {"quant_type", "double_quant"}
+    if four_bit_flags and (adapter.qalora or not quantizes_to_four_bits):
+        console.notice(
+            f"--{min(four_bit_flags)} has no effect: it is for a base that bitsandbytes quantizes to 4 bits here."
+        )
+
+
+def _warn_of_idle_flags(config: TrainConfig, devices: list[torch.device]) -> None:
+    is_cpu = devices[0].type == "cpu"
+    if is_cpu and config.model.tf32:
+        console.notice("--tf32 has no effect on a CPU.")
+    if is_cpu and config.training.optim.startswith("paged"):
+        console.notice("--optim's paging has no effect on a CPU.")
+    if config.speed.split_layers and len(devices) == 1:
+        console.notice("--split_layers has no effect with fewer than two GPUs.")

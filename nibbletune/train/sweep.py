@@ -4,16 +4,22 @@ import itertools
 import json
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import Field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nibbletune import commas, console, runs
-from nibbletune.cli import flags, preflight
-from nibbletune.cli.other_tools.aliases import ALIASES
-from nibbletune.errors import Problems, UsageError
-from nibbletune.options import TrainConfig
+from nibbletune import runs
+from nibbletune.cli import preflight
+from nibbletune.config import flags
+from nibbletune.config.options import TrainConfig
+from nibbletune.config.other_tools.aliases import ALIASES
+from nibbletune.io import commas, console
+from nibbletune.io.errors import Problems, UsageError
+from nibbletune.runs import comparison, folders
+from nibbletune.runs.record import RunRecord
+from nibbletune.runs.stored import read_record, read_status
 
 HEADING = "A sweep of"  # Of its report.
 MOST_TRIALS = 1000
@@ -23,6 +29,8 @@ _COMPARED = ("base_model", "num_epochs", "max_steps", "val_metrics", "do_mmlu_ev
 
 
 class Trial(NamedTuple):
+    """One combination of the swept values, and the config of its run."""
+
     values: dict[str, Any]
     config: TrainConfig
 
@@ -38,9 +46,23 @@ class Trial(NamedTuple):
     def cells(self) -> list[str]:
         return [_shown(value) for value in self.values.values()]
 
-    def finished_record(self) -> dict[str, Any] | None:
-        record = runs.read_record(self.folder) or {}
-        return record if record.get("status") == "finished" else None
+    def finished_record(self) -> RunRecord | None:
+        return read_record(self.folder) if read_status(self.folder) == "finished" else None
+
+    def is_done(self, record: RunRecord) -> bool:
+        """Whether its folder holds this very run, finished. `record` is the one that it would write."""
+        if self.config.output.overwrite_output_dir and not folders.is_relaunch():
+            return False
+        earlier = self.finished_record()
+        if earlier is None:
+            return False
+        found = comparison.differences(earlier, record) or comparison.differences(earlier, record, _COMPARED)
+        if found:
+            raise UsageError(
+                f"{self.folder} is a finished trial that differs from this one in {', '.join(found)}. Restore that, "
+                "choose another --output_dir, or start again with --overwrite_output_dir."
+            )
+        return True
 
 
 class Sweep:
@@ -48,21 +70,28 @@ class Sweep:
 
     def __init__(self, config: TrainConfig) -> None:
         preflight.check_sweep(config)
+        self.config = config
         grid = _grid(config)
-        self.folder = Path(config.output.output_dir or f"{runs.default_folder(config)}.sweep").expanduser()
+        self.folder = Path(config.output.output_dir or f"{folders.default_folder(config)}.sweep").expanduser()
         combinations = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
         with console.each_notice_once():
             self.trials = [Trial(values, self._config_of(config, values)) for values in combinations]
         if len({trial.folder for trial in self.trials}) < len(self.trials):
             raise UsageError("--sweep has a value twice, or two that look alike in a folder's name. Keep one.")
 
+    def check_trials(self, check: Callable[[TrainConfig], object]) -> None:
+        """Run a further check on every trial's options, before the first one trains."""
+        with console.each_notice_once():
+            for trial in self.trials:
+                check(trial.config)
+
     def check_folders(self) -> None:
         report = self.folder / runs.REPORT
-        if runs.read_record(self.folder) or (report.is_file() and HEADING.encode() not in report.read_bytes()):
+        if read_status(self.folder) or (report.is_file() and HEADING.encode() not in report.read_bytes()):
             raise UsageError(f"{self.folder} holds a run or a report that is no sweep's. Choose another --output_dir.")
         for trial in self.trials:
             if trial.config.output.overwrite_output_dir or not trial.finished_record():
-                runs.check_usable(trial.folder, trial.config.output, trial.config.adapter.lora_weights)
+                folders.check_usable(trial.folder, trial.config.output, trial.config.adapter.lora_weights)
 
     def _config_of(self, config: TrainConfig, values: dict[str, Any]) -> TrainConfig:
         name = re.sub(r"[^\w.+-]", "_", ".".join(f"{option}-{_shown(value)}" for option, value in values.items()))
@@ -71,19 +100,6 @@ class Sweep:
         if "lora_alpha" in config.implied:  # LLaMA-Factory's default follows the rank.
             trial = trial.implying(lora_alpha=config.adapter.lora_alpha * trial.adapter.lora_r / config.adapter.lora_r)
         return preflight.check_options(trial)
-
-
-def is_done(config: TrainConfig, record: dict[str, Any]) -> bool:
-    """Whether a trial's folder holds this very run, finished. `record` is the one that it would write."""
-    trial = Trial({}, config)
-    if (config.output.overwrite_output_dir and not runs.is_relaunch()) or not (earlier := trial.finished_record()):
-        return False
-    if found := runs.differences(earlier, record) or runs.differences(earlier, record, list(_COMPARED)):
-        raise UsageError(
-            f"{trial.folder} is a finished trial that differs from this one in {', '.join(found)}. Restore that, "
-            "choose another --output_dir, or start again with --overwrite_output_dir."
-        )
-    return True
 
 
 def _sweepable(config: TrainConfig) -> set[str]:
@@ -98,7 +114,7 @@ def _grid(config: TrainConfig) -> dict[str, list[Any]]:
             name, _, words = setting.partition("=")
             name = name.replace("-", "_")
             name = getattr(ALIASES.get(name), "option", None) or name
-            with problems.noted():
+            with problems.collecting():
                 if name not in _sweepable(config) or not words or name in grid:
                     raise UsageError(
                         "--sweep takes each option of the model, the data or training once, as in "

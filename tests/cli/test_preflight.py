@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from nibbletune.cli import flags, preflight
-from nibbletune.errors import UsageError
-from nibbletune.options import ExportConfig, GenerateConfig, TrainConfig
+from nibbletune.cli import preflight
+from nibbletune.config import flags
+from nibbletune.config.options import ExportConfig, GenerateConfig, TrainConfig
+from nibbletune.io.errors import UsageError
+from nibbletune.objectives.registry import settle_objective
 
 SCRIPTS = {
-    "finetune": (TrainConfig, preflight.check_training),
+    "finetune": (TrainConfig, lambda config: settle_objective(preflight.check_training(config))),
     "export": (ExportConfig, preflight.check_export),
     "generate": (GenerateConfig, partial(preflight.check_generation, reads_stdin=False)),
 }

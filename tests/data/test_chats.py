@@ -19,7 +19,7 @@ from nibbletune.data.chat import replies
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.data.rows import RowParser
-from nibbletune.runs import PromptFormat
+from nibbletune.runs.record import PromptFormat
 
 # The token at which each family's servers stop. The first pattern that fits the template's name counts.
 STOPS = {
@@ -282,10 +282,12 @@ def test_named_templates_are_used_and_exported(run):
 
 
 def test_a_run_keeps_its_date(run, monkeypatch):
+    day = datetime.date(2020, 2, 3)
+
     class Then(datetime.date):
         @classmethod
         def today(cls):
-            return cls(2020, 2, 3)
+            return day
 
     options = {"base_model": tiny.save_model("base", tokenizer=tokenizer_for("llama3_2")), "save_steps": 1}
     with monkeypatch.context() as patch:

@@ -12,7 +12,7 @@ from reading import examples_in, fault_in
 from nibbletune.data.chat import encoder
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.readers import json_rows, large_json
-from nibbletune.runs import PromptFormat
+from nibbletune.runs.record import PromptFormat
 
 WORDS = "It is 12345 so, naïve café.\n\n  The quick fox. "
 

@@ -6,7 +6,7 @@ from policies import random_groups, random_sequences
 
 from nibbletune.data import packing
 from nibbletune.data.groups import Group, TokenSequence
-from nibbletune.data.steps import share_out
+from nibbletune.data.steps import split_over_ranks
 
 
 def test_a_shared_prefix_is_laid_down_once_and_no_pack_is_padded_or_too_large():
@@ -31,7 +31,7 @@ def test_a_group_is_never_split_over_passes(lay_out, budget, at_most):
 
 def test_ranks_are_balanced_by_tokens():
     groups = [Group(TokenSequence(np.zeros(length), np.ones(length, bool))) for length in (10, 90, 10, 40, 30, 10)]
-    assert sorted(sum(group.token_count for group in share) for share in share_out(groups, 2)) == [90, 100]
+    assert sorted(sum(group.token_count for group in share) for share in split_over_ranks(groups, 2)) == [90, 100]
 
 
 @pytest.mark.parametrize("carries", [False, True])

@@ -17,7 +17,7 @@ from tiny import tool_row
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.messages import Conversation
 from nibbletune.data.rows import RowParser
-from nibbletune.runs import PromptFormat
+from nibbletune.runs.record import PromptFormat
 
 LLAMA3 = ("<|begin_of_text|>", "<|eot_id|>", "<|eot_id|>", ("<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>"))
 CHATML = (None, "<|im_end|>", "<|im_end|>", ("<|im_start|>",))

@@ -17,7 +17,7 @@ from nibbletune.data.chat import rendering
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.chat.template import ChatTemplate
 from nibbletune.data.messages import Conversation
-from nibbletune.runs import PromptFormat
+from nibbletune.runs.record import PromptFormat
 
 START, STOP = tiny.chat_tokenizer().convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
 

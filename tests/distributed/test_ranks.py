@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,10 +23,10 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 from nibbletune.data import cache
 from nibbletune.distributed import watchdog
 from nibbletune.evaluate.evaluator import Evaluator
-from nibbletune.model.fast.fused_lora import Projections
-from nibbletune.model.sampler import _GrowingAnswers
+from nibbletune.kernels.fused_lora import Projections
+from nibbletune.memory.planner import Planner
+from nibbletune.sampling.sampler import Sampler
 from nibbletune.train import loop
-from nibbletune.train.plan import Planner
 
 
 @pytest.fixture
@@ -100,7 +101,7 @@ def note_shards(rank):
         return not parameter.requires_grad and parameter.numel() > 256  # Norms and biases are not sharded.
 
     def noting(self, *arguments):
-        frozen = [p for layer in self.policy.model.layers for p in layer.parameters() if is_matrix(p)]
+        frozen = [p for layer in self.engine.policy.model.layers for p in layer.parameters() if is_matrix(p)]
         held = sum((p.to_local() if hasattr(p, "to_local") else p).nbytes for p in frozen)
         Path(f"share{rank}").write_text(str(held / sum(p.numel() * p.element_size() for p in frozen)))
         return step(self, *arguments)
@@ -185,13 +186,12 @@ def test_the_reports_samples_gather_the_weights_once_or_are_left_out(run, option
 
 def stop_at_once_on_rank_one(rank):
     leave_room_for(2, rank)
-    start = _GrowingAnswers.__init__
+    generate = Sampler.generate
 
-    def stopping(self, *arguments):
-        start(self, *arguments)
-        self.stop_ids += range(1000 * rank)
+    def stopping(self, requests, settings):
+        return generate(self, requests, replace(settings, stop_ids=[*settings.stop_ids, *range(1000 * rank)]))
 
-    _GrowingAnswers.__init__ = stopping
+    Sampler.generate = stopping
 
 
 @pytest.mark.report

@@ -16,8 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tiny import FLOAT32
 
 from nibbletune.evaluate.metrics import score_answers
-from nibbletune.evaluate.report import findings
-from nibbletune.train.checkpoints import TrainState
+from nibbletune.report import findings
+from nibbletune.runs.state import TrainState
 
 
 def results(folder="run"):
@@ -171,12 +171,12 @@ def test_the_report_is_self_contained_escaped_and_reproduces_the_run(run):
 def test_findings_name_the_step_where_overfitting_began():
     def found(*losses):
         scores = [{"step": 60 * i, "eval_loss": loss} for i, loss in enumerate(losses)]
-        return " ".join(findings(TrainState(None, 0, scores=scores), scores))
+        return " ".join(findings.warnings(TrainState(0, scores=scores), scores))
 
     assert "has risen since step 120" in found(3, 2, 1, 1.5)
     assert "still falling" in found(3, 2, 1) and "risen" not in found(3, 2, 1)
     assert "no lower than before" in found(3, 4)
-    assert "ruined" in " ".join(findings(TrainState(None, 0), [{"loss": loss} for loss in (2.6, 17, 24, 18)]))
+    assert "ruined" in " ".join(findings.warnings(TrainState(0), [{"loss": loss} for loss in (2.6, 17, 24, 18)]))
 
 
 def test_tensorboard_events_read_back(run):

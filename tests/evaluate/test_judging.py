@@ -3,7 +3,6 @@
 import html
 import json
 import re
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,13 +12,12 @@ from peft import PeftModel
 
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.messages import Conversation
-from nibbletune.evaluate import report
 from nibbletune.evaluate.answers import Answerer
 from nibbletune.evaluate.tool_calls import CallReader
-from nibbletune.model import sampler
-from nibbletune.model.memory import MemoryPlan
-from nibbletune.runs import PromptFormat
-from nibbletune.train.checkpoints import TrainState
+from nibbletune.report import findings
+from nibbletune.runs.record import PromptFormat
+from nibbletune.runs.state import TrainState
+from nibbletune.sampling.text import Detokenizer
 
 
 def lines(path):
@@ -67,7 +65,7 @@ def call(name="forecast", **arguments):
 @pytest.mark.parametrize("name", [name for name in NAMES if not re.search(r"training|_v\d", name)])
 def test_calls_are_read_in_each_templates_own_layout(name):
     chat = ChatFormat(tokenizer_for(name), PromptFormat())
-    written = partial(sampler.written_answer, chat=chat, stops=chat.stop_ids())
+    written = Detokenizer(chat, chat.stop_ids()).last_answer
     reader, row = CallReader(written), tiny.tool_row()
 
     def text(*calls, content=""):
@@ -135,5 +133,5 @@ def test_the_report_shows_questions_and_whole_steps_and_owns_up_to_leaks(run):
     ("losses", "advises"), [((2, 1, 0.5), True), ((2, 0.01, 0.004), False), ((2, 0.003, 0.004), False)]
 )
 def test_a_task_that_is_learnt_gets_no_advice(losses, advises):
-    state = TrainState(MemoryPlan(1), 0, scores=[{"step": step, "eval_loss": loss} for step, loss in enumerate(losses)])
-    assert len(report.findings(state, [])) == 1 + advises
+    state = TrainState(0, scores=[{"step": step, "eval_loss": loss} for step, loss in enumerate(losses)])
+    assert len(findings.good_news(state)) == 1 and len(findings.warnings(state, [])) == advises

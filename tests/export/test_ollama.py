@@ -1,10 +1,12 @@
 """The Modelfile in real Ollama: its prompts against the trained ones, and calls and thoughts in their fields."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import tiny
 import zoo
 from chat_templates import NAMES, tokenizer_for
 from grids import grid
@@ -14,9 +16,10 @@ from transformers import AutoTokenizer
 
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.messages import Conversation
-from nibbletune.errors import BadRow
 from nibbletune.export.ollama import modelfile
-from nibbletune.runs import PromptFormat
+from nibbletune.io.errors import BadRow
+from nibbletune.runs.record import PromptFormat
+from nibbletune.runs.stored import read_record
 
 PROPERTIES = {"city": {"type": "string", "description": 'As in "Oslo, <é>": or\\so.'}, "days": {"type": "integer"}}
 SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["city"]}
@@ -41,7 +44,8 @@ def prompts(create, gguf, name, settings, thinks):
     """Ollama's and ours, for each conversation."""
     trained = ChatFormat(tokenizer_for(name), settings)
     chat = ChatFormat(trained.tokenizer_to_save(with_tools=True), settings)
-    run = {"thinking_rows": int(thinks), "reasoning_rows": int(thinks), "template_variables": settings.variables}
+    run = read_record(tiny.ROOT / "tests/fixtures/format_2/finished")
+    run = replace(run, thinking_rows=int(thinks), reasoning_rows=int(thinks), template_variables=settings.variables)
     Path("Modelfile").write_text(modelfile.text(gguf, chat, run, ANY_BASE))
     ask, switch = create("Modelfile"), trained.renderer().template.switch
     cases = [(turns, None) for turns in CHATS] + [(turns, TOOLS) for turns in CHATS + TOOL_USE]
@@ -104,7 +108,7 @@ EXPORTED = [name for name in RELEASED if name.startswith(("qwen", "llama", "mist
 def modelfile_for(name):
     trained = ChatFormat(tokenizer_for(name), PromptFormat())
     return modelfile.text(
-        "a.gguf", ChatFormat(trained.tokenizer_to_save(with_tools=True), PromptFormat()), {}, ANY_BASE
+        "a.gguf", ChatFormat(trained.tokenizer_to_save(with_tools=True), PromptFormat()), None, ANY_BASE
     )
 
 

@@ -9,13 +9,13 @@ import torch
 import zoo
 from safetensors.torch import load_file
 
+from nibbletune.base.frozen import FrozenWeights
+from nibbletune.base.repository import Repository
+from nibbletune.base.source import ModelSource
+from nibbletune.config.options import AdapterOptions, HubOptions
+from nibbletune.formats.precision import Precision
 from nibbletune.model import adapter_servers, targets
-from nibbletune.model.frozen import FrozenWeights
-from nibbletune.model.loader import AdaptedModel
-from nibbletune.model.precision import Precision
-from nibbletune.model.repository import Repository
-from nibbletune.model.source import ModelSource
-from nibbletune.options import AdapterOptions, HubOptions
+from nibbletune.model.adapted import AdaptedModel
 
 VLLM, SGLANG = "^vllm serve .* --lora-modules tuned=run --chat-template", "--lora-paths tuned=run --chat-template"
 FOR_SGLANG = ("q_proj", "k_proj", "v_proj", "o_proj", "out_proj", "gate_proj", "up_proj", "down_proj")

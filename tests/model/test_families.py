@@ -19,8 +19,8 @@ from safetensors.torch import load_file, save_file
 from tiny import FLOAT32
 
 from nibbletune.export import verify
+from nibbletune.kernels.fast_path import Optimization
 from nibbletune.model import adapters, experts
-from nibbletune.model.fast.path import Part
 
 
 def with_adapter(model, folder):
@@ -177,9 +177,9 @@ def test_grouped_products_give_what_one_expert_at_a_time_does(family, bits, monk
     calls, grouped_mm = [], torch.nn.functional.grouped_mm
     monkeypatch.setattr(torch.nn.functional, "grouped_mm", lambda *a, **k: calls.append(1) or grouped_mm(*a, **k))
     expected = gradient([])
-    assert not calls and tiny.distance(gradient([Part.EXPERTS]), expected) < 1e-5 and calls
+    assert not calls and tiny.distance(gradient([Optimization.EXPERTS]), expected) < 1e-5 and calls
     monkeypatch.setattr(experts, "_has_grouped_kernel", lambda device: False)
-    assert tiny.distance(gradient([Part.EXPERTS]), expected) < 1e-5
+    assert tiny.distance(gradient([Optimization.EXPERTS]), expected) < 1e-5
 
 
 def test_the_experts_rank_and_targets_can_be_chosen_and_a_resume_is_exact(run):

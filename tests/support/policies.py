@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import load_file
 from tiny import FLOAT32
 
+from nibbletune.config.options import HubOptions
 from nibbletune.data.groups import Group, TokenSequence
+from nibbletune.engine.policy import Policy
+from nibbletune.formats.precision import Precision
+from nibbletune.kernels.fast_path import GPU_ONLY
 from nibbletune.model import adapter_files, adapters
 from nibbletune.model.adapter_files import SavedAdapter
-from nibbletune.model.fast.path import GPU_PARTS
-from nibbletune.model.policy import Policy
-from nibbletune.model.precision import Precision
-from nibbletune.options import HubOptions
 
 CPU = torch.device("cpu")
 PACKED = {"packing", "shared prefixes", "tiled loss", "fused LoRA"}
@@ -68,4 +68,4 @@ def compare_first_step(
     theirs = {key: p.grad for key, p in adapters.parameters(reference.base_model.model).items()}
     assert tiny.metrics()[0]["loss"] == pytest.approx(expected.item(), rel=tolerance / 10)
     assert tiny.distance(first_gradient(), theirs) < tolerance
-    return set(tiny.read_json("run/run.json")["fast_path"]) - set(GPU_PARTS), outcome
+    return set(tiny.read_json("run/run.json")["fast_path"]) - set(GPU_ONLY), outcome

@@ -16,7 +16,8 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nibbletune.model.fast import attention_kernels, fusion
+from nibbletune.devices import fusion
+from nibbletune.kernels import attention_kernels
 
 aten, TensorBase = torch.ops.aten, torch._C.TensorBase
 _real_device = TensorBase.device.__get__

@@ -6,18 +6,20 @@ from pathlib import Path
 import pytest
 import tiny
 
-from nibbletune.cli import flags
+from nibbletune.config import flags
+from nibbletune.config.options import TrainConfig
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.loading import load_data
-from nibbletune.errors import UsageError
-from nibbletune.options import TrainConfig
-from nibbletune.runs import Conventions, PromptFormat
+from nibbletune.io.errors import UsageError
+from nibbletune.objectives.registry import objective_class
+from nibbletune.runs.record import Conventions, PromptFormat
 
 
 def data_in(path, **options):
     defaults = {"data_path": path, "val_set_size": 0, "cutoff_len": 4096}
     config = flags.parse(TrainConfig, tiny.as_flags(defaults | options), "")
-    return load_data(config, ChatFormat(tiny.chat_tokenizer(), PromptFormat()), Conventions())
+    row_kind = objective_class(config.objective.objective).row_kind
+    return load_data(config, ChatFormat(tiny.chat_tokenizer(), PromptFormat()), row_kind, Conventions())
 
 
 def examples_in(path, **options):

@@ -4,21 +4,21 @@ A test asks for the real thing with the marker of the same name. One whose model
 must ask for the self-check. Processes that a launcher or a shell starts take no shortcuts.
 """
 
-from nibbletune.evaluate import charts, evaluator
-from nibbletune.model.fast import selfcheck
+from nibbletune.engine import selfcheck
+from nibbletune.report import charts, examples
 
 
 def trust_the_fast_path(patch):
     def use_every_part(policy, plan, tokenizer, on_any_rank, recover, for_plan=()):
         policy.fast_path.use([*policy.fast_path.candidates(), *for_plan])
 
-    patch.setattr(selfcheck, "choose_parts", use_every_part)
+    patch.setattr(selfcheck, "enable_what_passes", use_every_part)
 
 
 def shorten_the_report(patch):
-    patch.setattr(charts, "of_a_run", lambda history: "")
+    patch.setattr(charts, "of_a_run", lambda history, metrics: "")
     patch.setattr(charts, "overlaid", lambda histories: "")
-    patch.setattr(evaluator, "SAMPLE_TOKENS", 2)
+    patch.setattr(examples, "SAMPLE_TOKENS", 2)
 
 
 BY_MARKER = {"selfcheck": trust_the_fast_path, "report": shorten_the_report}

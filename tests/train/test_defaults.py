@@ -5,15 +5,18 @@ import re
 import pytest
 import tiny
 
-from nibbletune.train import defaults
+from nibbletune.config.options import TrainConfig
+from nibbletune.objectives.dpo import DPO
+from nibbletune.objectives.objective import DefaultRate
+from nibbletune.objectives.sft import Supervised
 
 NO_FLAGS = {"learning_rate": None, "batch_size": None, "max_steps": None}
 
 
 @pytest.mark.parametrize(("width", "rate"), [(64, 1e-3), (576, 1e-3), (2048, 4.6e-4), (4096, 3e-4), (8192, 2e-4)])
 def test_the_rate_falls_with_the_width(width, rate):
-    assert defaults.learning_rate(width, "sft") == rate
-    assert defaults.learning_rate(width, "dpo") == 5e-5
+    assert Supervised.default_learning_rate(TrainConfig.of(), width).value == rate
+    assert DPO.default_learning_rate(TrainConfig.of(), width).value == 5e-5
 
 
 @pytest.mark.parametrize(
@@ -28,7 +31,7 @@ def test_few_rows_get_smaller_steps_and_the_run_says_what_it_chose(run, rows, op
 
 def test_a_resumed_run_keeps_what_was_chosen_for_it(run, monkeypatch):
     run.finetune(**NO_FLAGS, num_epochs=1)
-    monkeypatch.setattr(defaults, "learning_rate", lambda *_: 0.5)
+    monkeypatch.setattr(Supervised, "default_learning_rate", lambda *_: DefaultRate(0.5, "this test"))
     outcome = run.finetune(**NO_FLAGS | {"max_steps": 12}, resume_from_checkpoint="run")
     assert "12 steps of 4" in outcome.err and "adamw at 0.001" in outcome.err
     assert "adamw at 0.5" in run.finetune("--overwrite_output_dir", "--dry_run", learning_rate=None).out

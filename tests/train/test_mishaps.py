@@ -14,7 +14,7 @@ from grids import grid
 from processes import Ranks
 
 from nibbletune.train import loop
-from nibbletune.train.optimizer import Schedule
+from nibbletune.train.schedule import LearningRateSchedule
 
 
 def truncate(path):
@@ -152,7 +152,7 @@ def test_a_dump_never_overwrites_the_data(run):
 def test_a_ruinous_learning_rate_is_refused_and_a_collapse_ends_the_run(run, monkeypatch):
     assert "minus sign" in run.finetune("--dry_run", learning_rate="2e4", status=2).err
     assert "likely to ruin" in run.finetune("--dry_run", learning_rate=0.1).err
-    monkeypatch.setattr(Schedule, "__call__", lambda self, step: 2e4)
+    monkeypatch.setattr(LearningRateSchedule, "__call__", lambda self, step: 2e4)
     error = run.finetune(max_steps=9, status=1).err
     assert "a loss but no gradient" in error and "diverged" in error and not Path("run/adapter_config.json").exists()
 

@@ -19,7 +19,8 @@ from grids import grid
 from processes import Ranks, finish
 
 from nibbletune.distributed import watchdog
-from nibbletune.train import cadence, checkpoints, loop
+from nibbletune.runs import checkpoints
+from nibbletune.train import loop, schedule
 
 KILLS = int(os.environ.get("KILLS", "2"))  # For each optimizer: half at a random moment, and half in a save.
 
@@ -133,7 +134,7 @@ def test_a_run_that_has_logged_nothing_resumes_at_its_last_step(run, interrupted
 
 
 def test_by_default_saves_come_by_the_clock_and_two_are_kept(run, monkeypatch):
-    monkeypatch.setattr(cadence, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(schedule, "SECONDS_BETWEEN_SAVES", 0)
     run.finetune(max_steps=5)
     assert steps_saved() == [4, 5]
 

@@ -12,11 +12,11 @@ import tiny
 from grids import grid
 
 import export_hf_checkpoint
-from nibbletune.cli import flags
+from nibbletune.base.tensor_files import WeightFiles
+from nibbletune.config import flags
+from nibbletune.config.options import TrainConfig
 from nibbletune.data import cache
-from nibbletune.model.loader import AdaptedModel
-from nibbletune.model.tensor_files import WeightFiles
-from nibbletune.options import TrainConfig
+from nibbletune.model.adapted import AdaptedModel
 from nibbletune.train.loop import Trainer
 from nibbletune.train.sweep import Sweep
 
@@ -93,8 +93,14 @@ def test_a_trial_that_diverges_or_needs_other_weights_does_not_end_the_sweep(run
         load(model, *given)
 
     monkeypatch.setattr(AdaptedModel, "load", alone)
-    broken = lambda trainer: {"loss": float("nan")} if trainer.policy.model.precision.bits == 8 else {}  # noqa: E731
-    monkeypatch.setattr(Trainer, "_gradient", lambda trainer, *given: gradient(trainer, *given) | broken(trainer))
+
+    def diverging_in_8_bits(trainer, *given):
+        reduction = gradient(trainer, *given)
+        if trainer.engine.policy.model.precision.bits == 8:
+            reduction.figures["loss"] = float("nan")
+        return reduction
+
+    monkeypatch.setattr(Trainer, "_gradient", diverging_in_8_bits)
     outcome = run.finetune("--sweep", "bits=4,8,16", **OPTIONS)
     assert re.search(r"\n8 +diverged", outcome.out) and "loaded again" in outcome.err
 

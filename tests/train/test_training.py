@@ -11,9 +11,9 @@ import transformers
 from grids import grid
 from safetensors.torch import save_file
 
-from nibbletune.model.policy import Policy
-from nibbletune.model.tensor_files import TensorFile
-from nibbletune.train.optimizer import Optimizer
+from nibbletune.base.tensor_files import TensorFile
+from nibbletune.engine.optimizer import Optimizer
+from nibbletune.engine.policy import Policy
 
 
 @pytest.mark.selfcheck

@@ -7,7 +7,7 @@ from typing import Any
 
 from nibbletune.data.chat.control import ControlTokens, any_of, has_quotes
 from nibbletune.data.readers.text import BAD_BYTE
-from nibbletune.errors import BadRow
+from nibbletune.io.errors import BadRow
 
 _MARGIN_TOKENS = 256  # This far from where a text is cut, its tokens are those of the whole.
 _CHUNK_CHARACTERS = 1 << 18

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from nibbletune import console
 from nibbletune.data.chat import generation_prompt, preambles, reasoning
 from nibbletune.data.chat.control import ControlTokens, has_quotes
 from nibbletune.data.chat.encoder import Encoder, automatic_bos
@@ -15,8 +14,9 @@ from nibbletune.data.chat.rendering import Piece, Renderer, last_sequence
 from nibbletune.data.chat.template import ANSWER, ANSWER_TURN, CALL_TURN, REASONED_TURN, TOOLS, USER_TURN, ChatTemplate
 from nibbletune.data.chat.verbatim import Framing
 from nibbletune.data.messages import Conversation
-from nibbletune.errors import BadRow, UsageError
-from nibbletune.runs import PromptFormat
+from nibbletune.io import console
+from nibbletune.io.errors import BadRow, UsageError
+from nibbletune.runs.record import PromptFormat
 
 _UNLIMITED = 2**31
 _H2OGPT_LAYOUTS = ("plain", "instruct", "human_bot", "raw")

@@ -28,7 +28,7 @@ from nibbletune.data.chat.template import (
     Variables,
 )
 from nibbletune.data.messages import Conversation, Message
-from nibbletune.errors import BadRow
+from nibbletune.io.errors import BadRow
 
 _EXCERPT_ANSWERS = 8
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from nibbletune.data.chat import generation_prompt, preambles, reasoning
 from nibbletune.data.messages import Message
-from nibbletune.errors import BadRow, brief
+from nibbletune.io.errors import BadRow, brief
 
 # Stand-ins, which no template has in its own text.
 QUESTION, ANSWER, REASONING, SYSTEM, TOOL, ARGUMENT, RESULT = (f"\ue000{number}\ue001" for number in range(7))

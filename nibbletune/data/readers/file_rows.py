@@ -5,23 +5,23 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from nibbletune import arrow_rows
 from nibbletune.data.readers import json_rows, tables
-from nibbletune.data.readers.text import Located, Reading, lines, open_bytes, open_text
-from nibbletune.errors import UsageError, brief
+from nibbletune.data.readers.text import Reading, RowWithPlace, lines, open_bytes, open_text
+from nibbletune.io import arrow_rows
+from nibbletune.io.errors import UsageError, brief
 
 WORKBOOKS = (".xlsx", ".xlsm")
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", *WORKBOOKS)
 _BEGINS_AS_JSON = re.compile(r'[\s\[]*\{\s*"[^"]*"\s*:')
 
-TextReader = Callable[[TextIO, Path, Reading], Iterator[Located]]
+TextReader = Callable[[TextIO, Path, Reading], Iterator[RowWithPlace]]
 
 
 def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read(path: Path, reading: Reading, sheet: str | None = None) -> Iterator[Located]:
+def read(path: Path, reading: Reading, sheet: str | None = None) -> Iterator[RowWithPlace]:
     suffix = suffix_of(path)
     if suffix not in FORMATS:
         raise UsageError(f"cannot tell the format of {path}. Save it as one of {', '.join(FORMATS)}.")
@@ -53,7 +53,7 @@ def is_plain_text(path: Path, reading: Reading) -> bool:
         return _reader_for(file, ".txt", reading) is _read_documents
 
 
-def numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Located]:
+def numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[RowWithPlace]:
     """Of an Arrow table."""
     for number, row in enumerate(rows, 1):
         yield f"{name}, row {number}", arrow_rows.as_written(row)
@@ -71,14 +71,14 @@ def _reader_for(file: TextIO, suffix: str, reading: Reading) -> TextReader:
     return tables.read if tables.is_table(head, reading.known_columns) else _read_documents
 
 
-def _read_documents(file: TextIO, path: Path, reading: Reading) -> Iterator[Located]:
+def _read_documents(file: TextIO, path: Path, reading: Reading) -> Iterator[RowWithPlace]:
     reading.notice(f"each line of {path.name} is one document. For longer ones, use JSON Lines with a text column.")
     for number, line in enumerate(lines(file, path), 1):
         if line.strip():
             yield f"{path}, line {number}", {"text": line.removesuffix("\n")}
 
 
-def _read_parquet(path: Path, reading: Reading) -> Iterator[Located]:
+def _read_parquet(path: Path, reading: Reading) -> Iterator[RowWithPlace]:
     import pyarrow.parquet
 
     try:

@@ -4,10 +4,10 @@ import glob
 import re
 from pathlib import Path
 
-from nibbletune import console
 from nibbletune.data.readers import file_rows
 from nibbletune.data.readers.splits import listed
 from nibbletune.data.readers.text import Reading
+from nibbletune.io import console
 
 # They are listed, so that the user hears that we cannot read them.
 _OTHER_DATA = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".feather", ".xml", ".zst", ".bz2", ".xz")

@@ -5,7 +5,7 @@ from typing import Any
 
 from nibbletune.data.messages import is_turns
 from nibbletune.data.readers.text import Reading
-from nibbletune.errors import BadRow, UsageError
+from nibbletune.io.errors import BadRow, UsageError
 
 _SHARED_COLUMNS = ("system", "system_prompt", "tools")
 

@@ -9,13 +9,13 @@ from typing import Any, TextIO
 from nibbletune.data import json_text
 from nibbletune.data.readers import json_objects, large_json
 from nibbletune.data.readers.json_objects import as_row
-from nibbletune.data.readers.text import BYTE_ORDER_MARK, MAX_ROW_CHARACTERS, Located, Reading, lines
-from nibbletune.errors import BadRow, UsageError
+from nibbletune.data.readers.text import BYTE_ORDER_MARK, MAX_ROW_CHARACTERS, Reading, RowWithPlace, lines
+from nibbletune.io.errors import BadRow, UsageError
 
 _BETWEEN_VALUES = re.compile(rf"[\s,{BYTE_ORDER_MARK}]*")
 
 
-def read(file: TextIO, path: Path, reading: Reading) -> Iterator[Located]:
+def read(file: TextIO, path: Path, reading: Reading) -> Iterator[RowWithPlace]:
     text = file.read(MAX_ROW_CHARACTERS + 1)
     file.seek(0)
     if _has_a_row_a_line(text, path):
@@ -34,7 +34,7 @@ def _has_a_row_a_line(text: str, path: Path) -> bool:
     return ".jsonl" in path.name.lower() and first != "{" and not first.startswith("[") and not first.endswith("[")
 
 
-def _by_line(file: TextIO, path: Path) -> Iterator[Located]:
+def _by_line(file: TextIO, path: Path) -> Iterator[RowWithPlace]:
     for number, line in enumerate(lines(file, path), 1):
         if line.strip():
             try:
@@ -43,7 +43,7 @@ def _by_line(file: TextIO, path: Path) -> Iterator[Located]:
                 yield f"{path}, line {number}", fault
 
 
-def _whole(text: str, path: Path, reading: Reading) -> Iterator[Located]:
+def _whole(text: str, path: Path, reading: Reading) -> Iterator[RowWithPlace]:
     values = _values(text, path)
     head = list(itertools.islice(values, 2))
     is_one_object = len(head) == 1 and isinstance(head[0][1], dict) and not text.rstrip().endswith("]")

@@ -10,8 +10,8 @@ import ijson
 
 from nibbletune.data import json_text
 from nibbletune.data.readers.json_objects import as_row
-from nibbletune.data.readers.text import BYTE_ORDER_MARK, MAX_ROW_CHARACTERS, TOO_LONG, Located
-from nibbletune.errors import BadRow, UsageError, brief
+from nibbletune.data.readers.text import BYTE_ORDER_MARK, MAX_ROW_CHARACTERS, TOO_LONG, RowWithPlace
+from nibbletune.io.errors import BadRow, UsageError, brief
 
 _CHUNK_CHARACTERS = 1 << 18
 _MISSING_VALUE = re.compile(r'(?<!\\)":\s*NaN')  # Python writes it. Inside a string, the quote would be escaped.
@@ -21,7 +21,7 @@ _HALF_CHARACTER = re.compile(r"\\u(?<!\\\\u)d[89ab]..(?!\\ud[c-f])", re.IGNORECA
 Event = tuple[str, str, Any]  # ijson's: the path to a value, what it is, and the value.
 
 
-def read(file: TextIO, path: Path, known_columns: Collection[str]) -> Iterator[Located]:
+def read(file: TextIO, path: Path, known_columns: Collection[str]) -> Iterator[RowWithPlace]:
     number = 1
     try:
         feed = _Feed(file)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from nibbletune import files
 from nibbletune.data.readers.sources import Source
+from nibbletune.io import files
 
 
 class Snapshot:

@@ -10,13 +10,14 @@ from typing import Any
 
 import huggingface_hub.constants
 
-from nibbletune import console, data_list, files
+from nibbletune.config import data_list
+from nibbletune.config.options import HubOptions
 from nibbletune.data import columns
 from nibbletune.data.readers import file_rows, folders, splits
 from nibbletune.data.readers.splits import Member
-from nibbletune.data.readers.text import Located, Reading
-from nibbletune.errors import UsageError, brief
-from nibbletune.options import HubOptions
+from nibbletune.data.readers.text import Reading, RowWithPlace
+from nibbletune.io import console, files
+from nibbletune.io.errors import UsageError, brief
 
 EXAMPLE = Path(__file__).parents[1] / "example.jsonl"
 SHORT_NAMES = {
@@ -36,10 +37,10 @@ class Source:
     name: str
     paths: list[Path]  # The files that hold it.
     selection: Any  # With their content, this decides the rows.
-    read: Callable[[Reading], Iterator[Located]]
+    read: Callable[[Reading], Iterator[RowWithPlace]]
     copies: Mapping[Path, Path] = field(default_factory=dict)  # To read in their place.
 
-    def rows(self, reading: Reading) -> Iterator[Located]:
+    def rows(self, reading: Reading) -> Iterator[RowWithPlace]:
         return self.read(replace(reading, copies=self.copies))
 
     def fingerprint(self) -> str:
@@ -108,7 +109,7 @@ def pick_noting_others(found: dict[str, Source], location: str, *wanted: str) ->
 def _part_of(source: Source, start: str, end: str) -> Source:
     """As in train[:1000] or train[10%:20%]."""
 
-    def rows(reading: Reading) -> Iterator[Located]:
+    def rows(reading: Reading) -> Iterator[RowWithPlace]:
         count = sum(1 for _ in source.read(replace(reading, notices=[]))) if "%" in start + end else 0
         bounds = (
             round(int(bound[:-1]) * count / 100) if "%" in bound else int(bound) if bound else None
@@ -127,7 +128,7 @@ def _from_list(entries: list[data_list.Entry], hub: HubOptions, asks: bool) -> S
             (entry, pick_noting_others(found, entry.path, *([entry.split] if entry.split else ["train", *found])))
         )
 
-    def rows(reading: Reading) -> Iterator[Located]:
+    def rows(reading: Reading) -> Iterator[RowWithPlace]:
         for entry, source in members:
             named = {pair.partition("=")[2].strip().lower() for pair in entry.columns}
             for where, row in source.read(replace(reading, known_columns={*reading.known_columns, *named})):

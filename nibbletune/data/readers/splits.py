@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from nibbletune import console
 from nibbletune.data.bookkeeping import plain_name
-from nibbletune.errors import UsageError
+from nibbletune.io import console
+from nibbletune.io.errors import UsageError
 
 EVERY_SPLIT = "all"
 _SPLIT_OF = {

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from nibbletune.data.readers.text import BYTE_ORDER_MARK, MAX_ROW_CHARACTERS, TOO_LONG, Located, Reading, lines
-from nibbletune.errors import BadRow, UsageError
+from nibbletune.data.readers.text import BYTE_ORDER_MARK, MAX_ROW_CHARACTERS, TOO_LONG, Reading, RowWithPlace, lines
+from nibbletune.io.errors import BadRow, UsageError
 
 _DELIMITERS = ",\t;|"
 ROWS_BEFORE_HEADER = 20
@@ -56,7 +56,7 @@ def _are_names(cells: list[str]) -> bool:
     return all(len(cell.split()) <= 2 and not cell.endswith((".", "?", "!")) for cell in cells)
 
 
-def read(file: TextIO, path: Path, reading: Reading) -> Iterator[Located]:
+def read(file: TextIO, path: Path, reading: Reading) -> Iterator[RowWithPlace]:
     csv.field_size_limit(2 * MAX_ROW_CHARACTERS)
     head = first_lines(file)
     if not any(line.strip() for line in head):
@@ -64,18 +64,20 @@ def read(file: TextIO, path: Path, reading: Reading) -> Iterator[Located]:
     skipped, delimiter = _header_line(head, reading.known_columns)
     if any(line.strip(_DELIMITERS + " \n") for line in head[:skipped]):
         reading.notice(f"{path.name}: the header is on line {skipped + 1}; what is above it is left out.")
-    dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True}
+    translator: dict[str, Any] = {"delimiter": delimiter, "strict": True}
     names = next(csv.reader(head[skipped:], delimiter=delimiter))
     if len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
         reading.notice(f"{path.name}: the space after each {delimiter!r} is read as part of the separator.")
-        dialect["skipinitialspace"] = True
-    if delimiter == "\t" and not _uses_quoting(_records(file, path, skipped, dialect), reading):
+        translator["skipinitialspace"] = True
+    if delimiter == "\t" and not _uses_quoting(_records(file, path, skipped, translator), reading):
         reading.notice(f"{path.name} does not quote its cells, so each line is a row and quotation marks are text.")
-        dialect["quoting"] = csv.QUOTE_NONE
-    return rows(_records(file, path, skipped, dialect), path, reading, f"a cell that holds {delimiter!r} needs quotes")
+        translator["quoting"] = csv.QUOTE_NONE
+    return rows(
+        _records(file, path, skipped, translator), path, reading, f"a cell that holds {delimiter!r} needs quotes"
+    )
 
 
-def rows(records: Iterable[Record], path: Path, reading: Reading, advice: str) -> Iterator[Located]:
+def rows(records: Iterable[Record], path: Path, reading: Reading, advice: str) -> Iterator[RowWithPlace]:
     """The first record is the header. `advice` is for a row of another width."""
     header: list[str] = []
     for where, cells in records:
@@ -114,7 +116,7 @@ def _header_line(head: list[str], known_columns: Collection[str]) -> tuple[int, 
     return max(itertools.product(starts, _DELIMITERS), key=merit)
 
 
-def _records(file: TextIO, path: Path, skipped: int, dialect: dict[str, Any]) -> Iterator[Record]:
+def _records(file: TextIO, path: Path, skipped: int, translator: dict[str, Any]) -> Iterator[Record]:
     where, size = f"{path}, line {skipped + 1}", 0
 
     def limited() -> Iterator[str]:
@@ -125,7 +127,7 @@ def _records(file: TextIO, path: Path, skipped: int, dialect: dict[str, Any]) ->
             yield line
 
     file.seek(0)
-    reader = csv.reader(limited(), **dialect)
+    reader = csv.reader(limited(), **translator)
     try:
         for cells in reader:
             yield where, cells

@@ -12,8 +12,8 @@ from typing import IO, Any, TextIO
 
 import chardet
 
-from nibbletune import console
-from nibbletune.errors import BadRow, UsageError, brief
+from nibbletune.io import console
+from nibbletune.io.errors import BadRow, UsageError, brief
 
 MAX_ROW_CHARACTERS = 32_000_000
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it"
@@ -21,7 +21,7 @@ BYTE_ORDER_MARK = "\ufeff"
 BAD_BYTE = re.compile("[\udc80-\udcff]")  # What a byte becomes that the encoding has no character for.
 _BAD_ISO_BYTE = re.compile("[\x80-\x9f\udc80-\udcff]")  # ISO 8859 has control codes where Windows has quotes.
 
-Located = tuple[str, dict[str, Any] | BadRow]  # Where a row is, and the row or what is wrong with it.
+RowWithPlace = tuple[str, dict[str, Any] | BadRow]  # Where a row is, and the row or what is wrong with it.
 
 
 @dataclass(frozen=True)

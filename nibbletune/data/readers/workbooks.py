@@ -13,11 +13,11 @@ import openpyxl
 from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.escape import unescape
 
-from nibbletune import console
 from nibbletune.data.parts import Unreadable
 from nibbletune.data.readers import number_formats, tables
-from nibbletune.data.readers.text import Located, Reading, open_bytes
-from nibbletune.errors import Failure, UsageError, brief
+from nibbletune.data.readers.text import Reading, RowWithPlace, open_bytes
+from nibbletune.io import console
+from nibbletune.io.errors import Failure, UsageError, brief
 
 _MAX_UNPACKED_BYTES = 1 << 29  # A workbook's text is one table of strings, which has to be read whole.
 _NOT_COMPUTED = Unreadable("a formula with no saved result. Open the workbook in a spreadsheet program, and save it")
@@ -41,7 +41,7 @@ def sheets_with_rows(path: Path, reading: Reading) -> list[str]:
         return [table.sheet.title for table in found]
 
 
-def read(path: Path, reading: Reading, title: str | None = None) -> Iterator[Located]:
+def read(path: Path, reading: Reading, title: str | None = None) -> Iterator[RowWithPlace]:
     """`title` limits it to one sheet."""
     with _opened(path, reading) as workbook:
         sheets = [sheet for sheet in workbook.worksheets if title in (None, sheet.title)]

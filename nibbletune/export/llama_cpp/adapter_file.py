@@ -8,13 +8,13 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from nibbletune.errors import UsageError
 from nibbletune.export.llama_cpp import layout, tensors
 from nibbletune.export.llama_cpp.families import Family
 from nibbletune.export.verify import Reader
+from nibbletune.io.errors import UsageError
 from nibbletune.model import adapters
+from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapters import NAME
-from nibbletune.model.loader import AdaptedModel
 
 
 class AdapterFile:

@@ -8,7 +8,7 @@ import torch
 from gguf import MODEL_ARCH
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from nibbletune import console
+from nibbletune.io import console
 
 ARCHITECTURES = {  # By the type of the text model.
     "llama": MODEL_ARCH.LLAMA,

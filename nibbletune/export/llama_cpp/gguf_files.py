@@ -6,13 +6,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from nibbletune import console
-from nibbletune.data.chat.format import ChatFormat
-from nibbletune.errors import UsageError
-from nibbletune.export import documents
-from nibbletune.export.destination import Destination
+from nibbletune.base.frozen import FrozenWeights
+from nibbletune.config.options import ExportOptions
+from nibbletune.export.job import ExportJob
 from nibbletune.export.llama_cpp import programs, server
 from nibbletune.export.llama_cpp.adapter_file import AdapterFile
 from nibbletune.export.llama_cpp.families import Family, Unsupported
@@ -21,11 +17,11 @@ from nibbletune.export.llama_cpp.prompting import Prompting
 from nibbletune.export.llama_cpp.server_check import ServerCheck
 from nibbletune.export.ollama import modelfile
 from nibbletune.export.verify import Distance, Verifier
+from nibbletune.formats.precision import Precision
+from nibbletune.io import console
+from nibbletune.io.errors import UsageError
+from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapter_files import SavedAdapter
-from nibbletune.model.frozen import FrozenWeights
-from nibbletune.model.loader import AdaptedModel
-from nibbletune.model.precision import Precision
-from nibbletune.options import ExportOptions
 
 _TEMPLATE = "chat_template.jinja"
 
@@ -48,25 +44,22 @@ def require_programs(options: ExportOptions) -> None:
 class GGUFFiles:
     """Creating them refuses what cannot be written. `folder` has the tokenizer's files by then."""
 
-    def __init__(
-        self,
-        options: ExportOptions,
-        adapter: SavedAdapter,
-        model: AdaptedModel,
-        chat: ChatFormat,
-        destination: Destination,
-        folder: Path,
-        device: torch.device,
-    ) -> None:
-        self.kinds, self.run, self.chat = tuple(dict.fromkeys(options.gguf)), adapter.record, chat
-        self.folder, self.name, self.device = folder, destination.folder.name, device
-        self.is_faithful = options.merge_into == "trained"
+    def __init__(self, job: ExportJob, folder: Path) -> None:
+        options = job.options
+        model = job.model
+        self.kinds = tuple(dict.fromkeys(options.gguf))
+        self.run = job.adapter.record
+        self.chat = job.chat
+        self.folder = folder
+        self.name = job.destination.folder.name
+        self.device = job.device
+        self.is_faithful = job.is_faithful
         try:
             family = Family(model.source.text_config)
-            self.model_file = ModelFile(family, model, folder, device) if self.kinds else None
+            self.model_file = ModelFile(family, model, folder, job.device) if self.kinds else None
             self.adapter_file = AdapterFile(family, model) if options.gguf_adapter else None
         except Unsupported as what:
-            commands = "\n  ".join(_converter_commands(options, adapter, model, destination.shown))
+            commands = "\n  ".join(_converter_commands(options, job.adapter, model, job.destination.shown))
             raise UsageError(
                 f"we write no GGUF for {what}. Export without --gguf and --gguf_adapter. "
                 f"Then, with the scripts of llama.cpp's repository:\n  {commands}"
@@ -76,13 +69,13 @@ class GGUFFiles:
         if self.kinds and model.anatomy.towers:
             console.notice(f"a GGUF file holds the text model alone, without its {' and '.join(model.anatomy.towers)}.")
         if self.kinds:
-            for_ollama = modelfile.text(self._path(self.kinds[0]).name, chat, self.run, model.source)
+            for_ollama = modelfile.text(self._path(self.kinds[0]).name, job.chat, self.run, model.source)
             (folder / "Modelfile").write_text(for_ollama, encoding="utf-8")
         self.server_check = None
         if self.kinds and options.verify and ServerCheck.is_possible():
-            self.server_check = ServerCheck(adapter, chat, model.source.context_length)
+            self.server_check = ServerCheck(job.adapter, job.chat, model.source.context_length)
         self.calibration = options.imatrix and programs.calibration_text(
-            options.imatrix, self.run.get("options", {}), chat, adapter.hub
+            options.imatrix, self.run, job.chat, job.adapter.hub
         )
 
     def write(self, merged: FrozenWeights | None, verifier: Verifier | None) -> list[dict[str, Any]]:
@@ -137,7 +130,7 @@ class GGUFFiles:
         if self.chat.tokenizer.chat_template:
             name, _ = self._adapters_template()
             flags += ["--chat-template-file", str(Path(shown_folder, name))]
-        if documents.never_thinks(self.run):
+        if self.run and self.run.never_thinks:
             flags += ["--reasoning", "off"]
         turned_off = ["add_bos_token"] if self.chat.bos and not prompting.adds_bos else []
         if self.chat.encoder.adds_leading_space and not prompting.spaces.are_added:

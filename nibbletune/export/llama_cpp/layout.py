@@ -7,8 +7,8 @@ import gguf
 import torch
 from torch import Tensor
 
+from nibbletune.base.anatomy import Anatomy
 from nibbletune.export.llama_cpp.families import Family, Unsupported
-from nibbletune.model.anatomy import Anatomy
 
 Index = Tensor | slice
 _ALL = slice(None)

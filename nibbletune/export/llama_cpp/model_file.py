@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
@@ -10,22 +9,22 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from nibbletune import bars
+from nibbletune.base.frozen import FrozenWeights
 from nibbletune.data.chat import preambles
 from nibbletune.data.chat.format import ChatFormat
-from nibbletune.errors import UsageError
 from nibbletune.export.decoding import Decoding
-from nibbletune.export.documents import never_thinks
 from nibbletune.export.llama_cpp import layout, tensors
 from nibbletune.export.llama_cpp.families import Family
 from nibbletune.export.llama_cpp.prompting import Prompting
 from nibbletune.export.llama_cpp.vocabulary import Vocabulary
 from nibbletune.export.merge import group_offsets
 from nibbletune.export.verify import Reader
+from nibbletune.formats import grouped
+from nibbletune.io import bars
+from nibbletune.io.errors import UsageError
 from nibbletune.model import adapters
-from nibbletune.model.codecs import Grouped
-from nibbletune.model.frozen import FrozenWeights
-from nibbletune.model.loader import AdaptedModel
+from nibbletune.model.adapted import AdaptedModel
+from nibbletune.runs.record import RunRecord
 
 OWN_TYPES = ("f16", "bf16", "q8_0", "q4_1")
 _ALWAYS_FLOAT32 = ("ffn_gate_inp", "ssm_conv1d")  # As llama.cpp's kernels want them.
@@ -41,8 +40,7 @@ class ModelFile:
         self.places, self.shapes = layout.places(family, model.anatomy), model.anatomy.shapes
         self.vocabulary = Vocabulary(tokenizer_folder, model.anatomy.vocab_size)
 
-    def write(self, path: Path, kind: str, merged: FrozenWeights, chat: ChatFormat, run: dict[str, Any]) -> None:
-        """`run` is run.json, if the adapter has one."""
+    def write(self, path: Path, kind: str, merged: FrozenWeights, chat: ChatFormat, run: RunRecord | None) -> None:
         writer = gguf.GGUFWriter(path, self.family.name)
         # Not `add_name`: llama.cpp changes how it tokenizes if that has "phi3" in it, among other words.
         writer.add_basename(path.name.rsplit(".", 2)[0])
@@ -87,13 +85,13 @@ class ModelFile:
 
         return read
 
-    def _write_serving(self, writer: gguf.GGUFWriter, chat: ChatFormat, run: dict[str, Any]) -> None:
+    def _write_serving(self, writer: gguf.GGUFWriter, chat: ChatFormat, run: RunRecord | None) -> None:
         """How to prompt the model, and how to choose its tokens."""
         prompting = Prompting.of(chat)
         self.vocabulary.write(writer, chat.tokenizer, chat.stop_ids(), prompting)
         if own := chat.tokenizer.chat_template:
             # llama-server turns thinking on unasked, over the template's default.
-            fixed = preambles.NEVER_THINKING if never_thinks(run) else ""
+            fixed = preambles.NEVER_THINKING if run and run.never_thinks else ""
             named = own if isinstance(own, dict) else {"default": own}
             templates = [{"name": name, "template": prompting.template(fixed + text)} for name, text in named.items()]
             writer.add_chat_template(templates)
@@ -119,11 +117,11 @@ class ModelFile:
             reason = "they are laid out otherwise in this family's files"
         elif not (stored or self.model.precision.qalora):
             reason = "--merge_into original has no 4-bit codes"
-        elif stored.get("desc_act") and not stored.get("static_groups"):
+        elif stored and stored.has_scattered_groups:
             reason = "an act-order base scatters each group over the row, and Q4_1's groups are neighbours"
-        elif stored.get("bits", 4) != 4:
+        elif stored and stored.bits != 4:
             reason = "this base has 8-bit codes"
-        elif adapter.qalora_group_size % _BLOCK or max(0, stored.get("group_size", 0)) % _BLOCK:
+        elif adapter.qalora_group_size % _BLOCK or (stored and stored.group_size % _BLOCK):
             reason = f"Q4_1's groups of {_BLOCK} would span several of this model's"
         else:
             return
@@ -134,16 +132,16 @@ class ModelFile:
 
     def _q4_1_blocks(self, name: str) -> Tensor:
         """Q4_1 is d * code + m. With d = scale and m = update - scale * zero, the codes stay as they are."""
-        codec, parts = self.weights.quantized_parts(name, self.device)
-        if not isinstance(codec, Grouped) or "group_of_input" in parts:
+        codec, encoded = self.weights.encoded(name, self.device)
+        if not isinstance(codec, grouped.Grouped) or "group_of_input" in encoded:
             raise UsageError(f"--gguf q4_1 cannot keep {name}, which is not in plain groups. Use --gguf f16.")
-        codes = codec.unpack(parts["codes"]).unflatten(1, (-1, _BLOCK))
+        codes = grouped.unpack(encoded["codes"], codec.bits).unflatten(1, (-1, _BLOCK))
 
         def per_block(values: Tensor) -> Tensor:
             return values.float().repeat_interleave(codes.shape[1] // values.shape[1], dim=1)[..., None]
 
-        scales = per_block(parts["scales"])
-        minimums = -scales * per_block(parts["zeros"])
+        scales = per_block(encoded["scales"])
+        minimums = -scales * per_block(encoded["zeros"])
         if isinstance(layer := self.model.module_of(name), adapters.LoraLayer):
             minimums += per_block(group_offsets(layer))
         fields = (

@@ -7,14 +7,14 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
-from typing import Any
 
-from nibbletune import bars, console
+from nibbletune.config.options import DataOptions, HubOptions
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.readers import sources
 from nibbletune.data.rows import RowParser
-from nibbletune.errors import BadRow, Failure, UsageError
-from nibbletune.options import HubOptions
+from nibbletune.io import bars, console
+from nibbletune.io.errors import BadRow, Failure, UsageError
+from nibbletune.runs.record import RunRecord
 
 QUANTIZE, IMATRIX = "llama-quantize", "llama-imatrix"
 _CHUNKS, _CHUNK_TOKENS = 32, 512
@@ -44,10 +44,12 @@ def write_imatrix(model: Path, text: str, target: Path) -> None:
     text_file.unlink()
 
 
-def calibration_text(location: str, run_options: dict[str, Any], chat: ChatFormat, hub: HubOptions) -> str:
+def calibration_text(location: str, run: RunRecord | None, chat: ChatFormat, hub: HubOptions) -> str:
     """Rows of a data set, as they would be trained. The run's own is read as the run read it."""
-    own = run_options if Path(run_options.get("data_path") or "/").resolve() == Path(location).resolve() else {}
-    parser = RowParser(tuple(own.get("columns", ())), own.get("encoding"))
+    options = DataOptions()
+    if run and Path(run.config.data.data_path or "/").resolve() == Path(location).resolve():
+        options = run.config.data
+    parser = RowParser(options.columns, options.encoding)
     source = sources.pick(sources.find_splits(location, hub), location, "train", "validation", "test")
     rows, ids = list(itertools.islice(parser.read(source), _ROWS_READ)), list[int]()
     random.Random(0).shuffle(rows)
@@ -58,7 +60,7 @@ def calibration_text(location: str, run_options: dict[str, Any], chat: ChatForma
                 token for span in (chat.example(row) if row.text is None else chat.document(row)) for token in span.ids
             ]
         except BadRow as fault:
-            if not own.get("skip_bad_rows"):
+            if not options.skip_bad_rows:
                 raise UsageError(f"{where}: {fault}.") from None
         if len(ids) >= _CHUNKS * _CHUNK_TOKENS:
             break

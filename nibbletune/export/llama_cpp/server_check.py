@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nibbletune import bars, console
 from nibbletune.data import requests
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.messages import Message
 from nibbletune.data.packing import common_prefix
 from nibbletune.data.requests import Request
-from nibbletune.errors import Failure
-from nibbletune.export.documents import never_thinks
+from nibbletune.devices import allocator
 from nibbletune.export.llama_cpp.server import PROGRAM, Server, ServerError, serving
-from nibbletune.model import memory
+from nibbletune.io import bars, console
+from nibbletune.io.errors import Failure
 from nibbletune.model.adapter_files import SavedAdapter
 
 _ANSWERS, _ANSWER_TOKENS = 3, 32
@@ -44,7 +43,7 @@ class ServerCheck:
         """`context` is the model's."""
         self.chat = chat
         self.defaults = dict(chat.settings.variables)  # What the template has, so that no client needs to send it.
-        if not never_thinks(adapter.record):
+        if not (adapter.record and adapter.record.never_thinks):
             self.defaults.pop("enable_thinking", None)  # llama-server turns it on unasked.
         own = _own_requests(adapter)
         if not own:
@@ -64,7 +63,7 @@ class ServerCheck:
     def run(self, path: Path) -> Served:
         """Fail on any difference in ids, and return the greedy answers."""
         answered = self.answered
-        if path.stat().st_size > memory.free_in_host():
+        if path.stat().st_size > allocator.free_in_host():
             console.notice(f"{path.name} is larger than the free memory, so llama.cpp is asked for ids alone.")
             answered = []
         context = max((len(request.ids) for request in answered), default=0) + 2 * _ANSWER_TOKENS
@@ -144,11 +143,12 @@ class ServerCheck:
 
 def _own_requests(adapter: SavedAdapter) -> list[Request]:
     """From the export's cache, or else from the one that the run was given."""
-    if "requests_key" not in adapter.record:
+    run = adapter.record
+    if not run or not run.requests_key:
         return []
-    given = adapter.record["options"].get("cache_dir")
+    given = run.config.hub.cache_dir
     caches = [adapter.hub.cache_dir, *([given] if given and Path(given).expanduser().is_dir() else [])]
-    found = (requests.load(cache, adapter.record["requests_key"]) for cache in caches)
+    found = (requests.load(cache, run.requests_key) for cache in caches)
     return next(filter(None, found), [])
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import gguf
 
-from nibbletune import files
 from nibbletune.export.llama_cpp.families import Unsupported
 from nibbletune.export.llama_cpp.prompting import Prompting
+from nibbletune.io import files
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -1,31 +1,31 @@
 """The Modelfile: a GGUF file, the trained prompt format, how to decode, and how to find calls and thoughts."""
 
-from typing import Any
-
-from nibbletune import console
+from nibbletune.base.source import ModelSource
 from nibbletune.data.chat import preambles
 from nibbletune.data.chat.format import ChatFormat
-from nibbletune.errors import BadRow
 from nibbletune.export import decoding
-from nibbletune.export.documents import never_thinks
 from nibbletune.export.ollama.samples import TAGGED_ARGUMENTS, Part, Untranslatable
 from nibbletune.export.ollama.template import GoTemplate
-from nibbletune.model.source import ModelSource
+from nibbletune.io import console
+from nibbletune.io.errors import BadRow
+from nibbletune.runs.record import RunRecord
 
 _QWEN_CODERS_LIST = "<function>\\n<name>"  # It spells each schema out in tags, which Ollama has code of its own for.
 
 
-def text(gguf_name: str, chat: ChatFormat, run: dict[str, Any], source: ModelSource) -> str:
-    """`run` is run.json, if the adapter has one."""
+def text(gguf_name: str, chat: ChatFormat, run: RunRecord | None, source: ModelSource) -> str:
+    """`run` is None for another tool's adapter."""
     trained = chat.renderer(has_tools=True).template
-    thinks = not never_thinks(run) and bool(run.get("reasoning_rows") or trained.has_marks or trained.writes_reasoning)
+    thinks = bool(trained.has_marks or trained.writes_reasoning or (run and run.reasoning_rows))
+    if run and run.never_thinks:
+        thinks = False
     has_tools = not trained.tools_notice or preambles.TOOL_LIST_AS_TEXT in str(chat.tokenizer.chat_template)
     lines = [f"FROM ./{gguf_name}", *_prompting(chat, has_tools, thinks), *_decoding(run, source)]
     stops = [*chat.tokenizer.convert_ids_to_tokens(chat.stop_ids()), *chat.stop_strings()]
     return "\n".join([*lines, *(f'PARAMETER stop "{stop}"' for stop in stops)]) + "\n"
 
 
-def _decoding(run: dict[str, Any], source: ModelSource) -> list[str]:
+def _decoding(run: RunRecord | None, source: ModelSource) -> list[str]:
     """Every setting that Ollama would fill in with a value of its own."""
     chosen = decoding.Decoding.of(source.generation_config, run)
     parameters = {

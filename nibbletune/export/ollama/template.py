@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from nibbletune.data.chat.format import ChatFormat
-from nibbletune.errors import BadRow
 from nibbletune.export.llama_cpp.prompting import Prompting
 from nibbletune.export.ollama import samples
 from nibbletune.export.ollama.samples import Part, Spelling, ToolList, Untranslatable
+from nibbletune.io.errors import BadRow
 
 _PLAIN = ("Q", "QAQ", "QAQAQ", "QTAQ")
 _TOOL_USE = ("QCR", "QCRCR", "QCCRR", "QACRCR", "QCRACR", "QTCRTCR", "QTACR")

@@ -1,0 +1,1 @@
+"""A base model as it is stored: its files, config, anatomy and tokenizer, and its weights one tensor at a time."""

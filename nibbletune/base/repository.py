@@ -1,0 +1,75 @@
+"""A model's files: a local folder, or one commit of a hub repository."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+from transformers.utils import cached_file
+
+from nibbletune.config.options import HubOptions
+from nibbletune.io import console
+from nibbletune.io.errors import UsageError, brief
+from nibbletune.runs.record import PinnedBase
+
+
+class Repository:
+    def __init__(self, name: str, hub: HubOptions, revision: str | None = None, first: str = "config.json") -> None:
+        """A branch is resolved once, by fetching the file `first`, so that all files come from one commit."""
+        local = Path(name).expanduser()
+        if not local.is_dir() and (local.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
+            raise UsageError(f"there is no model folder at {name}. Give a folder or a hub name.")
+        self.hub = hub
+        if local.is_dir():
+            self.name, self.folder, self.commit = os.path.abspath(local), Path(os.path.abspath(local)), None
+        elif found := _fetch(name, first, hub, revision):
+            self.name, self.folder, self.commit = name, found.parent, found.parent.name
+        else:
+            raise _unavailable(name, f"found no {first} at revision {revision or 'main'}")
+
+    def arguments(self) -> dict[str, Any]:
+        """For transformers' `from_pretrained`."""
+        return self.hub.arguments() | {"revision": self.commit, "trust_remote_code": self.hub.trust_remote_code}
+
+    def file(self, name: str) -> Path | None:
+        """Downloaded if need be."""
+        return _fetch(self.name, name, self.hub, self.commit)
+
+    def commits_with_weights(self) -> list[str]:
+        """Other commits, of those in the cache."""
+        found = self.folder.parent.glob("*/*.safetensors") if self.commit else ()
+        return sorted({path.parent.name for path in found} - {self.folder.name})
+
+
+def choose_revision(name: str, asked: str | None, *pins: PinnedBase | None) -> str | None:
+    """The first commit that is pinned for this base, unless --revision has changed since. Else what that asks for."""
+    if asked and Path(name).expanduser().exists():
+        console.notice(f"--revision has no effect on {name}, which is a folder.")
+    for pin in pins:
+        if pin and pin.commit and pin.name == name and asked in (None, pin.revision):
+            return pin.commit
+    return asked
+
+
+def _fetch(repository: str, name: str, hub: HubOptions, revision: str | None) -> Path | None:
+    try:
+        found = cached_file(
+            repository, name, revision=revision, _raise_exceptions_for_missing_entries=False, **hub.arguments()
+        )
+    except OSError as error:
+        if isinstance(error.__cause__, GatedRepoError):
+            raise UsageError(
+                f"{repository} is a gated model. Accept its terms on its hub page, then run `hf auth login`."
+            ) from None
+        if isinstance(error.__cause__, RevisionNotFoundError):
+            raise UsageError(f"{repository} has no revision {revision}. Name another with --revision.") from None
+        raise _unavailable(repository, brief(error).rstrip(".")) from None
+    return Path(found) if found else None
+
+
+def _unavailable(repository: str, cause: str) -> UsageError:
+    return UsageError(
+        f"{repository} is neither a folder nor a model that the hub would give us ({cause}). "
+        "Check the spelling and the network; a gated or private model needs `hf auth login`."
+    )

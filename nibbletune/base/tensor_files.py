@@ -1,0 +1,111 @@
+"""A checkpoint's files, and the tensors in them under their stored names."""
+
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from xxhash import xxh3_128_hexdigest
+
+from nibbletune.base.repository import Repository
+from nibbletune.formats.checkpoint_format import ExpandedFormat
+from nibbletune.io import console, files
+from nibbletune.io.errors import UsageError, brief
+
+
+class TensorFile:
+    """A safetensors file, or an old torch file opened as weights only."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._mapped: dict[str, torch.Tensor] | None = None
+        try:
+            if path.suffix == ".safetensors":
+                self._file = safe_open(path, "pt", backend="pread")  # Mapped pages would stay in the resident set.
+                self.names = list(self._file.keys())
+            else:
+                with path.open("rb") as file:
+                    is_zip = file.read(2) == b"PK"
+                self._mapped = torch.load(path, "cpu", weights_only=True, mmap=is_zip)
+                self.names = [name for name, tensor in self._mapped.items() if isinstance(tensor, torch.Tensor)]
+                console.notice(f"{path.name} is a pickle. Only its tensors are read, and no code in it runs.")
+        except Exception as error:  # A damaged pickle can raise anything.
+            cause = "it holds more than tensors" if "eights only" in str(error) else brief(error)
+            raise UsageError(f"cannot read {path}: {cause}. Restore the file, or download it again.") from None
+
+    def read(self, name: str) -> torch.Tensor:
+        return self._file.get_tensor(name) if self._mapped is None else self._mapped[name].clone()
+
+    def mapped(self) -> dict[str, Tensor]:
+        """Every tensor, of which only the pages that are looked at get read."""
+        if self._mapped is not None:
+            return self._mapped
+        file = safe_open(self.path, "pt")
+        return {name: file.get_tensor(name) for name in self.names}
+
+    def first_values(self) -> dict[str, bytes]:
+        """A little of every tensor, at the cost of a page each."""
+        tensors = self.mapped()
+        return {name: tensors[name].reshape(-1)[:256].float().numpy().tobytes() for name in self.names}
+
+
+class WeightFiles:
+    """A weight in FP8 or MXFP4 reads as one tensor in floating point, and its scales have no name of their own."""
+
+    def __init__(self, base: Repository, float_format: ExpandedFormat | None) -> None:
+        self.files = [TensorFile(path) for path in _weight_files(base)]
+        self._file_of = {name: file for file in self.files for name in file.names}
+        self._format = float_format
+        self._hashes: dict[str, str] = {}
+        # What is stored of each tensor.
+        self.parts = float_format.group(self._file_of) if float_format else {name: [name] for name in self._file_of}
+
+    def read(self, name: str) -> Tensor:
+        stored = [self._read_hashing(part) for part in self.parts[name]]
+        weight = self._format.expand(stored) if self._format else stored[0]
+        if weight is None or (weight.element_size() == 1 and weight.is_floating_point()):
+            raise UsageError(f"{name} is in 8 bits, with scales in a layout that we cannot read. Use a 16-bit copy.")
+        return weight
+
+    def shape(self, name: str) -> torch.Size:
+        stored = self.parts[name][0]
+        return self._file_of[stored].mapped()[stored].shape
+
+    def size(self, names: set[str]) -> int:
+        stored = {part for name in names for part in self.parts[name]}
+        return sum(tensor.nbytes for file in self.files for name, tensor in file.mapped().items() if name in stored)
+
+    def hashes(self, names: set[str]) -> dict[str, str]:
+        """Of every byte of these, however they are sharded. Tensors are hashed as they are loaded."""
+        stored = {part for name in names for part in self.parts[name]}
+        for name in stored - self._hashes.keys():
+            self._read_hashing(name)
+        return {name: self._hashes[name] for name in stored}
+
+    def _read_hashing(self, name: str) -> Tensor:
+        tensor = self._file_of[name].read(name)
+        if name not in self._hashes:
+            self._hashes[name] = xxh3_128_hexdigest(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        return tensor
+
+
+def _weight_files(base: Repository) -> list[Path]:
+    lacking = "model.safetensors"
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if single := base.file(name):
+            return [single]
+        if index := base.file(f"{name}.index.json"):
+            weight_map = files.read_json(index, needs=["weight_map"])["weight_map"]
+            shards = {shard: base.file(shard) for shard in sorted(set(weight_map.values()))}
+            if not (missing := [shard for shard, path in shards.items() if path is None]):
+                return [path for path in shards.values() if path]
+            lacking = f"{missing[0]}, which its index lists"
+            break
+    else:
+        if len(only := list(Path(base.name).glob("*.safetensors"))) == 1:  # AutoGPTQ names it after its settings.
+            return only
+    if cached := base.commits_with_weights():
+        raise UsageError(
+            f"{base.name} has no {lacking} at this commit. The cache has weights for --revision {cached[0]}."
+        )
+    raise UsageError(f"{base.name} has no {lacking}. Download it, or give --base_model a model with all its weights.")

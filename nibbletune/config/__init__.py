@@ -1,0 +1,1 @@
+"""The options, and how flags, YAML files and other tools' spellings become them. No torch."""

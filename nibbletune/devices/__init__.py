@@ -1,0 +1,1 @@
+"""The hardware: which device to use, its memory, copies to and from it, and compiled functions."""

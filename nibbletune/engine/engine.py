@@ -1,0 +1,178 @@
+"""The engine runs the model on all ranks: for a gradient, for scores, or for samples.
+
+Each rank takes a share of the work, in micro-batches that the memory plan allows. When memory runs out all the same,
+the engine makes the pieces smaller and repeats the work. No other code recovers from that.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nibbletune.data.groups import Group
+from nibbletune.data.packing import Batch
+from nibbletune.data.steps import split_over_ranks
+from nibbletune.devices import allocator
+from nibbletune.distributed.sharding import Replicas
+from nibbletune.engine.optimizer import Optimizer, Reduction
+from nibbletune.engine.policy import Policy
+from nibbletune.io import bars, console
+from nibbletune.io.errors import Failure
+from nibbletune.memory import advice
+from nibbletune.memory.plan import MemoryPlan
+from nibbletune.memory.planner import Planner
+from nibbletune.sampling.sampler import Completion, Request, SamplingSettings
+
+_SMALLEST_SCORING_BUDGET = 16
+_PROMPTS_AT_ONCE = 8
+
+Score = TypeVar("Score")
+
+
+class Engine:
+    """A loaded, sharded and planned model. All ranks call its methods together, with the same arguments."""
+
+    def __init__(self, policy: Policy, sharding: Replicas, planner: Planner, plan: MemoryPlan) -> None:
+        """`loading.load_engine` makes these parts."""
+        self.policy = policy
+        self.sharding = sharding
+        self.planner = planner
+        self.world = planner.world
+        self.plan = plan
+        self._scoring_limit = 2**31  # Lowered when scoring runs out of memory, which leaves training's plan alone.
+        policy.apply_plan(plan)
+
+    def backward(
+        self,
+        groups: list[Group],
+        figures_of: Callable[[Batch], dict[str, Tensor]],
+        optimizer: Optimizer,
+        seed: int,
+        step: int,
+    ) -> Reduction:
+        """Leave the gradient of one step in the optimizer, summed over all micro-batches and ranks.
+
+        `figures_of` gives a batch's share of the step's `loss` and of its metrics.
+        """
+
+        def accumulate(batch: Batch) -> None:
+            figures = figures_of(batch)
+            optimizer.backward(figures.pop("loss"))
+            optimizer.add(figures)
+
+        own_groups = self._share_of(groups)
+        dropout_seed = np.random.SeedSequence([seed, step, self.world.rank]).generate_state(1)[0]
+        self.policy.module.train()
+        while True:
+            torch.manual_seed(int(dropout_seed))
+            optimizer.zero()
+            fitted = self._run(accumulate, self._batches(own_groups, self.plan.token_budget))
+            reduction = optimizer.reduce(out_of_memory=not fitted, stop_signal=self.world.watchdog.stop_signal)
+            if reduction.out_of_memory:
+                self._lower_plan(step)
+            elif not reduction.needs_lower_loss_scale:
+                return reduction
+
+    @torch.no_grad()
+    def score(
+        self, groups: list[Group], score_of: Callable[[Batch], Score], purpose: str = "evaluation"
+    ) -> list[tuple[Batch, Score]]:
+        """Run `score_of` with no gradient and no dropout. Returns this rank's batches, each with its result."""
+        own_groups = self._share_of(groups)
+        results: list[tuple[Batch, Score]] = []
+        self.policy.module.eval()
+        while True:
+            batches = self._batches(own_groups, self._scoring_budget)
+            fitted = self._run(lambda batch: results.append((batch, score_of(batch))), batches)
+            largest = max((batch.input_ids.size for batch in batches), default=1)
+            failed_at = max(self.world.all_gather(0 if fitted else largest))
+            if not failed_at:
+                return results
+            results.clear()
+            self._lower_scoring_budget(failed_at, purpose)
+
+    def pair_logprobs(self, groups: list[Group]) -> np.ndarray:
+        """The log-probabilities of each group's chosen and rejected answer, with no gradient, on every rank."""
+        own: dict[int, list[float]] = {}
+        for _, pairs in self.score(groups, self.policy.pair_logprobs, "scoring answers"):
+            own.update(zip((group.index for group in pairs.groups), pairs.logprobs.tolist(), strict=True))
+        by_index = self.world.merge(own)
+        return np.array([by_index[group.index] for group in groups], np.float32)
+
+    def sample(self, requests: list[Request], settings: SamplingSettings, label: str) -> list[Completion | None]:
+        """Complete the prompts, under a progress bar with that label. None where even one alone ran out of memory."""
+        by_length = sorted(range(len(requests)), key=lambda index: len(requests[index].ids))
+        longest = len(requests[by_length[-1]].ids)
+        at_once = max(1, min(_PROMPTS_AT_ONCE, self._scoring_budget // longest))
+        batches = [by_length[start : start + at_once] for start in range(0, len(requests), at_once)]
+        # Ranks share out the prompts, unless none can hold the model alone. Then all of them run every prompt.
+        settings = replace(settings, synced=not self.sharding.can_hold_model)
+        workers = 1 if settings.synced else self.world.size
+        own: dict[int, Completion] = {}
+
+        def complete(batch: list[int]) -> None:
+            own.update(zip(batch, self.policy.sample([requests[index] for index in batch], settings), strict=True))
+            update(completed=min(len(requests), len(own) * workers))
+
+        with self.policy.inference_mode(), bars.phase(label, len(requests)) as update:
+            if self.sharding.can_hold_model:
+                with self.sharding.whole_model():
+                    for batch in batches[self.world.rank :: workers]:
+                        _halve_until_it_fits(complete, batch)
+            elif not all(allocator.fits(complete, batch) for batch in batches):
+                return [None] * len(requests)  # The other ranks are inside a forward pass, so the job has to end.
+        by_index = self.world.merge(own)
+        return [by_index.get(index) for index in range(len(requests))]
+
+    def _share_of(self, groups: list[Group]) -> list[Group]:
+        return split_over_ranks(groups, self.world.size)[self.world.rank]
+
+    def _batches(self, groups: list[Group], token_budget: int) -> list[Batch]:
+        return self.policy.batches(groups, token_budget, self.planner.options.micro_batch_size)
+
+    def _run(self, run: Callable[[Batch], None], batches: list[Batch]) -> bool:
+        """False if memory ran out on this rank."""
+        return self.sharding.run_batches(run, batches, self.policy.filler)
+
+    @property
+    def _scoring_budget(self) -> int:
+        return min(self.plan.token_budget, self._scoring_limit)
+
+    def _lower_plan(self, step: int) -> None:
+        lower = self.planner.lower(self.plan)
+        if lower is None:
+            remedies = advice.remedies(self.planner, self.plan)
+            raise Failure(f"out of memory in step {step}, even with the smallest plan. {remedies}")
+        console.notice(
+            f"out of memory in step {step}; repeating it with {advice.describe(self.planner, lower)['plan']}."
+        )
+        self.plan = lower
+        self.policy.fast_path.reset()
+        self.policy.apply_plan(lower)
+        allocator.return_freed_memory()
+
+    def _lower_scoring_budget(self, failed_at: int, purpose: str) -> None:
+        if self._scoring_budget <= _SMALLEST_SCORING_BUDGET:
+            raise Failure(
+                f"out of memory in {purpose}, even on one example at a time. The steps so far are saved. "
+                "Free some memory and resume, or start again with a smaller --cutoff_len."
+            )
+        self._scoring_limit = min(self._scoring_budget, failed_at) // 2
+        console.notice(
+            f"out of memory in {purpose}; repeating it with micro-batches of up to {self._scoring_limit:,} tokens."
+        )
+        allocator.return_freed_memory()
+
+
+def _halve_until_it_fits(complete: Callable[[list[int]], None], batch: list[int]) -> None:
+    if allocator.fits(complete, batch):
+        return
+    allocator.return_freed_memory()
+    half = len(batch) // 2
+    if half:
+        console.notice(f"out of memory with {len(batch)} prompts at once; answering fewer at a time.")
+        _halve_until_it_fits(complete, batch[:half])
+        _halve_until_it_fits(complete, batch[half:])

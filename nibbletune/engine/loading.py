@@ -1,0 +1,72 @@
+"""From an empty model and a memory plan to an engine: the weights are read, and the fast path is checked."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibbletune.config.options import TrainConfig
+from nibbletune.devices import allocator
+from nibbletune.distributed.sharding import Replicas
+from nibbletune.engine import selfcheck
+from nibbletune.engine.engine import Engine
+from nibbletune.engine.policy import Policy
+from nibbletune.formats.layers import Quantized
+from nibbletune.io import console
+from nibbletune.kernels.fast_path import Optimization
+from nibbletune.memory import advice
+from nibbletune.memory.offload import Offloader
+from nibbletune.memory.plan import MemoryPlan
+from nibbletune.memory.planner import Planner
+from nibbletune.model.adapter_files import SavedAdapter
+
+
+def load_engine(
+    config: TrainConfig,
+    planner: Planner,
+    plan: MemoryPlan,
+    saved_plan: MemoryPlan | None,
+    initial_adapter: SavedAdapter | None,
+    tokenizer: Any,
+    cached_weights: dict[str, Tensor | Quantized],
+) -> Engine:
+    """Load the planner's model. `plan` expects the whole fast path, so the engine gets another if a part of that fails.
+
+    `saved_plan` is that of the checkpoint which the job resumes.
+    """
+    world = planner.world
+    torch.set_float32_matmul_precision("high" if config.model.tf32 and world.device.type == "cuda" else "highest")
+    sharding = planner.sharding(plan)
+    offloader = Offloader(planner.model, world.device)
+
+    def shard_and_offload(unit: str) -> None:
+        sharding.shard(unit)
+        offloader.offload(unit, plan)
+
+    planner.model.load(world.devices, config.training.seed, shard_and_offload, cached_weights)
+    if initial_adapter:
+        initial_adapter.load_into(planner.model)
+    allocator.return_freed_memory()
+    world.barrier()
+    policy = Policy(planner.model, world.device, offloader)
+
+    if config.speed.fast:
+        _check_fast_path(policy, sharding, planner, plan, tokenizer)
+    console.say(console.table({"fast path": str(policy.fast_path)}))
+    planner = planner.assuming(policy.fast_path.enabled)
+    final_plan = planner.revise(plan, saved_plan)
+    if final_plan != plan:
+        console.say(console.table(advice.describe(planner, final_plan)))
+
+    if planner.has_reference and config.training.do_train:  # An evaluation compares its adapter with the base.
+        policy.freeze_reference()
+    return Engine(policy, sharding, planner, final_plan)
+
+
+def _check_fast_path(policy: Policy, sharding: Replicas, planner: Planner, plan: MemoryPlan, tokenizer: Any) -> None:
+    for_this_plan = planner.optimizations_for(plan)
+    has_room = planner.micro_batch_tokens(plan) >= selfcheck.PACK_TOKENS and Optimization.TILES not in for_this_plan
+    if not has_room:
+        plan = replace(plan, checkpointed_layers=planner.layers)
+    selfcheck.enable_what_passes(policy, plan, tokenizer, planner.world.any, sharding.recover, for_this_plan)

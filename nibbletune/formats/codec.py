@@ -1,0 +1,83 @@
+"""What a weight format provides: a way from a matrix to a few named tensors, and a way back.
+
+To add one, write `formats/NAME.py` with a subclass of `Codec` and the line `CODEC = ThatClass`, and add NAME to
+`QuantType` in `config/options.py`. `--quant_type NAME` then trains, plans, exports and answers with it.
+`int8.py` is a short example.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from nibbletune.devices.fusion import Fuse, eager
+from nibbletune.io.errors import UsageError
+
+Encoded = dict[str, Tensor]  # A matrix in some format: its codes, its scales and so on, under names of the codec's own.
+Shape = tuple[int, int]  # Outputs, inputs.
+
+
+@dataclass(frozen=True)
+class Codec(ABC):
+    """One way to store a weight. It holds settings and no tensors, so that equal codecs can share their work."""
+
+    input_multiple: ClassVar[int] = 1  # `encode` needs a number of inputs that divides by this.
+
+    @classmethod
+    def for_run(cls, double_quant: bool) -> Self:
+        """The codec that a run's flags ask for."""
+        return cls()
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """For the run's summary."""
+
+    @property
+    @abstractmethod
+    def bytes_per_weight(self) -> float:
+        """With its share of the scales, for the memory plan."""
+
+    @abstractmethod
+    def encode(self, weight: Tensor) -> Encoded:
+        """`weight` is (outputs, inputs). It must always give the same result: the export encodes the base again."""
+
+    @abstractmethod
+    def decode(self, encoded: Encoded, shape: Shape, dtype: torch.dtype, fuse: Fuse = eager) -> Tensor:
+        """The matrix in floating point. `fuse(function)` makes an element-wise function one kernel on a GPU."""
+
+    def decode_stack(self, stacked: Encoded, shape: Shape, dtype: torch.dtype, fuse: Fuse = eager) -> Tensor:
+        """Several matrices of `shape`, as `stack` left them, one below the other. Override it to be faster."""
+        matrices = [
+            self.decode({name: tensor[index] for name, tensor in stacked.items()}, shape, dtype, fuse)
+            for index in range(count_stacked(stacked))
+        ]
+        return torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+
+    def linear(self, x: Tensor, encoded: Encoded, shape: Shape) -> Tensor | None:
+        """x W^T, if the format has a kernel of its own for that. Otherwise the layer decodes W."""
+        return None
+
+
+@dataclass(frozen=True)
+class RowWiseCodec(Codec):
+    """A codec whose tensors all have an entry for each row, so that stacked matrices decode as one tall matrix."""
+
+    def decode_stack(self, stacked: Encoded, shape: Shape, dtype: torch.dtype, fuse: Fuse = eager) -> Tensor:
+        outputs, inputs = shape
+        tall = {name: tensor.flatten(0, 1) for name, tensor in stacked.items()}
+        return self.decode(tall, (count_stacked(stacked) * outputs, inputs), dtype, fuse)
+
+
+def stack(matrices: list[tuple[Codec, Encoded]]) -> tuple[Codec, Encoded]:
+    """A layer's experts, which have one shape and one format, with a new first dimension on each tensor."""
+    first_codec, first = matrices[0]
+    if any(codec != first_codec or encoded.keys() != first.keys() for codec, encoded in matrices):
+        raise UsageError("this base's experts are not all quantized alike. Use the unquantized model.")
+    return first_codec, {name: torch.stack([encoded[name] for _, encoded in matrices]) for name in first}
+
+
+def count_stacked(stacked: Encoded) -> int:
+    return len(next(iter(stacked.values())))

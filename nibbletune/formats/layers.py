@@ -1,0 +1,130 @@
+"""Frozen layers whose weights stay quantized."""
+
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+from transformers.pytorch_utils import Conv1D
+
+from nibbletune.devices.fusion import Fuse, eager
+from nibbletune.formats.codec import Codec, Encoded, count_stacked
+from nibbletune.formats.dense import Dense
+
+_ALIGNMENT = 256
+
+
+class Quantized(nn.Module):
+    """Codes and scales share one buffer, `qweight`, typed as floating point so that FSDP shards all of it.
+
+    The type must be float32: CUDA copies 16-bit floats by way of float32, which rewrites bytes that look like NaN.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        nn.Module.__init__(self)
+        self.qweight = nn.Parameter(torch.empty(0, dtype=torch.float32, device="meta"), requires_grad=False)
+        self.compute_dtype = dtype
+        self.codec: Codec = Dense()
+        self.fuse: Fuse = eager
+        self._places: dict[str, tuple[slice, torch.dtype, torch.Size]] = {}
+        self._views = WeakTensorKeyDictionary()  # FSDP replaces `qweight`, and its views go with it.
+
+    def hold(self, codec: Codec, encoded: Encoded) -> None:
+        self.codec, self._places, end = codec, {}, 0
+        for name, tensor in encoded.items():
+            self._places[name] = (slice(end, end + tensor.nbytes), tensor.dtype, tensor.shape)
+            end += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+        buffer = torch.zeros(end, dtype=torch.uint8, device=next(iter(encoded.values())).device)
+        self.qweight = nn.Parameter(buffer.view(self.qweight.dtype), requires_grad=False)
+        for name, view in self.encoded().items():
+            view.copy_(encoded[name])
+
+    def share(self, other: "Quantized") -> Self:
+        self.codec, self._places, self.qweight = other.codec, other._places, other.qweight
+        return self
+
+    def bare_copy(self) -> "Quantized":
+        return Quantized(self.compute_dtype).share(self)
+
+    def encoded(self) -> Encoded:
+        if (views := self._views.get(self.qweight)) is None:
+            buffer = self.qweight.detach().view(torch.uint8)
+            views = {
+                name: buffer[place].view(dtype).view(shape) for name, (place, dtype, shape) in self._places.items()
+            }
+            self._views[self.qweight] = views
+        return views
+
+
+class QuantizedStack(Quantized):
+    """One projection of a layer's experts. An expert is one matrix, or two if its gate is stored apart."""
+
+    def __init__(self, experts: int, outputs: int, inputs: int, dtype: torch.dtype) -> None:
+        super().__init__(dtype)
+        self.experts, self.outputs, self.inputs = experts, outputs, inputs
+
+    def weights(self, first: int, end: int) -> Tensor:
+        """These experts', as (experts, outputs, inputs)."""
+        encoded = self.encoded()
+        each = count_stacked(encoded) // self.experts
+        own = {name: tensor[first * each : end * each] for name, tensor in encoded.items()}
+        rows = self.codec.decode_stack(own, (self.outputs // each, self.inputs), self.compute_dtype, self.fuse)
+        return rows.view(-1, self.outputs, self.inputs)
+
+
+class QuantizedLinear(Quantized, nn.Linear):
+    """`weight` dequantizes, so PEFT and any model code that reads it see the true values."""
+
+    def __init__(self, layer: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__(dtype)
+        self.out_features, self.in_features = dense_weight(layer).shape
+        self.bias = layer.bias  # type: ignore[assignment]
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        shape = (self.out_features, self.in_features)
+        if self.qweight.is_meta:
+            return self.qweight.new_empty(shape, dtype=self.compute_dtype)
+        return self.codec.decode(self.encoded(), shape, self.compute_dtype, self.fuse)
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = input.to(self.compute_dtype)
+        output = self.codec.linear(x, self.encoded(), (self.out_features, self.in_features))
+        if output is None:
+            output = FrozenProduct.apply(x, self)
+        return output if self.bias is None else output + self.bias.to(x.dtype)
+
+
+class FrozenProduct(torch.autograd.Function):
+    """x W^T, dequantizing W again for the backward pass instead of keeping it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: nn.Module) -> Tensor:
+        ctx.layer = layer
+        return F.linear(x, dense_weight(layer))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad @ dense_weight(ctx.layer), None
+
+
+def dequantize_with(model: nn.Module, fuse: Fuse) -> None:
+    for module in model.modules():
+        if isinstance(module, Quantized):
+            module.fuse = fuse
+
+
+def dense_weight(layer: Any) -> Tensor:
+    """A linear layer's weight as (outputs, inputs)."""
+    return layer.weight.T if is_transposed(layer) else layer.weight
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    return isinstance(layer, Conv1D)  # GPT-2's linear layer.
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Other subclasses of Linear, such as routers, compute something else. Falcon's is a product and a sum."""
+    plain = (nn.Linear.forward, Conv1D.forward, QuantizedLinear.forward)
+    return type(module).forward in plain or type(module).__name__ == "FalconLinear"

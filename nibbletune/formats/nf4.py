@@ -1,0 +1,98 @@
+"""--quant_type nf4, the default: bitsandbytes' 4-bit blocks, with 16 levels that suit normally distributed weights."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import bitsandbytes
+import bitsandbytes.functional as bnb
+import torch
+from torch import Tensor
+
+from nibbletune.devices.fusion import Fuse, eager
+from nibbletune.formats.codec import Codec, Encoded, Shape, count_stacked
+
+_SCALES_PER_BLOCK = 256  # Double quantization's blocks.
+
+
+@dataclass(frozen=True)
+class NF4(Codec):
+    """Each block of weights has a scale, `absmax`. Double quantization stores those scales in 8 bits."""
+
+    quant_type: ClassVar[str] = "nf4"
+    double_quant: bool = True
+    blocksize: int = 64
+
+    @classmethod
+    def for_run(cls, double_quant: bool) -> Self:
+        return cls(double_quant)
+
+    @property
+    def description(self) -> str:
+        return f"{self.quant_type} with double quantization" if self.double_quant else self.quant_type
+
+    @property
+    def bytes_per_weight(self) -> float:
+        bytes_per_scale = 1 + 4 / _SCALES_PER_BLOCK if self.double_quant else 4
+        return 1 / 2 + bytes_per_scale / self.blocksize
+
+    def encode(self, weight: Tensor) -> Encoded:
+        packed, state = bnb.quantize_4bit(
+            weight, blocksize=self.blocksize, quant_type=self.quant_type, compress_statistics=self.double_quant
+        )
+        return from_quant_state(packed, state)
+
+    def decode(self, encoded: Encoded, shape: Shape, dtype: torch.dtype, fuse: Fuse = eager) -> Tensor:
+        if self._has_whole_blocks_in_a_row(shape):
+            return bnb.dequantize_4bit(encoded["codes"], self._quant_state(encoded, shape, dtype))
+        one_row = (1, shape[0] * shape[1])
+        return bnb.dequantize_4bit(encoded["codes"], self._quant_state(encoded, one_row, dtype)).reshape(shape)
+
+    def decode_stack(self, stacked: Encoded, shape: Shape, dtype: torch.dtype, fuse: Fuse = eager) -> Tensor:
+        """In one call. Each matrix has an offset of its own for its scales, so those are decoded first."""
+        outputs, inputs = shape
+        count = count_stacked(stacked)
+        if count == 1 or outputs * inputs % self.blocksize:
+            return super().decode_stack(stacked, shape, dtype, fuse)
+        absmax = stacked["absmax"]
+        if "offset" in stacked:
+            scales = stacked["absmax2"].repeat_interleave(_SCALES_PER_BLOCK, dim=1)[:, : absmax.shape[1]]
+            absmax = stacked["code2"][0][absmax.int()] * scales + stacked["offset"][:, None]
+        tall = {"codes": stacked["codes"].view(-1, 1), "absmax": absmax.flatten(), "code": stacked["code"][0]}
+        return self.decode(tall, (count * outputs, inputs), dtype)
+
+    def linear(self, x: Tensor, encoded: Encoded, shape: Shape) -> Tensor | None:
+        if not self._has_whole_blocks_in_a_row(shape):
+            return None
+        return bitsandbytes.matmul_4bit(x, encoded["codes"], self._quant_state(encoded, shape, x.dtype))
+
+    def _has_whole_blocks_in_a_row(self, shape: Shape) -> bool:
+        """Where a block spans two rows, bitsandbytes' AVX-512 kernel takes the wrong scales."""
+        return shape[1] % self.blocksize == 0
+
+    def _quant_state(self, encoded: Encoded, shape: Shape, dtype: torch.dtype) -> Any:
+        of_the_scales = None
+        if "offset" in encoded:
+            of_the_scales = bnb.QuantState(
+                encoded["absmax2"], code=encoded["code2"], blocksize=_SCALES_PER_BLOCK, dtype=torch.float32
+            )
+        return bnb.QuantState(
+            encoded["absmax"],
+            shape=shape,
+            code=encoded["code"],
+            blocksize=self.blocksize,
+            quant_type=self.quant_type,
+            dtype=dtype,
+            offset=encoded.get("offset"),
+            state2=of_the_scales,
+        )
+
+
+def from_quant_state(packed: Tensor, state: Any) -> Encoded:
+    """The tensors of bitsandbytes' codes and its `QuantState`."""
+    encoded = {"codes": packed.view(torch.uint8).view(-1, 1), "absmax": state.absmax, "code": state.code}
+    if state.nested:
+        encoded |= {"offset": state.offset, "absmax2": state.state2.absmax, "code2": state.state2.code}
+    return encoded
+
+
+CODEC = NF4

@@ -1,0 +1,225 @@
+"""Attention inside a pack, plugged in through transformers' AttentionInterface.
+
+The model asks for its masks as usual and gets a `Layout`, which keeps the model's own rule (causal, sliding or
+chunked) and applies it to the tokens' positions in their examples. Each block of queries is then computed against
+only the keys that it can see, so the cost is linear in the number of examples.
+"""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from nibbletune.data.packing import Batch
+from nibbletune.devices.copies import on_device_of
+
+IMPLEMENTATION = "nibbletune_packed"
+_BLOCK_TOKENS = 192  # Short examples share a call up to this size.
+_ALIGNMENT = 16
+_SINK_WIDTH = 8  # Kernels want heads whose size divides by it.
+
+
+class Scoring(NamedTuple):
+    scale: float | None
+    cap: float | None
+    window: int | None  # How many tokens a query sees, its own included.
+
+
+Kernel = Callable[["Layout", Tensor, Tensor, Tensor, Scoring], Tensor | None]
+current: ContextVar[tuple[Batch, Sequence[Kernel]]] = ContextVar("pack")
+
+
+class Blocks(NamedTuple):
+    query_sizes: list[int]
+    key_sizes: list[int]
+    key_index: Tensor | None  # None when no block sees outside itself.
+    masks: list[Tensor | None]  # None is plain causal.
+
+
+class BlockSizes(NamedTuple):
+    """What the memory of attention by blocks grows with."""
+
+    gathered_keys: int = 0  # A shared prefix counts once for each block that sees it.
+    masked_pairs: int = 0  # Of a query and a key, in all the blocks that need a mask.
+    most_pairs: int = 0  # In one block.
+
+
+@dataclass
+class Layout:
+    reach: np.ndarray
+    positions: np.ndarray
+    starts: tuple[int, ...]
+    rule: Callable[..., Tensor] | None = None  # Set when a window hides some token from a later one of its example.
+    rule_size: int | None = None  # Of that window or chunk.
+    kernels: Sequence[Kernel] = ()
+    _prepared: dict[Any, Any] = field(default_factory=dict)
+
+    def prepared(self, prepare: Callable[..., Any], like: Tensor, *arguments: Any) -> Any:
+        """Index tensors and masks are made once a pack, not once a layer."""
+        if (key := (prepare, like.device, *arguments)) not in self._prepared:
+            self._prepared[key] = prepare(self, like, *arguments)
+        return self._prepared[key]
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "Layout":
+        """Gemma 4 cuts its mask to the queries that get logits, which here are all."""
+        if any(part.start or part.stop for part in index):
+            raise NotImplementedError("the model cuts its attention mask")
+        return self
+
+    def visible_from(self, start: int, end: int) -> np.ndarray:
+        """The tokens that some query in start..end can see."""
+        return np.flatnonzero(self.reach[:end] > start)
+
+    def block_spans(self) -> list[tuple[int, int]]:
+        """Where each block of queries starts and ends. It holds whole examples."""
+        size, edges = len(self.reach), [0]
+        for start, end in zip(self.starts[1:], [*self.starts[2:], size], strict=False):
+            if end - edges[-1] > _BLOCK_TOKENS:
+                edges.append(start)
+        return list(zip(edges, [*edges[1:], size], strict=True))
+
+    def is_one_example(self, start: int, end: int, keys: int) -> bool:
+        """Whether a block with so many keys is plain causal, windows aside."""
+        return keys == end - start and self.reach[start:end].min() >= end
+
+
+def block_sizes(batch: Batch, window: int | None) -> BlockSizes:
+    assert batch.reach is not None and batch.positions is not None
+    layout = Layout(batch.reach, batch.positions, batch.starts)
+    is_windowed = window is not None and batch.positions.max() >= window
+    all_keys = masked_pairs = most_pairs = 0
+    for start, end in layout.block_spans():
+        keys = len(layout.visible_from(start, end))
+        all_keys += keys
+        most_pairs = max(most_pairs, (end - start) * keys)
+        masks = is_windowed + (not layout.is_one_example(start, end, keys))  # Layers with no window have their own.
+        masked_pairs += masks * (end - start) * keys
+    return BlockSizes(all_keys if all_keys > len(batch.reach) else 0, masked_pairs, most_pairs)
+
+
+def repeats_keys(query: Tensor) -> bool:
+    """Whether each head needs its own copy of the keys that it shares. CUDA's kernel for masks does."""
+    return query.is_cuda
+
+
+def _layout(mask_function: Callable[..., Tensor], local_size: int | None = None, **kwargs: Any) -> Layout:
+    if kwargs.get("use_vmap"):
+        raise NotImplementedError("the model adds to its attention mask")
+    batch, kernels = current.get()
+    assert batch.reach is not None and batch.positions is not None
+    if local_size is None or batch.positions.max() < local_size:
+        return Layout(batch.reach, batch.positions, batch.starts, kernels=kernels)
+    return Layout(batch.reach, batch.positions, batch.starts, mask_function, local_size, kernels)
+
+
+def _blocks(layout: Layout, like: Tensor) -> Blocks:
+    spans = layout.block_spans()
+    keys = [layout.visible_from(*span) for span in spans]
+    masks: list[Tensor | None] = []
+    for (start, end), key in zip(spans, keys, strict=True):
+        if layout.is_one_example(start, end, len(key)) and layout.rule is None:
+            masks.append(None)
+            continue
+        query = np.arange(start, end)[:, None]
+        visible = on_device_of(like, (key <= query) & (query < layout.reach[key]))
+        if layout.rule:
+            visible &= layout.rule(
+                0, 0, on_device_of(like, layout.positions[query]), on_device_of(like, layout.positions[key])
+            )
+        masks.append(_additive(visible, like))
+    index = np.concatenate(keys)
+    key_index = on_device_of(like, index) if len(index) > len(layout.reach) else None
+    return Blocks([end - start for start, end in spans], [len(key) for key in keys], key_index, masks)
+
+
+def _additive(visible: Tensor, like: Tensor) -> Tensor:
+    """A mask to add to the scores. Unless its rows are aligned, CUDA's kernel pads a copy of it in every layer."""
+    queries, keys = visible.shape
+    mask = like.new_full((queries, keys + -keys % _ALIGNMENT), -torch.inf)
+    return mask[:, :keys].masked_fill_(visible, 0.0)
+
+
+def _by_blocks(
+    layout: Layout, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, dropout: float, sinks: Tensor | None
+) -> Tensor:
+    scale, cap = scoring.scale or query.shape[-1] ** -0.5, scoring.cap
+    blocks: Blocks = layout.prepared(_blocks, query)
+    if repeats_keys(query) or cap:
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    if blocks.key_index is not None:
+        key, value = (x.transpose(1, 2).index_select(1, blocks.key_index).transpose(1, 2) for x in (key, value))
+    outputs = []
+    # `split` has one backward step for all blocks. Slicing would make a gradient of the whole pack for each.
+    pieces = query.split(blocks.query_sizes, 2), key.split(blocks.key_sizes, 2), value.split(blocks.key_sizes, 2)
+    for q, k, v, mask in zip(*pieces, blocks.masks, strict=True):
+        if cap:  # Saved, the scores would take memory quadratic in the length, in every layer.
+            output = checkpoint(_capped, q, k, v, mask, scale, cap, dropout, use_reentrant=False)
+        elif sinks is not None:
+            output = _with_sinks(q, k, v, mask, scale, sinks, dropout)
+        else:
+            output = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=True)
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
+
+
+def _capped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, cap: float, dropout: float) -> Tensor:
+    scores = (q @ k.mT * (scale / cap)).tanh() * cap
+    scores = scores + (torch.full_like(scores[0, 0], -torch.inf).triu(1) if mask is None else mask)
+    return F.dropout(scores.softmax(-1, dtype=torch.float32).to(v.dtype), dropout) @ v
+
+
+def _with_sinks(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, sinks: Tensor, dropout: float
+) -> Tensor:
+    """A sink is one more key, with no value. Its score comes from dimensions of its own, so fused kernels still serve.
+
+    It stands first, with an idle query, which keeps a causal block causal.
+    """
+    scores = (sinks / scale / _SINK_WIDTH).to(q.dtype).view(1, -1, 1, 1).expand(*q.shape[:-1], _SINK_WIDTH)
+    q = F.pad(torch.cat([q, scores], dim=-1), (0, 0, 1, 0))
+    k, v = (F.pad(x, (0, _SINK_WIDTH, 1, 0)) for x in (k, v))
+    k[:, :, 0, -_SINK_WIDTH:] = 1
+    mask = None if mask is None else F.pad(mask, (1, 0, 1, 0))
+    output = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=True)
+    return output[:, :, 1:, :-_SINK_WIDTH]
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    if not isinstance(layout := attention_mask, Layout):
+        if kwargs.get("indices") is None:
+            raise NotImplementedError("the model builds its own attention mask")
+        # Indexed attention, which runs on padded rows as a mixer, with the mask that it has chosen.
+        return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling)
+    sinks, scoring = kwargs.get("s_aux"), Scoring(scaling, softcap, layout.rule_size)
+    if kwargs.get("position_bias") is not None or (sinks is not None and softcap):
+        raise NotImplementedError("the model adds a bias to its attention scores")
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    # The kernels know one rule, the sliding window, and a layer that has one says so.
+    if not dropout and sinks is None and layout.rule_size in (None, kwargs.get("sliding_window")):
+        for kernel in layout.kernels:
+            if (output := kernel(layout, query, key, value, scoring)) is not None:
+                return output, None
+    return _by_blocks(layout, query, key, value, scoring, dropout, sinks), None
+
+
+def register() -> None:
+    AttentionInterface.register(IMPLEMENTATION, _attend)
+    AttentionMaskInterface.register(IMPLEMENTATION, _layout)

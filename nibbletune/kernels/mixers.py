@@ -1,0 +1,151 @@
+"""Layers that mix tokens in a way of their own, inside a pack.
+
+Such a module gets the pack's examples back as padded batches, and runs its own forward, so a new family needs no code
+here. Its linear layers work token by token, and still see each of the pack's tokens once. DeltaNet also runs a
+shared prompt once, and its examples go on from the state that this leaves.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from nibbletune.data import packing
+from nibbletune.data.packing import Batch
+from nibbletune.devices.copies import on_device_of
+from nibbletune.formats.layers import is_plain_linear
+from nibbletune.kernels.attention import Layout
+from nibbletune.model.adapters import LoraLayer
+
+
+class _Rows(NamedTuple):
+    """`packing.Rows` on a device."""
+
+    tokens: Tensor
+    grid: Tensor
+    cells: Tensor
+    own_cells: Tensor
+    after: int | None
+
+    def spread(self, packed: Tensor) -> Tensor:
+        return packed[0].index_select(0, self.grid.flatten()).unflatten(0, self.grid.shape)
+
+    def gather(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self.cells)[None]
+
+
+class _Carry:
+    """Stands in for transformers' cache, which copies its states in place, and so would cut their gradient."""
+
+    def __init__(self) -> None:
+        self.tails: dict[int, Tensor] = {}  # The last inputs of each convolution.
+        self.states: dict[int, Tensor] = {}
+
+    def branched(self, rows: int) -> "_Carry":
+        carry = _Carry()
+        carry.tails = {index: tail.expand(rows, *tail.shape[1:]) for index, tail in self.tails.items()}
+        carry.states = {index: state.expand(rows, *state.shape[1:]) for index, state in self.states.items()}
+        return carry
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self.tails.get(state_idx)
+
+    def update_conv_state(self, x: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int) -> Tensor:
+        whole = torch.cat([self.tails[state_idx], x], dim=-1) if state_idx in self.tails else x
+        self.tails[state_idx] = whole[..., -conv_kernel_size:]
+        return whole
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self.states[state_idx].contiguous() if state_idx in self.states else None
+
+    def update_recurrent_state(self, state: Tensor, layer_idx: int, state_idx: int = 0) -> None:
+        self.states[state_idx] = state
+
+    def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
+        return 0
+
+
+class Mixers:
+    def __init__(self, modules: list[nn.Module], delta_nets: list[nn.Module]) -> None:
+        self.modules, self.delta_nets = modules, set(delta_nets)
+        self._prepared: dict[tuple[torch.device, bool, bool], tuple[list[_Rows], Tensor]] = {}
+
+    def forwards(self) -> dict[nn.Module, Callable[..., Any]]:
+        outermost = [own for own in self.modules if not any(_is_inside(own, other) for other in self.modules)]
+        return {module: partial(self._forward, module) for module in outermost}
+
+    def begin(self, batch: Batch) -> None:
+        """It holds until the next pass, since recomputed layers need it in the backward pass."""
+        self._batch, self._prepared = batch, {}
+
+    def _forward(self, module: nn.Module, *arguments: Any, **named: Any) -> Any:
+        hidden = arguments[0] if arguments else named["hidden_states"]
+        if len(self._batch.starts) == 1 and not isinstance(named.get("attention_mask"), Layout):
+            return type(module).forward(module, *arguments, **named)
+        # How an indexer breaks a tie depends on the length of its row.
+        batches, order = self._rows(hidden, pads=not hasattr(module, "indexer"), carries=module in self.delta_nets)
+        trunks, outputs = {rows.after: _Carry() for rows in batches if rows.after is not None}, []
+        for index, rows in enumerate(batches):
+            carry = trunks.get(index) if rows.after is None else trunks[rows.after].branched(len(rows.grid))
+            outputs.append(_run_padded(module, rows, hidden, arguments, named | ({"cache": carry} if carry else {})))
+        own = [
+            (output if isinstance(output, Tensor) else output[0]).flatten(0, 1).index_select(0, rows.own_cells)
+            for rows, output in zip(batches, outputs, strict=True)
+        ]
+        packed = torch.cat(own).index_select(0, order)[None]
+        return packed if isinstance(outputs[0], Tensor) else (packed, *[None] * (len(outputs[0]) - 1))
+
+    def _rows(self, like: Tensor, pads: bool, carries: bool) -> tuple[list[_Rows], Tensor]:
+        if (key := (like.device, pads, carries)) not in self._prepared:
+            batches, order = packing.unpack(self._batch, pads, carries)
+            upload = partial(on_device_of, like)
+            uploaded = [
+                _Rows(upload(tokens), upload(grid), upload(cells), upload(own_cells), after)
+                for tokens, grid, cells, own_cells, after in batches
+            ]
+            self._prepared[key] = uploaded, on_device_of(like, order)
+        return self._prepared[key]
+
+
+def _run_padded(module: nn.Module, rows: _Rows, hidden: Tensor, arguments: Any, named: dict[str, Any]) -> Any:
+    packed = hidden.index_select(1, rows.tokens)
+    padded = rows.spread(packed)
+
+    def as_padded(value: Tensor) -> Tensor:
+        if value is hidden:
+            return padded
+        return rows.spread(value.index_select(1, rows.tokens)) if value.shape[:2] == hidden.shape[:2] else value
+
+    def on_pack(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        (x,) = inputs
+        return (packed if x is padded else rows.gather(x) if x.shape[:-1] == rows.grid.shape else x,)
+
+    def back_to_rows(layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        return rows.spread(output) if output.shape[:-1] == packed.shape[:-1] else output
+
+    mask = _padded_mask(named.get("attention_mask"), padded, hidden.shape[1])
+    arguments, named = tree_map_only(Tensor, as_padded, (arguments, named))
+    with ExitStack() as hooks:
+        for child in module.children():
+            if isinstance(child, LoraLayer) or is_plain_linear(child):
+                hooks.enter_context(child.register_forward_pre_hook(on_pack))
+                hooks.enter_context(child.register_forward_hook(back_to_rows))
+        return type(module).forward(module, *arguments, **named | ({} if mask is None else {"attention_mask": mask}))
+
+
+def _padded_mask(mask: Any, padded: Tensor, pack_size: int) -> Tensor | None:
+    """The padding is on the right, where no real token sees it."""
+    count, width = padded.shape[:2]
+    if isinstance(mask, Layout):
+        return padded.new_full((width, width), torch.finfo(padded.dtype).min).triu(1).expand(count, 1, -1, -1)
+    if isinstance(mask, Tensor) and mask.shape == (1, pack_size + 1):
+        return torch.arange(width + 1, device=mask.device).repeat(count, 1)  # An indexer's: the tokens before each.
+    return None
+
+
+def _is_inside(module: nn.Module, other: nn.Module) -> bool:
+    return module is not other and module in other.modules()

@@ -1,0 +1,1 @@
+"""What training minimizes, a file for each --objective. `objective.py` says what such a file provides."""

@@ -1,0 +1,107 @@
+"""What an objective provides. It works on log-probabilities, and knows nothing of ranks or of packing.
+
+A step's loss and metrics are sums over all its batches on all ranks, each divided by its count for the whole step.
+
+To add one, write `objectives/NAME.py` with a subclass of `Objective` and the line `OBJECTIVE = ThatClass`, and add NAME
+to `ObjectiveName` in `config/options.py`. Only `counts` and `score` are required; `sft.py` is a short example. One that
+compares a chosen with a rejected answer is shorter as a `Preference`, like `simpo.py`.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from nibbletune.config.options import TrainConfig, TrainingOptions
+from nibbletune.data.dataset import Data
+from nibbletune.data.groups import Group, RowKind
+from nibbletune.data.packing import Batch
+from nibbletune.data.steps import DatasetSteps, StepSource
+from nibbletune.engine.engine import Engine
+from nibbletune.engine.policy import Policy
+from nibbletune.runs.state import Line
+
+# Two models' widths, and their default learning rates. docs/tuning.md has the measurements.
+_NARROW_WIDTH, _NARROW_RATE = 576, 1e-3
+_WIDE_WIDTH, _WIDE_RATE = 4096, TrainingOptions.learning_rate
+
+
+class Scores(NamedTuple):
+    """One batch's part of a step's sums."""
+
+    losses: Tensor  # The terms of the loss: one for each label, say, or one for each group.
+    group_of_loss: np.ndarray  # For each term, its group's `index`. Evaluation adds up each row's loss by that.
+    metrics: dict[str, Tensor]  # The sum of each of the objective's `metrics`.
+
+    def sums(self) -> dict[str, Tensor]:
+        return {"loss": self.losses.sum()} | self.metrics
+
+
+class DefaultRate(NamedTuple):
+    """A default learning rate."""
+
+    value: float
+    suits: str  # Completes "--learning_rate X for ...".
+
+
+class Objective(ABC):
+    """What training minimizes, and all else that depends on that. No other code tests an objective's name."""
+
+    row_kind: ClassVar[RowKind] = RowKind.ANSWER
+    metrics: ClassVar[tuple[str, ...]] = ()  # Logged beside the loss.
+    charts: ClassVar[Mapping[str, str]] = {}  # The metrics that the report draws, by their titles.
+    flags: ClassVar[tuple[str, ...]] = ()  # The `ObjectiveOptions` that it reads.
+    has_reference: ClassVar[bool] = False  # Whether it runs `policy.as_reference()`, the model as training began.
+    allows_dropout: ClassVar[bool] = True  # If not, the only dropout is that which --lora_dropout asks for.
+    prefers_small_batches: ClassVar[bool] = True  # Whether few rows lower the default --batch_size.
+
+    def __init__(self, config: TrainConfig, data: Data) -> None:
+        self.options = config.objective
+        self.references: dict[str, np.ndarray] = {}  # Arrays that checkpoints keep, and that a resume fills again.
+
+    @abstractmethod
+    def counts(self, groups: list[Group]) -> dict[str, int]:
+        """For these groups, what the sum of `loss` and that of each metric are divided by."""
+
+    @abstractmethod
+    def score(self, policy: Policy, batch: Batch) -> Scores:
+        """Run the policy on a micro-batch. Under FSDP, a batch may have no labels."""
+
+    def prepare(self, groups: list[Group], engine: Engine) -> None:  # noqa: B027 - not every objective needs it.
+        """Called with all the groups of a step or of an evaluation, before any of their batches."""
+
+    def step_source(self, rows: DatasetSteps, engine: Engine) -> StepSource:
+        """What each step trains on. An objective that samples its own answers makes them from `rows`."""
+        return rows
+
+    @classmethod
+    def settle(cls, config: TrainConfig) -> TrainConfig:
+        """Check the options, and return them with this objective's own defaults."""
+        return config
+
+    @classmethod
+    def default_learning_rate(cls, config: TrainConfig, width: int) -> DefaultRate:
+        """A power law through two points, since a step of one size moves a wider layer's output further."""
+        exponent = math.log(_WIDE_RATE / _NARROW_RATE) / math.log(_WIDE_WIDTH / _NARROW_WIDTH)
+        rate = _NARROW_RATE * (max(width, _NARROW_WIDTH) / _NARROW_WIDTH) ** exponent
+        return DefaultRate(float(f"{rate:.2g}"), f"a width of {width:,}")
+
+    def describe(self) -> str:
+        """For the run's summary."""
+        return ", ".join([self.options.objective, *(f"{flag} {getattr(self.options, flag)}" for flag in self.flags)])
+
+    def progress_text(self, line: Line) -> str:
+        """What to show of a step's metrics, beside its loss."""
+        return ""
+
+    def eval_metrics(self, mean_loss: float) -> dict[str, float]:
+        """What else an evaluation reports, worked out from its loss."""
+        return {}
+
+    @classmethod
+    def find_collapse(cls, history: list[Line]) -> str | None:
+        """A warning, if the run's log shows that the model got worse in a way that the loss hides."""
+        return None

@@ -1,0 +1,99 @@
+"""Preparing a job. All that can be wrong with its options or its data is found here, before any weight is read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from nibbletune.config.gpus import Machine
+from nibbletune.config.options import SpeedOptions, TrainConfig
+from nibbletune.data import summary as data_summary
+from nibbletune.data.dataset import Data
+from nibbletune.data.readers.snapshot import Snapshot
+from nibbletune.data.steps import DatasetSteps
+from nibbletune.distributed.planned import PlannedWorld
+from nibbletune.distributed.world import World
+from nibbletune.engine.base_cache import BaseWeightsCache
+from nibbletune.engine.engine import Engine
+from nibbletune.engine.loading import load_engine
+from nibbletune.evaluate.benchmarks import Benchmarks
+from nibbletune.memory import advice
+from nibbletune.memory.plan import MemoryPlan
+from nibbletune.memory.planner import Planner
+from nibbletune.model.adapted import AdaptedModel
+from nibbletune.model.adapter_files import SavedAdapter
+from nibbletune.objectives.objective import Objective
+from nibbletune.objectives.registry import objective_class, settle_objective
+from nibbletune.runs.record import RunRecord
+from nibbletune.train import data_setup, model_setup, resolve
+from nibbletune.train.earlier import EarlierRun
+from nibbletune.train.recording import new_record, require_ranks_agree
+
+
+@dataclass(frozen=True)
+class Job:
+    """What training, evaluation and a dry run start from."""
+
+    config: TrainConfig  # Final, with every default filled in.
+    world: World
+    model: AdaptedModel  # Empty, until `load_engine` fills it.
+    initial_adapter: SavedAdapter | None  # That of --lora_weights.
+    data: Data
+    objective: Objective
+    benchmarks: Benchmarks
+    steps: DatasetSteps
+    warmup_steps: int
+    planner: Planner
+    record: RunRecord  # As far as it is known without the weights.
+
+    def load_engine(
+        self, plan: MemoryPlan, saved_plan: MemoryPlan | None = None, base_cache: BaseWeightsCache | None = None
+    ) -> Engine:
+        """Read the weights, or take them from the cache. All ranks must have the same."""
+        weights = self.model.weights
+        cached = base_cache.take_for(weights) if base_cache else {}
+        require_ranks_agree(self.record.with_base(weights.identity()), self.world)  # A sample, to fail early.
+        tokenizer = self.data.chat.tokenizer
+        engine = load_engine(self.config, self.planner, plan, saved_plan, self.initial_adapter, tokenizer, cached)
+        require_ranks_agree(self.record.with_base(weights.identity(every_byte=True)), self.world)
+        return engine
+
+
+def join_world(options: SpeedOptions) -> World:
+    if options.plan_for:
+        return PlannedWorld(Machine.named(options.plan_for), options.split_layers)
+    return World(options.ddp_timeout, options.split_layers)
+
+
+def prepare_job(requested: TrainConfig, world: World, snapshot: Snapshot | None = None) -> Job:
+    """`requested` has the options as they were typed. A sweep's trials read their data from one `snapshot`."""
+    # 1. Find the base, and the defaults that depend on it, on the first adapter, and on the run that is resumed.
+    config = settle_objective(requested)
+    objective_type = objective_class(config.objective.objective)
+    lora_weights = config.adapter.lora_weights
+    initial_adapter = SavedAdapter(lora_weights, config.hub) if lora_weights else None
+    config = resolve.with_base_and_folder(config, initial_adapter)
+    earlier = world.from_main(lambda: EarlierRun.find(config))
+    source = model_setup.open_base(config, initial_adapter, earlier, world)
+    config = resolve.with_defaults(config, source, objective_type, initial_adapter, earlier, world.devices)
+
+    # 2. Build the model, with no weights. Tokenize the data, whose length and size settle the last defaults.
+    conventions = data_setup.choose_conventions(config, initial_adapter, earlier)
+    chat = data_setup.load_chat_format(config, source, initial_adapter, earlier, conventions)
+    model = model_setup.empty_model(config, source, initial_adapter, chat, earlier, world)
+    config, data = data_setup.load_data_that_fits(config, chat, objective_type, conventions, snapshot, model, world)
+    data_setup.check_data(config, data, model.anatomy.vocab_size, initial_adapter)
+    data_summary.warn(data, chat.settings.prompt_type, config.prompts)
+    objective = objective_type(config, data)
+    benchmarks = Benchmarks.of(config, data, source)
+    if config.output.dump_examples and world.is_main:
+        data.train_set.dump(Path(config.output.dump_examples).expanduser())
+
+    # 3. Count the steps, and the memory that they need.
+    steps = DatasetSteps(data.train_set, config.training)
+    warmup_steps = resolve.warmup_steps(config, steps.total)
+    planner = Planner(config, model, steps, world, objective.has_reference)
+    if config.training.do_train:
+        advice.warn_of_idle_ranks(planner)
+
+    record = new_record(config, model, initial_adapter, data, conventions, world.size)
+    require_ranks_agree(record, world)
+    return Job(config, world, model, initial_adapter, data, objective, benchmarks, steps, warmup_steps, planner, record)
