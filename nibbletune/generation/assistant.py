@@ -23,11 +23,15 @@ class Assistant:
         self.compares = compares
         self.detokenizer = text.Detokenizer(chat, text.stop_ids(chat, policy.model.source), options.stop)
         self._seeds = random.Random(options.seed)
-        self._completions: list[Completion] = []  # Since the last report, like the next.
+        # These two count from the last report of the speed.
+        self._completions: list[Completion] = []
         self._seconds = 0.0
 
     def answer(self, prompts: Sequence[Prompt], show: Callable[[str], None] | None = None) -> list[dict[str, Any]]:
-        """For each: `answer`, `finished`, and with --compare `base_answer`. `show` streams a lone prompt's answer."""
+        """A dict for each prompt, with `answer`, `finished`, and for --compare `base_answer`.
+
+        `show` streams the answer of a lone prompt.
+        """
         requests = [Request(prompt.ids, self.options.max_new_tokens, self._seeds.getrandbits(32)) for prompt in prompts]
         streamer = text.Streamer(self.detokenizer, show) if show else None
         results = self._sample(requests, streamer.stop_check if streamer else self.detokenizer.has_stop_string)
@@ -35,8 +39,8 @@ class Assistant:
             streamer.show_up_to(results[0]["answer"])
         if self.compares:
             with self.policy.adapter_off():
-                of_the_base = self._sample(requests, self.detokenizer.has_stop_string)
-            for result, base_result in zip(results, of_the_base, strict=True):
+                base_results = self._sample(requests, self.detokenizer.has_stop_string)
+            for result, base_result in zip(results, base_results, strict=True):
                 result["base_answer"] = base_result["answer"]
         return results
 

@@ -21,23 +21,32 @@ from nibbletune.generation.prompts import Prompt, Prompter
 from nibbletune.io import bars, console, files
 from nibbletune.io.errors import UsageError
 
+_PIPED_TABLE_WIDTH = 120
 
-def answer_all(assistant: Assistant, prompts: Sequence[Prompt], size: int) -> Iterator[dict[str, Any]]:
+
+def answer_all(assistant: Assistant, prompts: Sequence[Prompt], batch_size: int) -> Iterator[dict[str, Any]]:
     with bars.phase("Answering", len(prompts)) as update:
-        for start in range(0, len(prompts), size):
-            batch = prompts[start : start + size]
+        for start in range(0, len(prompts), batch_size):
+            batch = prompts[start : start + batch_size]
             yield from map(_result, batch, assistant.answer(batch))
             update(advance=len(batch))
 
 
 def _result(prompt: Prompt, answer: dict[str, Any]) -> dict[str, Any]:
-    return {"prompt": prompt.question} | answer | ({} if prompt.reference is None else {"reference": prompt.reference})
+    result = {"prompt": prompt.question} | answer
+    if prompt.reference is not None:
+        result["reference"] = prompt.reference
+    return result
 
 
 def write_lines(results: Iterable[dict[str, Any]], output_file: str | None) -> list[dict[str, Any]]:
-    """Each line is written as it is ready, so an interrupted job keeps what it had. Returns them."""
+    """Write the results as JSON Lines, to the file or else to stdout, and return them.
+
+    Each line is written as it is ready, so an interrupted job keeps what it had.
+    """
     written = []
-    with _opened(Path(output_file).expanduser()) if output_file else contextlib.nullcontext() as file:
+    output = _opened(Path(output_file).expanduser()) if output_file else contextlib.nullcontext()
+    with output as file:
         for result in results:
             print(json.dumps(result, ensure_ascii=not output_file), file=file, flush=True)
             written.append(result)
@@ -46,7 +55,7 @@ def write_lines(results: Iterable[dict[str, Any]], output_file: str | None) -> l
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[TextIO]:
-    """What the file holds stays until all the new answers are there."""
+    """A file for the answers. What `path` already holds stays until all the new ones are there."""
     is_taken = not files.is_stream(path) and path.exists() and path.stat().st_size > 0
     growing = Path(f"{path.resolve()}{files.PARTIAL}") if is_taken else path
     if is_taken:
@@ -63,64 +72,66 @@ def side_by_side(results: Iterable[dict[str, Any]], with_prompts: bool = False) 
     columns |= {"base": "base_answer", "tuned": "answer"}
     table = Table(*columns, show_lines=True, expand=True)
     for column in table.columns:
-        column.ratio, column.overflow = 1, "fold"
+        column.ratio = 1
+        column.overflow = "fold"
     for result in results:
         table.add_row(*(Text(console.printable(result[key])) for key in columns.values()))
-    Console(width=None if sys.stdout.isatty() else 120).print(table)
+    Console(width=None if sys.stdout.isatty() else _PIPED_TABLE_WIDTH).print(table)
 
 
 def reply(assistant: Assistant, prompt: Prompt) -> dict[str, Any]:
-    """Stream one answer to stdout, or show two."""
+    """Stream the answer to stdout, or with --compare show it beside the base's."""
 
     def show(text: str) -> None:
         print(console.printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
-    (result,) = assistant.answer([prompt], None if assistant.compares else show)
     if assistant.compares:
+        (result,) = assistant.answer([prompt])
         side_by_side([result])
     else:
+        (result,) = assistant.answer([prompt], show)
         print()
     assistant.report_speed()
     return _result(prompt, result)
 
 
 def chat(assistant: Assistant, prompter: Prompter) -> None:
-    results = " /result TEXT answers a call." * bool(prompter.tools)
+    """Answer what the user types, until they end the chat."""
+    tool_help = " /result TEXT answers a call." if prompter.tools else ""
     console.say(
-        f"Type a message; Alt-Enter begins a new line.{results} /reset forgets the conversation, and Ctrl-D ends it."
+        f"Type a message; Alt-Enter begins a new line.{tool_help} /reset forgets the conversation, and Ctrl-D ends it."
     )
-    row = Conversation()
-    for text in _typed():
-        command, _, rest = text.strip().partition(" ")
-        if text.strip() == "/quit":
+    conversation = Conversation()
+    for text in _typed_messages():
+        stripped = text.strip()
+        command, _, argument = stripped.partition(" ")
+        if stripped == "/quit":
             return
-        if text.strip() == "/reset":
-            row.messages.clear()
-        elif command == "/result" and not row.messages:
+        if stripped == "/reset":
+            conversation.messages.clear()
+        elif command == "/result" and not conversation.messages:
             console.error("there is no call to answer yet.")
-        elif text.strip():
-            _take_turn(
-                assistant,
-                prompter,
-                row,
-                {"role": "tool", "content": rest} if command == "/result" else {"role": "user", "content": text},
-            )
+        elif command == "/result":
+            _take_turn(assistant, prompter, conversation, {"role": "tool", "content": argument})
+        elif stripped:
+            _take_turn(assistant, prompter, conversation, {"role": "user", "content": text})
 
 
-def _take_turn(assistant: Assistant, prompter: Prompter, row: Conversation, turn: Message) -> None:
-    """A turn that gets no whole answer is forgotten."""
+def _take_turn(assistant: Assistant, prompter: Prompter, conversation: Conversation, turn: Message) -> None:
+    """Answer the turn, and add both to the conversation. A turn that gets no whole answer is forgotten."""
     try:
-        answer = reply(assistant, prompter.prompt(replace(row, messages=[*row.messages, turn])))["answer"]
+        prompt = prompter.prompt(replace(conversation, messages=[*conversation.messages, turn]))
+        answer = reply(assistant, prompt)["answer"]
     except UsageError as error:
         console.error(f"{error} /reset starts afresh.")
     except KeyboardInterrupt:
         console.say("\nStopped. That message is forgotten, and the up arrow brings it back.")
     else:
-        row.messages += [turn, {"role": "assistant", "content": answer, "is_generated": True}]
+        conversation.messages += [turn, {"role": "assistant", "content": answer, "is_generated": True}]
 
 
-def _typed() -> Iterator[str]:
-    """With line editing, and a history that stays in memory. A paste of several lines is one message."""
+def _typed_messages() -> Iterator[str]:
+    """What the user types, with line editing and a history in memory. A paste of several lines is one message."""
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     session = PromptSession[str]("> ", key_bindings=keys, output=create_output(sys.stderr))

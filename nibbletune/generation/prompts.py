@@ -8,7 +8,7 @@ from nibbletune.config.options import HubOptions, InputOptions
 from nibbletune.data.chat import reasoning
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.json_text import decoded
-from nibbletune.data.messages import Conversation
+from nibbletune.data.messages import Conversation, Message
 from nibbletune.data.readers import sources
 from nibbletune.data.readers.text import text_or_file
 from nibbletune.data.rows import RowParser
@@ -17,20 +17,30 @@ from nibbletune.io import console
 from nibbletune.io.errors import BadRow, UsageError
 from nibbletune.sampling.text import Detokenizer, stop_ids
 
+_UNLIMITED = 2**31
+
 
 class Prompt(NamedTuple):
+    """What the model is asked, and what is shown beside its answer."""
+
     ids: list[int]
-    question: str
-    reference: str | None = None
+    question: str  # The text of the last turn.
+    reference: str | None = None  # The answer that the row came with.
 
 
 def read_tools(location: str | None) -> list[Any] | None:
-    """A file, or from Python the JSON itself: one schema, a list of them, or a request that has `tools`."""
+    """The schemas of --tools, which names a file or, from Python, is the JSON itself.
+
+    It may hold one schema, a list of them, or a request that has `tools`.
+    """
     if not location:
         return None
     try:
-        content = decoded(location if location.lstrip().startswith(("[", "{")) else text_or_file(f"@{location}"), "it")
-        tools = tool_schemas(content.get("tools", content) if isinstance(content, dict) else content)
+        is_json = location.lstrip().startswith(("[", "{"))
+        content = decoded(location if is_json else text_or_file(f"@{location}"), "it")
+        if isinstance(content, dict):
+            content = content.get("tools", content)
+        tools = tool_schemas(content)
         if not tools or not all(isinstance(tool["function"], dict) and tool["function"].get("name") for tool in tools):
             raise BadRow("each tool needs a name")
     except BadRow as fault:
@@ -39,13 +49,28 @@ def read_tools(location: str | None) -> list[Any] | None:
 
 
 class Prompter:
+    """Turns conversations into prompts in the model's format. `tools` go to those that have none of their own."""
+
     def __init__(self, chat: ChatFormat, source: ModelSource, tools: list[Any] | None) -> None:
-        self.chat, self.context_length, self.tools = chat, source.context_length or 2**31, tools
+        self.chat = chat
+        self.context_length = source.context_length or _UNLIMITED
+        self.tools = tools
         self.detokenizer = Detokenizer(chat, stop_ids(chat, source))
-        if tools and (notice := chat.renderer(has_tools=True).template.tools_notice):
-            console.notice(notice)
+        if tools:
+            notice = chat.renderer(has_tools=True).template.tools_notice
+            if notice:
+                console.notice(notice)
+
+    def read(self, options: InputOptions, hub: HubOptions) -> list[Prompt]:
+        """The prompts of --prompts_file or of --prompt. With neither, as in a chat, there are none."""
+        if options.prompts_file:
+            return self._read_file(options, hub)
+        if options.prompt:
+            return [self.prompt(Conversation([{"role": "user", "content": options.prompt}]))]
+        return []
 
     def prompt(self, row: Conversation, where: str = "this prompt cannot be used") -> Prompt:
+        """The prompt that asks for the row's next answer. `where` begins the message of an error."""
         row = replace(row, tools=row.tools or self.tools)
         notes: set[str] = set()
         try:
@@ -56,39 +81,51 @@ class Prompter:
             console.notice("a prompt quotes control tokens, which stay text. --prompt_type raw takes it as written.")
         if len(ids) >= self.context_length:
             raise UsageError(f"{where}: it fills the model's context of {self.context_length:,} tokens. Shorten it.")
-        return Prompt(
-            ids, "\n\n".join(row.messages[-1][key] for key in ("content", "input") if key in row.messages[-1])
-        )
+        last_turn = row.messages[-1]
+        question = "\n\n".join(last_turn[key] for key in ("content", "input") if key in last_turn)
+        return Prompt(ids, question)
 
-    def read(self, options: InputOptions, hub: HubOptions) -> list[Prompt]:
-        """Each row of --prompts_file up to its last answer, and that answer as the reference."""
-        location, parser = str(options.prompts_file), RowParser(options.columns, options.encoding, answered=False)
-        splits, prompts = sources.find_splits(location, hub), []
+    def _read_file(self, options: InputOptions, hub: HubOptions) -> list[Prompt]:
+        location = str(options.prompts_file)
+        parser = RowParser(options.columns, options.encoding, answered=False)
+        splits = sources.find_splits(location, hub)
         source = sources.pick_noting_others(splits, location, "test", "validation", "train")
         if options.output_file and any(split.holds(options.output_file) for split in splits.values()):
             raise UsageError("--output_file would overwrite --prompts_file. Choose another.")
+        prompts = []
         for where, raw in parser.read(source):
             try:
                 schema, row = parser.parse(raw)
             except BadRow as fault:
                 raise UsageError(f"{where}: {fault}.") from None
-            if row.text is not None:
-                row.messages, row.text = [{"role": "user", "content": row.text}], None
-            row = self.chat.framing.settled(row)
-            reference = self._take_answer(row, options.chat_template_kwargs or "", where)
-            prompts.append(self.prompt(row, where)._replace(reference=reference))
+            prompts.append(self._prompt_with_reference(row, options.chat_template_kwargs or "", where))
         if not prompts:
             raise UsageError(f"{location} has no rows. Check --prompts_file.")
         console.say(f"{source.name}: {console.counted(len(prompts), 'row')}, {schema}")
         return prompts
 
-    def _take_answer(self, row: Conversation, asked_variables: str, where: str) -> str | None:
-        """One with reasoning turns thinking on, as in training, unless the flag sets that."""
-        if len(row.messages) < 2 or row.messages[-1]["role"] != "assistant":
-            return None
-        answer, switch = row.messages.pop(), self.chat.renderer_of(row).template.switch(True)
-        if "reasoning_content" in reasoning.apart(answer) and not any(name in asked_variables for name in switch):
-            row.variables = switch | row.variables
+    def _prompt_with_reference(self, row: Conversation, template_kwargs: str, where: str) -> Prompt:
+        """The row up to its last answer, with that answer as the reference."""
+        if row.text is not None:
+            row.messages = [{"role": "user", "content": row.text}]
+            row.text = None
+        row = self.chat.framing.settled(row)
+        reference = None
+        if len(row.messages) >= 2 and row.messages[-1]["role"] == "assistant":
+            answer = row.messages.pop()
+            self._think_like(answer, row, template_kwargs)
+            reference = self._reference(answer, row, where)
+        return self.prompt(row, where)._replace(reference=reference)
+
+    def _think_like(self, answer: Message, row: Conversation, template_kwargs: str) -> None:
+        """Turn thinking on if the answer has reasoning, as in training, unless --chat_template_kwargs sets that."""
+        thinking_on = self.chat.renderer_of(row).template.switch(True)
+        is_set_by_flag = any(name in template_kwargs for name in thinking_on)
+        if "reasoning_content" in reasoning.apart(answer) and not is_set_by_flag:
+            row.variables = thinking_on | row.variables
+
+    def _reference(self, answer: Message, row: Conversation, where: str) -> str | None:
+        """The answer to `row` as text, or None if the row marks it as a bad one."""
         if row.is_bad_answer:
             return None
         if row.is_verbatim:
@@ -96,7 +133,7 @@ class Prompter:
         if "tool_calls" not in answer:
             return reasoning.inline(answer)["content"]
         try:
-            whole = replace(row, messages=[*row.messages, answer], tools=row.tools or self.tools)
-            return self.detokenizer.last_answer(whole)
+            answered = replace(row, messages=[*row.messages, answer], tools=row.tools or self.tools)
+            return self.detokenizer.last_answer(answered)
         except BadRow as fault:
             raise UsageError(f"{where}: {fault}.") from None

@@ -11,38 +11,50 @@ from nibbletune.base.frozen import FrozenWeights
 from nibbletune.base.repository import Repository, choose_revision
 from nibbletune.base.source import ModelSource
 from nibbletune.base.tokenizer import load_tokenizer
-from nibbletune.config.options import AdapterOptions, GenerateModelOptions, HubOptions, InputOptions
+from nibbletune.config.options import DecodingOptions, GenerateModelOptions, HubOptions, InputOptions
 from nibbletune.data.chat.format import ChatFormat, remove_defaults
 from nibbletune.data.readers.text import text_or_file
 from nibbletune.devices import allocator
 from nibbletune.engine import selfcheck
 from nibbletune.engine.policy import Policy
 from nibbletune.formats.precision import Precision, default_dtype, wide_enough
+from nibbletune.generation.prompts import Prompt
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError
-from nibbletune.memory.estimate import MemoryEstimator
+from nibbletune.memory.estimate import generation_overhead
 from nibbletune.memory.kv_cache import GenerationBytes
 from nibbletune.memory.offload import Offloader
 from nibbletune.memory.plan import MemoryPlan
+from nibbletune.memory.weights import WeightSizes
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.runs import folders
 from nibbletune.runs.record import Conventions, PromptFormat
 
+_CHAT_TOKENS = 4096  # Room on the GPU for a chat, whose length is not known yet.
+_NOTHING_IN_HOST = MemoryPlan(token_budget=0)  # Of a plan, generation reads only what it offloads.
+
 
 def open_base(options: GenerateModelOptions, hub: HubOptions) -> tuple[ModelSource, SavedAdapter | None]:
-    base, adapter_name = options.base_model, options.lora_weights
+    """The base, and the adapter if there is one. With neither named, those of the newest finished run."""
+    base = options.base_model
+    adapter_name = options.lora_weights
     if base and not adapter_name:
-        if not Path(base, runs.ADAPTER_CONFIG).is_file():
-            return ModelSource(Repository(base, hub, choose_revision(base, hub.revision))), None
-        base, adapter_name = None, base  # An adapter was given as the model.
+        is_an_adapter = Path(base, runs.ADAPTER_CONFIG).is_file()
+        if not is_an_adapter:
+            repository = Repository(base, hub, choose_revision(base, hub.revision))
+            return ModelSource(repository), None
+        adapter_name = base
+        base = None
     adapter = SavedAdapter(adapter_name or str(folders.newest_finished()), hub)
     return adapter.open_base(base), adapter
 
 
 def load_chat_format(options: InputOptions, source: ModelSource, adapter: SavedAdapter | None) -> ChatFormat:
+    """The format that the run or the export recorded, with what the flags change."""
     if adapter:
-        tokenizer, settings = adapter.tokenizer(source), adapter.prompt_format
+        tokenizer = adapter.tokenizer(source)
+        settings = adapter.prompt_format
         adapter.restore_template(tokenizer, source)
     else:
         record = source.export_record()
@@ -63,22 +75,52 @@ def load_chat_format(options: InputOptions, source: ModelSource, adapter: SavedA
 def empty_model(
     bits: int | None, source: ModelSource, adapter: SavedAdapter | None, device: torch.device
 ) -> AdaptedModel:
+    """The model with no weights yet, in the precision that it will answer in."""
+    precision = _choose_precision(bits, source, adapter, device)
+    if adapter:
+        return adapter.attach_to(source, precision)
+    return AdaptedModel(FrozenWeights(source, precision))
+
+
+def _choose_precision(
+    asked_bits: int | None, source: ModelSource, adapter: SavedAdapter | None, device: torch.device
+) -> Precision:
+    """That of the adapter's run, but for what the device or --bits changes."""
     precision = adapter.precision() if adapter else Precision(quantizes_experts=True)
-    if precision.dtype != torch.float16 or device.type == "cpu":
+    keeps_float16 = precision.dtype == torch.float16 and device.type != "cpu"
+    if not keeps_float16:
         native = wide_enough(default_dtype(device), source.text_config.model_type)
-        if (precision.dtype, native) == (torch.bfloat16, torch.float16):
+        if precision.dtype == torch.bfloat16 and native == torch.float16:
             console.notice("the run was trained in bfloat16, which this GPU lacks, so it answers in float16.")
         precision = replace(precision, dtype=native)
-    if (bits := source.held_bits(bits)) and bits != precision.bits:
-        precision = replace(precision, bits=bits, qalora=False, quantizes_experts=not adapter or bool(adapter.record))
-    return adapter.attach_to(source, precision) if adapter else AdaptedModel(FrozenWeights(source, precision))
+    bits = source.held_bits(asked_bits)
+    if bits and bits != precision.bits:
+        is_foreign_adapter = adapter is not None and not adapter.record
+        precision = replace(precision, bits=bits, qalora=False, quantizes_experts=not is_foreign_adapter)
+    return precision
+
+
+def show_model(
+    source: ModelSource, model: AdaptedModel, adapter: SavedAdapter | None, chat: ChatFormat, compares: bool
+) -> None:
+    with_adapter = f" + {adapter.folder}" if adapter else ""
+    console.say(f"{source.name} ({model.precision.bits}-bit){with_adapter}, prompt type {chat.settings.prompt_type}")
+    replacements = model.weights.replacements
+    if compares and replacements:
+        console.notice(f"the base's answers also use {len(replacements)} tensors that were trained whole.")
 
 
 def load_policy(
-    model: AdaptedModel, adapter: SavedAdapter | None, rows: int, length: int, device: torch.device
+    model: AdaptedModel,
+    adapter: SavedAdapter | None,
+    prompts: list[Prompt],
+    options: DecodingOptions,
+    device: torch.device,
 ) -> Policy:
-    """For at most so many rows of that length at once."""
-    plan = _plan(model, rows, length, device) if device.type == "cuda" else MemoryPlan(0)
+    """Read the weights, and leave a GPU room to answer these prompts, or for a chat if there are none."""
+    lengths = [len(prompt.ids) + options.max_new_tokens for prompt in prompts] or [_CHAT_TOKENS]
+    rows = min(len(lengths), options.batch_size)
+    plan = _plan_offloading(model, rows, max(lengths), device) if device.type == "cuda" else _NOTHING_IN_HOST
     offloader = Offloader(model, device)
     model.load([device], after_unit=lambda unit: offloader.offload(unit, plan))
     if adapter:
@@ -90,25 +132,34 @@ def load_policy(
     return policy
 
 
-def _plan(model: AdaptedModel, rows: int, length: int, device: torch.device) -> MemoryPlan:
-    """As few weights in host memory as leave room for these tokens; failing that, for all but their keys and values."""
-    estimator, layers = MemoryEstimator(model, AdapterOptions(), "adamw", [device], False), len(model.layers)
-    room = allocator.available(device, 1) * allocator.USABLE_SHARE - estimator.for_generation()
-    cache, working = GenerationBytes.of(model.source, rows, length, model.precision.dtype)
-    offloading = (MemoryPlan(0, 0, model.can_offload_embedding, False, count) for count in range(layers + 1))
-    plans = [MemoryPlan(0), *offloading]
-    fitting = (
-        plan for beside in (cache + working, working) for plan in plans if estimator.weights(plan) + beside <= room
-    )
-    plan = next(fitting, plans[-1])
+def _plan_offloading(model: AdaptedModel, rows: int, length: int, device: torch.device) -> MemoryPlan:
+    """The plan for so many rows of that length at once. It refuses one that the host cannot hold."""
+    weights = WeightSizes(model, [device])
+    room = allocator.available(device, 1) * allocator.USABLE_SHARE - generation_overhead(weights, device)
+    plan = _least_offloading(weights, GenerationBytes.of(model.source, rows, length, model.precision.dtype), room)
     if plan.host_layers:
-        needed, free = estimator.in_host(plan, 0, 1), allocator.available(torch.device("cpu"), 1)
+        needed = weights.in_host(plan)
+        free = allocator.available(torch.device("cpu"), 1)
         if needed > free:
             raise UsageError(
                 f"to fit the GPU, this model needs about {console.size(needed)} of host memory, and "
                 f"{console.size(free)} is free. Try --bits 4, or a larger machine."
             )
+        layers = len(model.layers)
         console.notice(
             f"to fit the GPU, {plan.host_layers} of {layers} layers are copied from host memory for every token."
         )
     return plan
+
+
+def _least_offloading(weights: WeightSizes, for_tokens: GenerationBytes, room: float) -> MemoryPlan:
+    """As few weights in host memory as leave room for the tokens; failing that, for all but their keys and values."""
+    model = weights.model
+    plans = [_NOTHING_IN_HOST]
+    for count in range(len(model.layers) + 1):
+        plans.append(replace(_NOTHING_IN_HOST, host_embedding=model.can_offload_embedding, host_layers=count))
+    for beside_weights in (for_tokens.cache + for_tokens.working, for_tokens.working):
+        for plan in plans:
+            if weights.on_device(plan) + beside_weights <= room:
+                return plan
+    return plans[-1]

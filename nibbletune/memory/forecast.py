@@ -1,6 +1,7 @@
 """What a dry run adds to the plan: the time on the cards of --plan_for, and whether 8 bits would cost nothing."""
 
 from statistics import fmean
+from typing import NamedTuple
 
 from nibbletune.base.anatomy import Anatomy
 from nibbletune.config.gpus import Card
@@ -9,57 +10,91 @@ from nibbletune.data.groups import Group
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.planner import Planner
 
-_BEST, _WORST = 0, 1
-# At best and at worst. These are assumptions: no card has been measured.
-_SHARE_OF_PUBLISHED_RATE = 0.65, 0.25
-_HOST_BYTES_A_SECOND = 25e9, 10e9
-_SECONDS_A_LAYER = 1e-3, 4e-3  # What the host needs to launch a layer's kernels, forwards and backwards.
+# The operations of a forward and a backward pass together, as a multiple of the forward's.
+_PRODUCT_COST = 2
+_ATTENTION_COST = 3.5
+
+
+class _Case(NamedTuple):
+    """How fast a machine is taken to be. These are assumptions: no card has been measured."""
+
+    share_of_published_rate: float
+    host_bytes_per_second: float
+    launch_seconds_per_layer: float  # What the host needs to launch a layer's kernels, forwards and backwards.
+    has_nvlink: bool  # Without it, FSDP's gathers cross the same bus as copies from the host.
+    overlaps: bool  # Computing, copying and launching go on at the same time.
+
+
+_BEST = _Case(0.65, host_bytes_per_second=25e9, launch_seconds_per_layer=1e-3, has_nvlink=True, overlaps=True)
+_WORST = _Case(0.25, host_bytes_per_second=10e9, launch_seconds_per_layer=4e-3, has_nvlink=False, overlaps=False)
 
 
 def describe(planner: Planner, plan: MemoryPlan) -> dict[str, str]:
-    rows, model = {}, planner.model
-    if machine := planner.world.machine:
-        best, worst = (_duration(_seconds(planner, plan, machine.card, case)) for case in (_BEST, _WORST))
+    """The rows `time` and `8 bits` for a table, where they apply."""
+    rows = {}
+    machine = planner.world.machine
+    if machine:
+        best = _duration(_training_seconds(planner, plan, machine.card, _BEST))
+        worst = _duration(_training_seconds(planner, plan, machine.card, _WORST))
         rows["time"] = f"an estimate: {best} to {worst}, without loading and evaluation"
-    can_choose = model.precision.bits == 4 and not model.precision.qalora and not model.source.quantization
-    extra = planner.estimator.eight_bits_extra() / planner.shards / len(planner.world.devices)
-    if can_choose and not plan.host_layers and planner.needed(plan) + extra <= planner.limit:
+    if _has_room_for_eight_bits(planner, plan):
         rows["8 bits"] = "--bits 8 would fit at the same speed, and changes the base less than 4 bits do"
     return rows
 
 
-def _seconds(planner: Planner, plan: MemoryPlan, card: Card, case: int) -> float:
-    """From the mean of a rank's sampled steps."""
-    anatomy, steps, options = planner.model.anatomy, planner.steps, planner.options
-    layer_bytes = planner.estimator.layer_bytes
-    # At best, FSDP's gathers have NVLink. At worst they cross the same bus as copies from the host.
-    copied = len(layer_bytes) if planner.shards > 1 and case == _WORST else plan.host_layers
-    recomputed = plan.checkpointed_layers / len(anatomy.layers)
-    extra_forwards = planner.has_reference * min(1, steps.per_epoch / steps.total)
+def _has_room_for_eight_bits(planner: Planner, plan: MemoryPlan) -> bool:
+    model = planner.model
+    can_choose = model.precision.bits == 4 and not model.precision.qalora and not model.source.quantization
+    if not can_choose or plan.host_layers:
+        return False
+    extra = planner.estimator.weights.extra_for_eight_bits() / planner.shards / len(planner.world.devices)
+    return planner.needed(plan) + extra <= planner.limit
 
-    def of_step(groups: list[Group]) -> float:
-        batches = packing.pack(groups, plan.token_budget, options.micro_batch_size)
+
+def _training_seconds(planner: Planner, plan: MemoryPlan, card: Card, case: _Case) -> float:
+    """The time of all steps, from the mean of a rank's sampled ones."""
+    anatomy = planner.model.anatomy
+    steps = planner.steps
+    layer_bytes = planner.estimator.weights.layer_bytes
+    copied_layers = len(layer_bytes) if planner.shards > 1 and not case.has_nvlink else plan.host_layers
+    copied_bytes = 2 * sum(layer_bytes[:copied_layers])  # For a micro-batch: forwards, and again backwards.
+
+    recomputed_share = plan.checkpointed_layers / len(anatomy.layers)
+    first_epoch_share = min(1, steps.per_epoch / steps.total)
+    reference_forwards = first_epoch_share if planner.has_reference else 0
+    product_cost = _PRODUCT_COST + recomputed_share + reference_forwards
+    attention_cost = _ATTENTION_COST + recomputed_share + reference_forwards
+    operations_per_second = card.teraflops * 1e12 * case.share_of_published_rate
+
+    def step_seconds(groups: list[Group]) -> float:
+        batches = packing.pack(groups, plan.token_budget, planner.options.micro_batch_size)
         products, attention = _forward_operations(anatomy, groups, sum(batch.input_ids.size for batch in batches))
-        operations = products * (2 + recomputed + extra_forwards) + attention * (3.5 + recomputed + extra_forwards)
-        computing = operations / (card.teraflops * 1e12 * _SHARE_OF_PUBLISHED_RATE[case])
-        copying = 2 * len(batches) * sum(layer_bytes[:copied]) / _HOST_BYTES_A_SECOND[case]
-        launching = len(batches) * len(anatomy.layers) * _SECONDS_A_LAYER[case]
-        return (max if case == _BEST else sum)([computing, copying, launching])  # At best they overlap.
+        computing = (products * product_cost + attention * attention_cost) / operations_per_second
+        copying = len(batches) * copied_bytes / case.host_bytes_per_second
+        launching = len(batches) * len(anatomy.layers) * case.launch_seconds_per_layer
+        if case.overlaps:
+            return max(computing, copying, launching)
+        return computing + copying + launching
 
-    return steps.total * fmean(map(of_step, planner.sample))
+    return steps.total * fmean(map(step_seconds, planner.sample))
 
 
 def _forward_operations(anatomy: Anatomy, groups: list[Group], tokens: int) -> tuple[float, float]:
-    """Of the products with frozen weights, and of attention, as if every layer saw the whole context."""
-    weights = sum(shape.numel() for shape in anatomy.linears.values())
-    weights += anatomy.active_experts * sum(stack.outputs * stack.inputs for stack in anatomy.stacks.values())
-    head = anatomy.vocab_size * anatomy.hidden_size * sum(group.label_count for group in groups)
-    squares = sum(len(sequence.ids) ** 2 for group in groups for sequence in group.sequences)
-    attending = len(anatomy.layers) - len(anatomy.mixers)
-    return 2 * (weights * tokens + head), 2 * squares * anatomy.hidden_size * attending
+    """The operations of the products with frozen weights, and those of attention, as if it had no window."""
+    active_weights = sum(shape.numel() for shape in anatomy.linears.values())
+    active_weights += anatomy.active_experts * sum(stack.outputs * stack.inputs for stack in anatomy.stacks.values())
+    in_the_head = anatomy.vocab_size * anatomy.hidden_size * sum(group.label_count for group in groups)
+    products = 2 * (active_weights * tokens + in_the_head)
+
+    squared_lengths = sum(len(sequence.ids) ** 2 for group in groups for sequence in group.sequences)
+    attention_layers = len(anatomy.layers) - len(anatomy.mixers)
+    attention = 2 * squared_lengths * anatomy.hidden_size * attention_layers
+    return products, attention
 
 
 def _duration(seconds: float) -> str:
     if seconds < 90:
         return f"{max(1, seconds):.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:,.1f} h"

@@ -13,36 +13,58 @@ from nibbletune.kernels import tiles
 
 
 class GenerationBytes(NamedTuple):
-    cache: int
-    working: int  # One layer's, while it reads a piece of a prompt.
+    """The memory that generation needs for its tokens."""
+
+    cache: int  # The keys and values of all layers.
+    working: int  # What one layer holds while it reads a piece of a prompt.
 
     @classmethod
     def of(cls, source: ModelSource, rows: int, length: int, dtype: torch.dtype) -> "GenerationBytes":
-        anatomy, tokens, config = source.anatomy, rows * length, source.text_config
-        hidden, layers, piece = anatomy.hidden_size, len(anatomy.layers), min(tokens, tiles.TILE_TOKENS["cuda"])
-        held = [
-            min(tokens, rows * config.sliding_window + piece) if kind == "sliding_attention" else tokens
-            for kind in getattr(config, "layer_types", None) or ["full_attention"]
-        ]
+        anatomy = source.anatomy
+        hidden = anatomy.hidden_size
+        layers = len(anatomy.layers)
+        tokens = rows * length
+        piece = min(tokens, tiles.TILE_TOKENS["cuda"])
+
+        # These count numbers a token, in all layers together.
         cached = sum(outputs for name, (outputs, _) in anatomy.linears.items() if re.search(r"\b[kv]_proj", name))
-        cached = cached or 2 * hidden * layers  # At most.
+        cached = cached or 2 * hidden * layers  # At most, where the projections have other names.
         projected = sum(outputs for outputs, _ in anatomy.linears.values())
         projected += anatomy.active_experts * sum(stack.outputs for stack in anatomy.stacks.values())
+
+        cache = _mean_cached_tokens(source.text_config, rows, tokens, piece) * cached
         # The layer's cache is copied as it grows and again for all heads, and the piece has a mask.
-        working = tokens * (2 * cached // layers + 2 * hidden + 2 * piece) + 2 * piece * projected // layers
-        return cls(sum(held) // len(held) * cached * dtype.itemsize, working * dtype.itemsize)
+        copies_and_mask = tokens * (2 * cached // layers + 2 * hidden + 2 * piece)
+        working = copies_and_mask + 2 * piece * projected // layers
+        return cls(cache * dtype.itemsize, working * dtype.itemsize)
 
     def needs_host(self, device: torch.device) -> bool:
-        """And the host has room. If not, running out of memory is better than being killed."""
+        """Whether the GPU lacks room for the cache, and the host has it.
+
+        Where the host lacks it too, running out of memory is better than being killed.
+        """
         room = (allocator.available(device, 1) - torch.cuda.memory_allocated(device)) * allocator.USABLE_SHARE
-        return sum(self) > room and self.cache < allocator.available(torch.device("cpu"), 1)
+        return self.cache + self.working > room and self.cache < allocator.available(torch.device("cpu"), 1)
+
+
+def _mean_cached_tokens(config: Any, rows: int, tokens: int, piece: int) -> int:
+    """How many tokens a layer caches, as a mean. One with a sliding window keeps only that and the piece it reads."""
+    layer_types = getattr(config, "layer_types", None) or ["full_attention"]
+    by_layer = [
+        min(tokens, rows * config.sliding_window + piece) if layer_type == "sliding_attention" else tokens
+        for layer_type in layer_types
+    ]
+    return sum(by_layer) // len(by_layer)
 
 
 class HostCache(DynamicCache):
-    """Unlike transformers' own offloading, it copies on the stream that computes, where nothing can race."""
+    """Keys and values that wait in host memory while their layer is not running.
+
+    Unlike transformers' own offloading, it copies on the stream that computes, where nothing can race.
+    """
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         DynamicLayer.prefetch(self.layers[layer])
-        whole = super().update(keys, values, layer, *args, **kwargs)
+        keys_and_values = super().update(keys, values, layer, *args, **kwargs)
         DynamicLayer.offload(self.layers[layer])
-        return whole
+        return keys_and_values

@@ -41,47 +41,56 @@ class Offloader:
         elif unit in model.anatomy.layers[len(self.host_layers) : plan.host_layers]:
             layer = model.module.get_submodule(unit)
             if not isinstance(layer, FSDPModule):  # FSDP offloads its own layers.
-                held = [model.held(name) for name in model.matrices(unit)]
-                self.host_layers.add(layer, [each.qweight if isinstance(each, Quantized) else each for each in held])
+                weights = [model.held(name) for name in model.matrices(unit)]
+                matrices = [weight.qweight if isinstance(weight, Quantized) else weight for weight in weights]
+                self.host_layers.add(layer, matrices)
 
 
-class _Stored(NamedTuple):
-    matrices: list[Tensor]
-    copies: list[Tensor]
+class _HostLayer(NamedTuple):
+    matrices: list[Tensor]  # On the device. Their storages have no size until the layer is fetched.
+    copies: list[Tensor]  # In host memory.
 
 
 class HostLayers:
-    """Each is fetched while the one before it runs, forwards or backwards."""
+    """The layers whose matrices wait in host memory. Each is fetched while the one before it runs, either way."""
 
     def __init__(self, copier: Copier) -> None:
-        self.copier, self._stored = copier, list[_Stored]()
-        self._fetched: dict[int, Callable[[], None]] = {}  # With what waits for the copy.
+        self.copier = copier
+        self._layers: list[_HostLayer] = []
+        self._fetched: dict[int, Callable[[], None]] = {}  # By a layer's index, a call that waits for its copy.
 
     def __len__(self) -> int:
-        return len(self._stored)
+        return len(self._layers)
 
     def add(self, layer: nn.Module, matrices: list[Tensor]) -> None:
-        """Layers come in their order."""
-        index, copies = len(self), [self.copier.checked_copy(matrix) for matrix in matrices]
-        self._stored.append(_Stored(matrices, copies))
+        """Move a layer's matrices to host memory. Layers come in their order."""
+        index = len(self)
+        copies = [self.copier.checked_copy(matrix) for matrix in matrices]
+        self._layers.append(_HostLayer(matrices, copies))
         self._free(index)
         layer.register_forward_pre_hook(lambda *_: self.fetch(index))
         layer.register_forward_hook(partial(self._fetch_for_backward, index))
 
     def fetch(self, index: int, direction: int = 1) -> None:
-        wanted = [own for own in (index, index + direction) if 0 <= own < len(self)]
+        """Have this layer on the device, start to copy the next one in that direction, and free the others."""
+        wanted = [layer for layer in (index, index + direction) if 0 <= layer < len(self)]
         is_turning = wanted == [index] and index in self._fetched  # At either end, the layer before is needed next.
         if not is_turning:
-            for other in self._fetched.keys() - wanted:
-                self._fetched.pop(other)()
-                self._free(other)
-        for own in wanted:
-            if own not in self._fetched:
-                matrices, copies = self._stored[own]
-                for matrix in matrices:
-                    matrix.untyped_storage().resize_(matrix.nbytes)
-                self._fetched[own] = self.copier.start(matrices, copies)
-        self._fetched[index]()
+            for layer in self._fetched.keys() - wanted:
+                wait_for_copy = self._fetched.pop(layer)
+                wait_for_copy()
+                self._free(layer)
+        for layer in wanted:
+            if layer not in self._fetched:
+                self._start_copy(layer)
+        wait_for_copy = self._fetched[index]
+        wait_for_copy()
+
+    def _start_copy(self, index: int) -> None:
+        matrices, copies = self._layers[index]
+        for matrix in matrices:
+            matrix.untyped_storage().resize_(matrix.nbytes)
+        self._fetched[index] = self.copier.start(matrices, copies)
 
     def _fetch_for_backward(self, index: int, layer: nn.Module, inputs: object, output: Any) -> None:
         hidden = output if isinstance(output, Tensor) else output[0]
@@ -89,14 +98,18 @@ class HostLayers:
             hidden.register_hook(lambda _: self.fetch(index, direction=-1))
 
     def _free(self, index: int) -> None:
-        for matrix in self._stored[index].matrices:
+        for matrix in self._layers[index].matrices:
             matrix.untyped_storage().resize_(0)
 
 
 @contextmanager
 def saving_in_host(copier: Copier, hidden: Tensor) -> Iterator[None]:
-    """Autograd's copy of `hidden` leaves while the layer runs. The way back is short beside the layer's work."""
-    shape, waits = hidden.shape, []
+    """Have autograd save a layer's input, `hidden`, in host memory.
+
+    It leaves while the layer runs. The way back is short beside the layer's work.
+    """
+    shape = hidden.shape
+    waits = []
 
     def pack(tensor: Tensor) -> tuple[Tensor, bool]:
         if tensor.shape != shape:
@@ -105,8 +118,12 @@ def saving_in_host(copier: Copier, hidden: Tensor) -> Iterator[None]:
         waits.append(copier.start([copy], [tensor]))
         return copy, True
 
+    def unpack(packed: tuple[Tensor, bool]) -> Tensor:
+        tensor, is_in_host = packed
+        return copier.to_device(tensor) if is_in_host else tensor
+
     try:
-        with saved_tensors_hooks(pack, lambda packed: copier.to_device(packed[0]) if packed[1] else packed[0]):
+        with saved_tensors_hooks(pack, unpack):
             yield
     finally:
         for wait in waits:
@@ -114,7 +131,10 @@ def saving_in_host(copier: Copier, hidden: Tensor) -> Iterator[None]:
 
 
 def _look_up_in_host(copier: Copier, embedding: Any, dtype: torch.dtype) -> None:
-    """Its parameter stays on the device as one NaN, since transformers takes a model's device from there."""
+    """Move an embedding's table to host memory, and look tokens up there.
+
+    Its parameter stays on the device as one NaN, since transformers takes a model's device from there.
+    """
     weight = embedding.weight
     table = copier.checked_copy(weight, pinned=False)
     weight.data = weight.new_full((), torch.nan).expand(weight.shape)

@@ -10,8 +10,8 @@ class MemoryPlan:
     token_budget: int  # Of a micro-batch.
     checkpointed_layers: int = 0  # The first so many are recomputed in the backward pass, a long input in tiles.
     host_embedding: bool = False
-    host_inputs: bool = False  # The recomputed layers'.
-    host_layers: int = 0  # The frozen matrices of the first so many.
+    host_inputs: bool = False  # The inputs of the recomputed layers.
+    host_layers: int = 0  # The frozen matrices of the first so many layers.
 
     def resident(self) -> "MemoryPlan":
         """The same plan with nothing in host memory."""

@@ -11,6 +11,7 @@ import torch
 from nibbletune.base.anatomy import Anatomy
 from nibbletune.config.options import TrainConfig
 from nibbletune.data import packing
+from nibbletune.data.packing import Batch
 from nibbletune.data.steps import DatasetSteps, split_over_ranks
 from nibbletune.devices import allocator
 from nibbletune.distributed.sharding import Replicas, Shards
@@ -18,15 +19,17 @@ from nibbletune.distributed.world import World
 from nibbletune.io import console
 from nibbletune.kernels import attention, tiles
 from nibbletune.kernels.fast_path import Optimization
-from nibbletune.memory.estimate import MemoryEstimator, MicroBatchSize
+from nibbletune.memory.activations import MicroBatchSize
+from nibbletune.memory.estimate import MemoryEstimator
 from nibbletune.memory.offload import FETCHED_LAYERS
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.model.adapted import AdaptedModel
 
-# Beyond these, a larger pass is no faster: dequantizing and launching kernels have become a small share of it.
+# Beyond these, a larger micro-batch is no faster: dequantizing and launching kernels have become a small share of it.
 _FULL_SPEED_TOKENS = {"cpu": 2048, "cuda": 4096}
 _SMALLEST_BUDGET = 64
 _SAMPLED_STEPS = 16
+_ATTENTION_KERNELS = (Optimization.VARLEN, Optimization.FLEX)
 
 
 class Planner:
@@ -36,7 +39,7 @@ class Planner:
         self, config: TrainConfig, model: AdaptedModel, steps: DatasetSteps, world: World, has_reference: bool = False
     ) -> None:
         options = config.speed
-        kind = world.device.type
+        device_type = world.device.type
         self.options = options
         self.model = model
         self.steps = steps
@@ -44,32 +47,38 @@ class Planner:
         self.has_reference = has_reference
         self.layers = len(model.layers)
         self.longest = int(steps.dataset.lengths.max())
-        self.full_speed_tokens = _FULL_SPEED_TOKENS[kind]
-        self.can_offload = kind == "cuda" and len(world.devices) == 1
-        usable = int(world.free_memory() * allocator.USABLE_SHARE)
-        self.limit = min(world.all_gather(allocator.parse_size(options.max_memory) if options.max_memory else usable))
+        self.full_speed_tokens = _FULL_SPEED_TOKENS[device_type]
+        self.can_offload = device_type == "cuda" and len(world.devices) == 1
+
+        self.limit = _device_limit(world, options.max_memory)
         self.host_limit = world.free_host_memory()
         self.optimizations: Collection[Optimization] = _expected_optimizations(model, world) if options.fast else []
-        self.largest_kept = _largest_kept(model.anatomy) if kind == "cpu" and not options.fsdp else 0
+        # Under FSDP, gathered shards would leave holes as large as what sharding saves.
+        self.largest_kept = _largest_kept(model.anatomy) if device_type == "cpu" and not options.fsdp else 0
+        heap_has_holes = self.largest_kept > 0
         self.estimator = MemoryEstimator(
-            model, config.adapter, config.training.optim, world.devices, self.largest_kept > 0, has_reference
+            model, config.adapter, config.training.optim, world.devices, heap_has_holes, has_reference
         )
 
-        sampled = (steps[step] for step in range(1, min(steps.total, _SAMPLED_STEPS) + 1))
-        self.sample = [share for groups in sampled for share in split_over_ranks(groups, world.size) if share]
-        # A pair is never split, so the largest may need a larger pass than any in the sample.
+        first_steps = (steps[step] for step in range(1, min(steps.total, _SAMPLED_STEPS) + 1))
+        # Each rank's share of each of those steps.
+        self.sample = [share for groups in first_steps for share in split_over_ranks(groups, world.size) if share]
+        # A pair is never split, so the largest may need a larger micro-batch than any in the sample.
         self.largest_groups = [
-            steps.dataset[int(steps.dataset.column(size).argmax())] for size in ("tokens", "longest")
+            steps.dataset[int(steps.dataset.column(measure).argmax())] for measure in ("tokens", "longest")
         ]
-        self.largest_micro_batch: Callable[[int, bool], MicroBatchSize] = cache(self._simulate)
+        self.largest_micro_batch: Callable[[int, bool], MicroBatchSize] = cache(self._measure_micro_batches)
         self.shards = self._choose_shards()
 
     def choose(self, saved: MemoryPlan | None = None) -> MemoryPlan:
-        """The fastest plan that fits. A resumed run keeps its passes if it can: dropout's masks depend on them."""
-        return self._first_fitting(self._like(saved) + self._plans())
+        """The fastest plan that fits.
+
+        A resumed run keeps its `saved` micro-batches if it can, since dropout's masks depend on them.
+        """
+        return self._first_fitting(self._plans_like(saved) + self._plans())
 
     def assuming(self, optimizations: Collection[Optimization]) -> "Planner":
-        """A planner for just these parts of the fast path. A new one expects all that can run on its devices."""
+        """A copy that plans for just these optimizations. A new planner expects all that can run on its devices."""
         planner = copy.copy(self)
         planner.optimizations = optimizations
         return planner
@@ -77,25 +86,23 @@ class Planner:
     def revise(self, announced: MemoryPlan, saved: MemoryPlan | None) -> MemoryPlan:
         """Choose again for a model that has been loaded under the `announced` plan, which stays if it fits."""
         plans = self._plans()
-        if announced.host_layers:  # They have been moved, so the long passes that hide their copies come first.
+        if announced.host_layers:  # They have been moved, so the long micro-batches that hide their copies come first.
             plans.sort(key=lambda plan: not plan.host_layers)
-        plan = self._first_fitting([self._after(announced, plan) for plan in (announced, *self._like(saved), *plans)])
-        if saved and plan.resident() != self._like(saved)[0]:
+        like_saved = self._plans_like(saved)
+        candidates = [self._reachable_from(announced, plan) for plan in (announced, *like_saved, *plans)]
+        chosen = self._first_fitting(candidates)
+        if saved and chosen.resident() != like_saved[0]:
             console.notice("the saved memory plan does not fit here, so the run goes on with a new one.")
-        return plan
+        return chosen
 
     def lower(self, plan: MemoryPlan) -> MemoryPlan | None:
-        """The next plan to try after memory ran out."""
-        if smaller := self._smaller_budget(plan):
-            return smaller
-        if plan.checkpointed_layers < self.layers and self.options.gradient_checkpointing is not False:
-            return replace(plan, checkpointed_layers=(plan.checkpointed_layers + self.layers + 1) // 2)
-        more_layers = max(FETCHED_LAYERS + 1, plan.host_layers + math.ceil(self.layers / 8))
-        for layers in (plan.host_layers, more_layers) if self.can_offload else ():
-            lower = self._after(plan, self._offloading(plan, layers))
-            if lower != plan and self.host_needed(lower) <= self.host_limit:
-                return lower
-        return replace(plan, token_budget=_SMALLEST_BUDGET // 2) if plan.token_budget >= _SMALLEST_BUDGET else None
+        """The next plan to try after memory ran out, or None if this one was the last."""
+        return (
+            self._smaller_budget(plan)
+            or self._more_recomputed(plan)
+            or self._more_offloaded(plan)
+            or _below_smallest_budget(plan)
+        )
 
     def sharding(self, plan: MemoryPlan) -> Replicas:
         if not self.options.fsdp:
@@ -103,136 +110,216 @@ class Planner:
         return Shards(self.model, self.world, self.shards, plan.host_layers, self.can_hold_model())
 
     def can_hold_model(self) -> bool:
-        """Beside its own shard, which a rank keeps."""
-        return self._least_needed(self.shards) + sum(self.estimator.layer_bytes) <= self.limit
+        """Whether a rank has room for all the layers beside its own shard, which it keeps."""
+        return self._least_needed(self.shards) + sum(self.estimator.weights.layer_bytes) <= self.limit
 
     def optimizations_for(self, plan: MemoryPlan) -> list[Optimization]:
-        """Of the fast path's, those that only some plans have a use for. Evaluation uses tiles under any plan."""
-        is_long = self.micro_batch_tokens(plan) > tiles.TILE_TOKENS[self.world.device.type]
-        is_copied = plan.host_inputs or (plan.host_layers and not self.options.fsdp)
-        return [
-            part for part, is_wanted in ((Optimization.TILES, is_long), (Optimization.STREAMS, is_copied)) if is_wanted
-        ]
+        """Of the optimizations that only some plans have a use for, this plan's. Evaluation uses tiles under any."""
+        useful = []
+        if self.micro_batch_tokens(plan) > tiles.TILE_TOKENS[self.world.device.type]:
+            useful.append(Optimization.TILES)
+        if plan.host_inputs or (plan.host_layers and not self.options.fsdp):
+            useful.append(Optimization.STREAMS)
+        return useful
 
     def estimate(self, plan: MemoryPlan, shards: int | None = None) -> dict[str, int]:
-        size = self.largest_micro_batch(plan.token_budget, Optimization.PACKING in self.optimizations)
-        return self.estimator.estimate(plan, size, self.optimizations, shards or self.shards)
+        """The bytes on one device at the peak of a step, by category."""
+        return self.estimator.estimate(plan, self._micro_batch_size(plan), self.optimizations, shards or self.shards)
 
     def needed(self, plan: MemoryPlan, shards: int | None = None) -> int:
+        """The bytes on one device at the peak of a step."""
         return sum(self.estimate(plan, shards).values())
 
     def host_needed(self, plan: MemoryPlan) -> int:
-        """Each rank's, beside its GPU. With nothing offloaded, it matters only when choosing another machine."""
+        """The host memory of each rank, beside its GPU. With nothing offloaded, it matters only for --plan_for."""
         if plan == plan.resident() and not self.world.machine:
             return 0
-        return self.estimator.in_host(plan, self.micro_batch_tokens(plan), self.shards)
+        return self.estimator.weights.in_host(plan, self.micro_batch_tokens(plan), self.shards)
 
     def micro_batch_tokens(self, plan: MemoryPlan) -> int:
-        return self.largest_micro_batch(plan.token_budget, Optimization.PACKING in self.optimizations).tokens
+        """The tokens of the largest micro-batch under this plan."""
+        return self._micro_batch_size(plan).tokens
 
     def resident_plans(self) -> list[MemoryPlan]:
-        """Fastest first. Half the full-speed budget costs less than recomputing layers; a smaller one costs more."""
-        forced, full = self.options.gradient_checkpointing, self.full_speed_tokens
-        counts = range(self.layers + 1) if forced is None else [self.layers * forced]
-        prefix = min(
-            packing.common_prefix(first.sequences[0].ids, rest[-1].sequences[0].ids) if rest else 0
-            for first, *rest in self.sample
-        )
-        plans = [MemoryPlan(full + prefix, counts[0]), *(MemoryPlan(full // 2 + prefix, count) for count in counts)]
-        return plans + self._shrinking(plans[-1])
+        """The plans with nothing in host memory, fastest first.
+
+        Half the full-speed budget costs less than recomputing layers; a smaller one costs more.
+        """
+        counts = self._allowed_recomputed_counts()
+        prefix = self._shared_prefix_tokens()
+        full_budget = self.full_speed_tokens + prefix
+        half_budget = self.full_speed_tokens // 2 + prefix
+        plans = [MemoryPlan(full_budget, counts[0])]
+        plans += [MemoryPlan(half_budget, count) for count in counts]
+        return plans + self._ever_smaller_budgets(plans[-1])
 
     def _plans(self) -> list[MemoryPlan]:
-        """Fastest first. On a GPU, a short pass costs more than the copies that a long one hides."""
+        """All plans, fastest first. On a GPU, a short micro-batch costs more than the copies that a long one hides."""
         resident = self.resident_plans()
         if not self.can_offload:
             return resident
         fast = [plan for plan in resident if plan.token_budget >= self.full_speed_tokens // 4]
-        short, counts = resident[len(fast) :], range(1, self.layers + 1)
-        # A mixture copies all its experts for a pass, and each token uses few of them.
-        long = replace(fast[-1], token_budget=resident[0].token_budget * (4 if self.model.anatomy.stacks else 1))
+        slow = resident[len(fast) :]
 
-        with_inputs = [self._offloading(fast[-1], inputs=False), self._offloading(fast[-1])]
-        with_layers = [self._offloading(long, count) for count in counts]
-        with_short_passes = self._shrinking(with_layers[-1])
-        for_a_small_host = short + [
-            self._offloading(resident[-1], count, inputs) for count in (0, *counts) for inputs in (False, True)
+        long_budget = resident[0].token_budget
+        if self.model.anatomy.stacks:
+            long_budget *= 4  # A mixture copies all its experts for a micro-batch, and each token uses few of them.
+        long = replace(fast[-1], token_budget=long_budget)
+
+        with_embedding = self._offloading(fast[-1], inputs=False)
+        with_inputs = self._offloading(fast[-1])
+        with_layers = [self._offloading(long, count) for count in range(1, self.layers + 1)]
+        with_short_micro_batches = self._ever_smaller_budgets(with_layers[-1])
+        for_a_small_host = slow + [
+            self._offloading(resident[-1], count, inputs)
+            for count in range(self.layers + 1)
+            for inputs in (False, True)
         ]
-        return fast + with_inputs + with_layers + with_short_passes + for_a_small_host
+        return [*fast, with_embedding, with_inputs, *with_layers, *with_short_micro_batches, *for_a_small_host]
 
-    def _like(self, saved: MemoryPlan | None) -> list[MemoryPlan]:
-        """A saved plan's passes, with ever more in host memory."""
+    def _plans_like(self, saved: MemoryPlan | None) -> list[MemoryPlan]:
+        """The plans with a saved plan's micro-batches, and with ever more in host memory."""
         if not saved:
             return []
-        forced, plan = self.options.gradient_checkpointing, saved.resident()
-        plan = plan if forced is None else replace(plan, checkpointed_layers=self.layers * forced)
-        return [plan, *(self._offloading(plan, count) for count in range(self.layers + 1) if self.can_offload)]
+        plan = saved.resident()
+        if self.options.gradient_checkpointing is not None:
+            (forced_count,) = self._allowed_recomputed_counts()
+            plan = replace(plan, checkpointed_layers=forced_count)
+        if not self.can_offload:
+            return [plan]
+        return [plan, *(self._offloading(plan, count) for count in range(self.layers + 1))]
 
     def _first_fitting(self, plans: list[MemoryPlan]) -> MemoryPlan:
-        """Failing that, the one that comes nearest."""
-        if not (on_device := [plan for plan in plans if self.needed(plan) <= self.limit]):
+        """The first plan that fits both the device and the host. Failing that, the one that comes nearest."""
+        fitting_device = [plan for plan in plans if self.needed(plan) <= self.limit]
+        if not fitting_device:
             return min(reversed(plans), key=self.needed)
-        on_both = (plan for plan in on_device if self.host_needed(plan) <= self.host_limit)
-        return next(on_both, None) or min(on_device, key=self.host_needed)
+        for plan in fitting_device:
+            if self.host_needed(plan) <= self.host_limit:
+                return plan
+        return min(fitting_device, key=self.host_needed)
+
+    def _allowed_recomputed_counts(self) -> list[int]:
+        """How many layers a plan may recompute: any number, unless --gradient_checkpointing says all or none."""
+        if self.options.gradient_checkpointing is None:
+            return list(range(self.layers + 1))
+        return [self.layers if self.options.gradient_checkpointing else 0]
+
+    def _shared_prefix_tokens(self) -> int:
+        """The least that the first and the last example of a sampled share begin with in common."""
+        if any(len(share) == 1 for share in self.sample):
+            return 0
+        return min(
+            packing.common_prefix(share[0].sequences[0].ids, share[-1].sequences[0].ids) for share in self.sample
+        )
 
     def _offloading(self, plan: MemoryPlan, layers: int = 0, inputs: bool = True) -> MemoryPlan:
-        embedding, inputs = self.model.can_offload_embedding, inputs and plan.checkpointed_layers > 0
-        return replace(plan, host_embedding=embedding, host_inputs=inputs, host_layers=min(layers, self.layers))
+        """The plan with the embedding, so many layers, and the recomputed layers' inputs in host memory."""
+        return replace(
+            plan,
+            host_embedding=self.model.can_offload_embedding,
+            host_inputs=inputs and plan.checkpointed_layers > 0,
+            host_layers=min(layers, self.layers),
+        )
 
-    def _after(self, loaded: MemoryPlan, plan: MemoryPlan) -> MemoryPlan:
-        """Weights never come back from host memory, and FSDP cannot send more there."""
+    def _reachable_from(self, loaded: MemoryPlan, plan: MemoryPlan) -> MemoryPlan:
+        """What becomes of `plan` for a model that is already `loaded` under another.
+
+        Weights never come back from host memory, and FSDP cannot send more there.
+        """
         layers = loaded.host_layers if self.options.fsdp else max(loaded.host_layers, plan.host_layers)
         return replace(plan, host_layers=layers, host_embedding=loaded.host_embedding or plan.host_embedding)
 
     def _choose_shards(self) -> int:
-        """Within a node if it can hold the model, so that no layer crosses the network."""
+        """How many ranks share one copy of the weights: a node's, if they can, so that no layer crosses the network."""
         if not self.options.fsdp:
             return 1
-        node = self.world.local_size
-        is_even = set(self.world.all_gather(node)) == {node}
-        return node if is_even and node > 1 and self._least_needed(node) <= self.limit else self.world.size
+        node_size = self.world.local_size
+        are_nodes_alike = set(self.world.all_gather(node_size)) == {node_size}
+        if are_nodes_alike and node_size > 1 and self._least_needed(node_size) <= self.limit:
+            return node_size
+        return self.world.size
 
     def _least_needed(self, shards: int) -> int:
-        """With every layer on the devices."""
+        """A device's bytes under the smallest plan that keeps every layer on the devices."""
         plan = self.resident_plans()[-1]
         return self.needed(self._offloading(plan) if self.can_offload else plan, shards)
 
-    def _shrinking(self, plan: MemoryPlan) -> list[MemoryPlan]:
+    def _ever_smaller_budgets(self, plan: MemoryPlan) -> list[MemoryPlan]:
         smaller = self._smaller_budget(plan)
-        return [smaller, *self._shrinking(smaller)] if smaller else []
+        return [smaller, *self._ever_smaller_budgets(smaller)] if smaller else []
 
     def _smaller_budget(self, plan: MemoryPlan) -> MemoryPlan | None:
-        """No budget makes a pass shorter than the longest example."""
+        """The plan with micro-batches of half the size. No budget makes one shorter than the longest example."""
         used = min(plan.token_budget, self.micro_batch_tokens(plan))
         smaller = max(used // 2, self.longest, _SMALLEST_BUDGET)
         return replace(plan, token_budget=smaller) if smaller < used else None
 
-    def _simulate(self, budget: int, packed: bool) -> MicroBatchSize:
-        lay_out, at_most = packing.pack if packed else packing.pad, self.options.micro_batch_size
-        batches = [
-            batch
-            for share in (*self.sample, *([group] for group in self.largest_groups))
-            for batch in lay_out(share, budget, at_most)
-        ]
+    def _more_recomputed(self, plan: MemoryPlan) -> MemoryPlan | None:
+        """The plan with half of the other layers recomputed too."""
+        if plan.checkpointed_layers >= self.layers or self.options.gradient_checkpointing is False:
+            return None
+        return replace(plan, checkpointed_layers=(plan.checkpointed_layers + self.layers + 1) // 2)
+
+    def _more_offloaded(self, plan: MemoryPlan) -> MemoryPlan | None:
+        """The plan with the embedding and the inputs in host memory, or else with another eighth of the layers."""
+        if not self.can_offload:
+            return None
+        more_layers = max(FETCHED_LAYERS + 1, plan.host_layers + math.ceil(self.layers / 8))
+        for layers in (plan.host_layers, more_layers):
+            lower = self._reachable_from(plan, self._offloading(plan, layers))
+            if lower != plan and self.host_needed(lower) <= self.host_limit:
+                return lower
+        return None
+
+    def _micro_batch_size(self, plan: MemoryPlan) -> MicroBatchSize:
+        return self.largest_micro_batch(plan.token_budget, Optimization.PACKING in self.optimizations)
+
+    def _measure_micro_batches(self, budget: int, packed: bool) -> MicroBatchSize:
+        """Lay out the sample and the largest groups under this budget, and take the largest of each measure."""
+        lay_out = packing.pack if packed else packing.pad
+        shares = self.sample + [[group] for group in self.largest_groups]
+        batches = [batch for share in shares for batch in lay_out(share, budget, self.options.micro_batch_size)]
         tokens = max(self.longest, *(batch.input_ids.size for batch in batches))
-        anatomy = self.model.anatomy
-        carries = bool(anatomy.delta_nets)
-        unpacked = (packing.unpack(batch, carries=carries)[0] for batch in batches if packed and anatomy.mixers)
-        most_unpacked = max([tokens, *(sum(rows.grid.size for rows in own) for own in unpacked)])
         if not packed:
-            return MicroBatchSize(tokens, most_unpacked)
+            return MicroBatchSize(tokens, unpacked=tokens)
+
+        unpacked = tokens
+        if self.model.anatomy.mixers:
+            unpacked = max(tokens, *map(self._unpacked_tokens, batches))
         window = getattr(self.model.source.text_config, "sliding_window", None)
-        sizes = [attention.block_sizes(batch, window) for batch in batches]
-        return MicroBatchSize(tokens, most_unpacked, attention.BlockSizes(*map(max, zip(*sizes, strict=True))))
+        block_sizes = [attention.block_sizes(batch, window) for batch in batches]
+        largest_blocks = attention.BlockSizes(*(max(measure) for measure in zip(*block_sizes, strict=True)))
+        return MicroBatchSize(tokens, unpacked, largest_blocks)
+
+    def _unpacked_tokens(self, pack: Batch) -> int:
+        padded_batches, _ = packing.unpack(pack, carries=bool(self.model.anatomy.delta_nets))
+        return sum(rows.grid.size for rows in padded_batches)
+
+
+def _below_smallest_budget(plan: MemoryPlan) -> MemoryPlan | None:
+    """The last resort: a budget that is lower than any plan is chosen with."""
+    if plan.token_budget < _SMALLEST_BUDGET:
+        return None
+    return replace(plan, token_budget=_SMALLEST_BUDGET // 2)
+
+
+def _device_limit(world: World, max_memory: str | None) -> int:
+    """The bytes that a plan may take on one device: --max_memory or most of what is free, on the rank with least."""
+    usable = int(world.free_memory() * allocator.USABLE_SHARE)
+    limit = allocator.parse_size(max_memory) if max_memory else usable
+    return min(world.all_gather(limit))
 
 
 def _expected_optimizations(model: AdaptedModel, world: World) -> list[Optimization]:
     """All of the fast path, but for attention kernels where they cannot run: they need Ampere and half precision."""
-    has_kernels = world.native_dtype() == torch.bfloat16 and model.precision.dtype != torch.float32
-    return [part for part in Optimization if has_kernels or part not in (Optimization.VARLEN, Optimization.FLEX)]
+    if world.native_dtype() == torch.bfloat16 and model.precision.dtype != torch.float32:
+        return list(Optimization)
+    return [optimization for optimization in Optimization if optimization not in _ATTENTION_KERNELS]
 
 
 def _largest_kept(anatomy: Anatomy) -> int:
-    """Of the freed tensors that a CPU reuses. Gathered shards would leave holes as large as what sharding saves."""
-    if anatomy.hidden_size >= 2048:  # It does enough work on each page to hide the fault.
+    """The bytes of the largest freed tensor that a CPU keeps for reuse."""
+    if anatomy.hidden_size >= 2048:  # It does enough work on each page to hide the page fault.
         return 0
     return 8 << 20 if anatomy.stacks else 32 << 20  # Rows that are repeated for each expert leave large holes.

@@ -30,7 +30,7 @@ def planned(run, model, tokens, **options):
 
 
 @grid(
-    ("model", "tokens", "options", "rung"),
+    ("model", "tokens", "options", "in_the_plan"),
     [
         ("8B", 100_000, {}, "up to 100,000 tokens a micro-batch, 32 of 32 layers recomputed in tiles; in host memory"),
         ("70B", 2048, {"plan_for": "2x4090", "fsdp": True}, "in host memory"),
@@ -42,9 +42,9 @@ def planned(run, model, tokens, **options):
         ("30B-A3B", 4096, {}, "up to 4,096 tokens a micro-batch"),
     ],
 )
-def test_a_4090_takes_long_contexts_and_large_models(run, model, tokens, options, rung):
+def test_a_4090_takes_long_contexts_and_large_models(run, model, tokens, options, in_the_plan):
     rows, notices = planned(run, model, tokens, **{"plan_for": "4090"} | options)
-    assert rung in rows["plan"] and "GiB a node" in rows["host memory"] and "an estimate" in rows["time"]
+    assert in_the_plan in rows["plan"] and "GiB a node" in rows["host memory"] and "an estimate" in rows["time"]
     assert "bfloat16" in rows["weights"] and "CPU" not in notices and "no effect" not in notices
 
 

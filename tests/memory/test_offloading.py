@@ -27,7 +27,7 @@ EVERY_SAVING = {"checkpointed_layers": 4, "host_embedding": True, "host_inputs":
 
 
 def force(patch, **savings):
-    """A plan with these savings, and tiles that a tiny model's pass has several of."""
+    """A plan with these savings, and tiles that a tiny model's micro-batch has several of."""
 
     def plans(self):
         embedding = savings.get("host_embedding", False) and self.model.can_offload_embedding
@@ -57,7 +57,7 @@ def fast_path(folder="run"):
         ("qwen3_5_moe", {"bits": 16}, EVERY_SAVING),
     ],
 )
-def test_a_rung_changes_neither_the_gradient_nor_an_evaluation(run, monkeypatch, family, options, savings):
+def test_an_offload_level_changes_neither_the_gradient_nor_an_evaluation(run, monkeypatch, family, options, savings):
     if family in zoo.FAMILIES:
         base = zoo.save(family, Path("base"), tiny.chat_tokenizer())
     else:
@@ -104,7 +104,7 @@ def test_a_tile_draws_the_same_dropout_again():
     torch.testing.assert_close(*gradients)
 
 
-def test_a_run_with_every_rung_resumes_exactly_and_on_a_cpu(run, monkeypatch):
+def test_a_run_with_every_offload_level_resumes_exactly_and_on_a_cpu(run, monkeypatch):
     options = FLOAT32 | {"base_model": tiny.save_model("base", num_hidden_layers=4), "save_steps": 2}
     options |= {"data_path": tiny.write_rows("pairs.jsonl", tiny.pairs(12)), "objective": "dpo"}
     resumed = options | {"resume_from_checkpoint": "run/checkpoint-2"}
@@ -121,16 +121,16 @@ def test_a_run_with_every_rung_resumes_exactly_and_on_a_cpu(run, monkeypatch):
     assert tiny.distance(tiny.adapter("cpu"), tiny.adapter()) < 1e-2
 
 
-def force_every_rung(rank):
+def force_every_offload_level(rank):
     force(pytest.MonkeyPatch(), **EVERY_SAVING)
 
 
 @pytest.mark.selfcheck
-def test_every_rung_under_fsdp(run):
+def test_every_offload_level_under_fsdp(run):
     options = FLOAT32 | {"base_model": tiny.save_model("base", num_hidden_layers=4), "data_path": run.data}
     options |= {"batch_size": 9, "max_steps": 3, "learning_rate": 1e-3, "val_set_size": 2}
     run.finetune(**options)
-    output = processes.finish(2, options | {"fsdp": True, "output_dir": "sharded"}, force_every_rung)
+    output = processes.finish(2, options | {"fsdp": True, "output_dir": "sharded"}, force_every_offload_level)
     assert "recomputed in tiles; in host memory: the embedding, the recomputed layers' inputs, the weights" in output
     assert tiny.distance(tiny.adapter("sharded"), tiny.adapter()) < 1e-4
 
@@ -199,20 +199,22 @@ def long_job(monkeypatch):
     }
 
 
-def assert_stays_within_its_plan(run, cuda, job, rung):
+def assert_stays_within_its_plan(run, cuda, job, in_the_plan):
     outcome = run.finetune(**job)
-    assert re.search(rung, outcome.err) and "memory" not in " ".join(re.findall("note: .*", outcome.err))
+    assert re.search(in_the_plan, outcome.err) and "memory" not in " ".join(re.findall("note: .*", outcome.err))
     planned = sum(tiny.read_json("run/run.json")["estimated_memory_bytes"].values())
     assert 0.7 * planned < cuda.ledger.peak <= planned
 
 
 @grid(
-    ("mib", "rung"),
+    ("mib", "in_the_plan"),
     [(20, "the weights of")],
     rest=[(60, "[1-7] of 8 layers recomputed"), (28, "in tiles; in host memory: the embedding[^w]*\n")],
 )
-def test_on_a_small_card_the_plan_takes_a_rung_and_the_run_stays_under_it(run, pretend, long_job, mib, rung):
-    assert_stays_within_its_plan(run, pretend(memory=mib << 20), long_job | {"val_set_size": 0}, rung)
+def test_on_a_small_card_the_plan_takes_an_offload_level_and_the_run_stays_under_it(
+    run, pretend, long_job, mib, in_the_plan
+):
+    assert_stays_within_its_plan(run, pretend(memory=mib << 20), long_job | {"val_set_size": 0}, in_the_plan)
 
 
 @pytest.mark.exhaustive
@@ -242,7 +244,7 @@ def test_the_plan_counts_attention_on_a_card_without_flash_attention(
 
 
 @pytest.mark.exhaustive
-def test_make_gpu_reaches_each_rung(run, pretend, long_job, monkeypatch):
+def test_make_gpu_reaches_each_offload_level(run, pretend, long_job, monkeypatch):
     monkeypatch.syspath_prepend(tiny.ROOT / "benchmarks")
     import gpu
 

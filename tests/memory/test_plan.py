@@ -19,7 +19,7 @@ from nibbletune.devices import allocator
 from nibbletune.distributed.planned import PlannedWorld
 from nibbletune.engine.policy import Policy
 from nibbletune.kernels import fused_mlp
-from nibbletune.memory.estimate import MemoryEstimator, MicroBatchSize
+from nibbletune.memory.activations import ActivationCounter, MicroBatchSize
 from nibbletune.train.job import prepare_job
 
 
@@ -175,12 +175,9 @@ def test_the_estimate_is_near_what_autograd_saves(family, sizes):
         policy.logprobs(batch)
     for weight in policy.module.parameters():
         saved.pop(weight.untyped_storage().data_ptr(), None)
-    estimator = MemoryEstimator(policy.model, AdapterOptions(), "adamw", [CPU], heap_has_holes=False)
+    counter = ActivationCounter(policy.model, AdapterOptions(), CPU.type)
     estimate = (
-        estimator.saved_per_token(MicroBatchSize(512, 512), policy.fast_path.enabled)
-        * 512
-        * len(policy.model.layers)
-        * 4
+        counter.saved_per_token(MicroBatchSize(512, 512), policy.fast_path.enabled) * 512 * len(policy.model.layers) * 4
     )
     assert estimate == pytest.approx(sum(storage.nbytes() for storage in saved.values()), rel=0.2)
 
