@@ -10,12 +10,13 @@ from accelerate.utils import check_cuda_p2p_ib_support
 
 from nibbletune.io import console
 
-_SETTING = "GLOO_SOCKET_IFNAME"
+_INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
 def avoid_broken_transports() -> None:
-    """RTX 40 cards have no peer-to-peer transfer, but older drivers say that they do, and NCCL then hangs.
+    """Turn off NCCL's peer-to-peer transfer on cards that have none.
 
+    RTX 40 cards have none, but older drivers say that they do, and NCCL then hangs.
     accelerate's launcher turns it off for them. torchrun does not.
     """
     if check_cuda_p2p_ib_support():
@@ -31,24 +32,33 @@ def choose_interface(store: Any, rank: int, size: int) -> None:
 
     The first node may know itself as loopback, and takes the way to the others.
     """
-    is_chosen = _SETTING in os.environ
-    address = "127.0.0.1" if is_chosen else _address_towards(os.environ["MASTER_ADDR"])
+    is_set_by_user = _INTERFACE_VARIABLE in os.environ
+    address = "127.0.0.1" if is_set_by_user else _address_towards(os.environ["MASTER_ADDR"])
     store.set(f"address{rank}", address)  # Another rank may be waiting for it.
-    if is_chosen:
+    if is_set_by_user:
         return
     if _is_loopback(address):
-        peers = (store.get(f"address{other}").decode() for other in range(size))
-        if remote := next((peer for peer in peers if not _is_loopback(peer)), None):
+        remote = _first_remote_address(store, size)
+        if remote:
             address = _address_towards(remote)
-    for name, entries in psutil.net_if_addrs().items():
+    for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
-            os.environ[_SETTING] = name
+            os.environ[_INTERFACE_VARIABLE] = interface
+
+
+def _first_remote_address(store: Any, size: int) -> str | None:
+    """The first address among the ranks' that is not loopback."""
+    for rank in range(size):
+        address = store.get(f"address{rank}").decode()
+        if not _is_loopback(address):
+            return address
+    return None
 
 
 def _address_towards(host: str) -> str:
-    """Connecting a datagram socket sends nothing, and only looks up the route."""
+    """This node's address on the route to `host`. Connecting a datagram socket looks that up, and sends nothing."""
     routes = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
-    family, kind, _, _, target = min(routes, key=lambda route: route[0] != socket.AF_INET)
+    family, kind, _, _, target = min(routes, key=lambda route: route[0] != socket.AF_INET)  # IPv4 first.
     with socket.socket(family, kind) as probe:
         probe.connect(target)
         return probe.getsockname()[0]

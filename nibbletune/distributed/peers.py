@@ -14,14 +14,20 @@ from nibbletune.io.errors import RESUMING, Failure
 
 POLL_SECONDS = 0.25
 _SECONDS_FOR_AN_ANSWER = 3
+_INTERRUPTED_STATUS = 130
 
 
 class Peers:
+    """A rank's heartbeat, its watch on the next rank's, and the news of any rank's failure or stop signal."""
+
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
-        self._store, self._rank, self._next_rank = store, rank, (rank + 1) % size
+        self._store = store
+        self._rank = rank
+        self._next_rank = (rank + 1) % size
         self._patience = 0.9 * timeout  # Leaves time to save before NCCL aborts the process.
         self.stop_signal = 0  # Any rank's. Set it to tell the others.
         self._failure: Failure | None = None
+        self._peer_beats = -1
         self._store_heard_at = self._peer_heard_at = time.monotonic()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._exchange, daemon=True)
@@ -38,41 +44,51 @@ class Peers:
     def report(self, error: BaseException) -> Failure | None:
         """Tell the other ranks. If one of them failed first, ours is an echo, and theirs is returned."""
         described = str(error) if isinstance(error, Failure) else f"{type(error).__name__}: {error}"
-        status = 130 if isinstance(error, KeyboardInterrupt) else getattr(error, "status", 1)
-        reports = [json.dumps([self._rank, described, status])]
+        status = _INTERRUPTED_STATUS if isinstance(error, KeyboardInterrupt) else getattr(error, "status", 1)
+        our_report = json.dumps([self._rank, described, status])
+        first_report = our_report  # Unless the store answers, and has another.
 
-        def compare() -> None:
+        def publish_unless_late() -> None:
+            nonlocal first_report
             with suppress(RuntimeError):
-                reports.append(self._store.compare_set("failure", "", reports[0]).decode())
+                first_report = self._store.compare_set("failure", "", our_report).decode()
 
-        (thread := threading.Thread(target=compare, daemon=True)).start()
+        thread = threading.Thread(target=publish_unless_late, daemon=True)
+        thread.start()
         thread.join(_SECONDS_FOR_AN_ANSWER)
         time.sleep(4 * POLL_SECONDS)  # The store may live in this process; let the others read it.
-        return None if reports[-1] == reports[0] else _failure(reports[-1])
+        return None if first_report == our_report else _parse_failure(first_report)
 
     def close(self) -> None:
         self._closed.set()
         self._thread.join(_SECONDS_FOR_AN_ANSWER)
 
     def _exchange(self) -> None:
-        store, beat = self._store, -1
         try:
             while not self._closed.wait(POLL_SECONDS):
-                if store.check(["failure"]):
-                    self._failure = _failure(store.get("failure").decode())
-                if self.stop_signal:
-                    store.set("stop", str(self.stop_signal))
-                elif store.check(["stop"]):
-                    self.stop_signal = int(store.get("stop"))
-                store.add(f"beat{self._rank}", 1)
-                latest, self._store_heard_at = store.add(f"beat{self._next_rank}", 0), time.monotonic()
-                if latest != beat:
-                    beat, self._peer_heard_at = latest, self._store_heard_at
+                if self._store.check(["failure"]):
+                    self._failure = _parse_failure(self._store.get("failure").decode())
+                self._exchange_stop_signal()
+                self._exchange_heartbeats()
         except RuntimeError:
             self._failure = self._failure or Failure(f"lost contact with the first node; {RESUMING}")
 
+    def _exchange_stop_signal(self) -> None:
+        if self.stop_signal:
+            self._store.set("stop", str(self.stop_signal))
+        elif self._store.check(["stop"]):
+            self.stop_signal = int(self._store.get("stop"))
 
-def _failure(report: str) -> Failure:
+    def _exchange_heartbeats(self) -> None:
+        self._store.add(f"beat{self._rank}", 1)
+        peer_beats = self._store.add(f"beat{self._next_rank}", 0)  # Adding nothing reads the counter.
+        self._store_heard_at = time.monotonic()
+        if peer_beats != self._peer_beats:
+            self._peer_beats = peer_beats
+            self._peer_heard_at = self._store_heard_at
+
+
+def _parse_failure(report: str) -> Failure:
     rank, message, status = json.loads(report)
     failure = Failure(f"on rank {rank}: {message}" if rank else message)
     failure.status = status

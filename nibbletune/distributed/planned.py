@@ -12,10 +12,14 @@ _CUDA_CONTEXT_GIB = 0.5
 
 
 class PlannedWorld(World):
+    """The first rank of the `machine` that is planned for. It answers for all the others, which are alike."""
+
     machine: Machine
 
     def __init__(self, machine: Machine, split_layers: bool) -> None:
-        self.machine, self.rank, self.is_main = machine, 0, True
+        self.machine = machine
+        self.rank = 0
+        self.is_main = True
         self.size = self.local_size = machine.ranks(split_layers)
         self.devices = [torch.device("cuda", index) for index in range(machine.cards // self.size)]
         self.device = self.devices[0]

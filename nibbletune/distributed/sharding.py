@@ -22,19 +22,24 @@ from nibbletune.model.adapted import AdaptedModel
 
 
 class Replicas:
-    """Plain data parallelism: no collective runs inside a pass, so ranks need not keep in step."""
+    """Plain data parallelism, where every rank holds all the weights.
+
+    No collective runs inside a micro-batch, so ranks need not keep in step. This is also the base class of `Shards`,
+    and the type by which other code knows either. The methods that do nothing here are those that FSDP needs.
+    """
 
     can_hold_model = True  # Whether one rank can run the model without the others.
 
     def shard(self, unit: str) -> None:
-        pass
+        """Spread a unit's weights over the ranks. Called for each unit as it is loaded."""
 
     @contextmanager
     def whole_model(self) -> Iterator[None]:
+        """Within this, a rank can run the model without the others."""
         yield
 
     def recover(self) -> None:
-        pass
+        """Make the model usable again after a micro-batch has failed midway."""
 
     def run_batches(self, run: Callable[[Batch], None], batches: list[Batch], make_filler: Callable[[], Batch]) -> bool:
         """Call `run` on each batch. False if memory ran out."""
@@ -42,29 +47,40 @@ class Replicas:
 
 
 class Shards(Replicas):
-    """Each run of `ranks` neighbours holds one copy of the frozen weights."""
+    """FSDP, where each run of `ranks` neighbours holds one copy of the frozen weights."""
 
     def __init__(self, model: AdaptedModel, world: World, ranks: int, host_layers: int, can_hold_model: bool) -> None:
-        self.module, self.anatomy, self.dtype = model.module, model.anatomy, model.precision.dtype
-        self.world, self.host_layers, self.can_hold_model = world, host_layers, can_hold_model
+        self.module = model.module
+        self.anatomy = model.anatomy
+        self.dtype = model.precision.dtype
+        self.world = world
+        self.host_layers = host_layers
+        self.can_hold_model = can_hold_model
         group = dist.group.WORLD if ranks == world.size else dist.new_subgroups(ranks, timeout=world.timeout)[0]
         self.mesh = DeviceMesh.from_group(group, world.device.type)  # type: ignore[arg-type]
         self.gathers = _CountedGathers()
 
     def shard(self, unit: str) -> None:
-        """Called for each unit as it is loaded."""
-        layers = self.anatomy.layers
-        if unit in layers:
-            layer, in_host = self.module.get_submodule(unit), unit in layers[: self.host_layers]
-            policy = CPUOffloadPolicy(pin_memory=self.world.device.type == "cuda") if in_host else OffloadPolicy()
-            replicated = {
-                parameter for name, parameter in layer.named_parameters() if not self._is_sharded(name, parameter)
-            }
-            sharded = fully_shard(layer, mesh=self.mesh, offload_policy=policy, ignored_params=replicated)
-            sharded.set_custom_all_gather(self.gathers)
-        if unit == list(self.anatomy.units)[-1]:  # The root holds nothing, and orders the layers' gathers.
-            rest = {parameter for parameter in self.module.parameters() if not isinstance(parameter, DTensor)}
-            fully_shard(self.module, mesh=self.mesh, ignored_params=rest)
+        if unit in self.anatomy.layers:
+            self._shard_layer(unit)
+        is_last = unit == list(self.anatomy.units)[-1]
+        if is_last:
+            self._wrap_root()
+
+    def _shard_layer(self, unit: str) -> None:
+        layer = self.module.get_submodule(unit)
+        is_in_host = unit in self.anatomy.layers[: self.host_layers]
+        policy = CPUOffloadPolicy(pin_memory=self.world.device.type == "cuda") if is_in_host else OffloadPolicy()
+        replicated = {
+            parameter for name, parameter in layer.named_parameters() if not self._is_sharded(name, parameter)
+        }
+        sharded = fully_shard(layer, mesh=self.mesh, offload_policy=policy, ignored_params=replicated)
+        sharded.set_custom_all_gather(self.gathers)
+
+    def _wrap_root(self) -> None:
+        """The root holds nothing, and orders the layers' gathers."""
+        replicated = {parameter for parameter in self.module.parameters() if not isinstance(parameter, DTensor)}
+        fully_shard(self.module, mesh=self.mesh, ignored_params=replicated)
 
     def _is_sharded(self, name: str, parameter: nn.Parameter) -> bool:
         is_frozen_matrix = parameter.ndim > 1 and not parameter.requires_grad
@@ -73,7 +89,7 @@ class Shards(Replicas):
     @contextmanager
     def whole_model(self) -> Iterator[None]:
         """Gather the weights once, where generation would gather them for every token."""
-        _, *units = (module for module in self.module.modules() if isinstance(module, FSDPModule))
+        _root, *units = (module for module in self.module.modules() if isinstance(module, FSDPModule))
         for unit in units:
             unit.set_reshard_after_forward(False)
         try:
@@ -88,30 +104,35 @@ class Shards(Replicas):
     def recover(self) -> None:
         if not hasattr(self.module, "reset_iter_state"):
             raise Failure(
-                "a pass failed under --fsdp, and this torch cannot recover. Upgrade it, or lower --max_memory."
+                "a micro-batch failed under --fsdp, and this torch cannot recover. Upgrade it, or lower --max_memory."
             )
         self.module.reset_iter_state()
 
     def run_batches(self, run: Callable[[Batch], None], batches: list[Batch], make_filler: Callable[[], Batch]) -> bool:
-        """Every pass gathers weights from all ranks. One that has fewer passes, or no memory left, runs filler."""
+        """Call `run` on each batch. False if memory ran out.
+
+        Every micro-batch gathers weights from all ranks. A rank that has fewer, or no memory left, runs filler.
+        """
         fitted = True
         filler = make_filler()
-        most = max(self.world.all_gather(len(batches)))
-        for batch in batches + [filler] * (most - len(batches)):
+        most_batches = max(self.world.all_gather(len(batches)))
+        for batch in batches + [filler] * (most_batches - len(batches)):
             self.gathers.count = 0
-            if not fitted:
-                run(filler)
-            elif not (fitted := allocator.fits(run, batch)):
+            if fitted and not allocator.fits(run, batch):
+                fitted = False
                 self.recover()
-                self.gathers.already_done = self.gathers.count
+                self.gathers.to_skip = self.gathers.count
+            if not fitted:
                 run(filler)
         return fitted
 
 
 class _CountedGathers:
-    """FSDP's all-gather, able to skip those of a repeated pass that the other ranks have already seen."""
+    """FSDP's all-gather, able to skip those of a repeated micro-batch that the other ranks have already seen."""
 
-    count = already_done = 0
+    def __init__(self) -> None:
+        self.count = 0
+        self.to_skip = 0
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
@@ -119,8 +140,8 @@ class _CountedGathers:
     def __call__(
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool = False
     ) -> Any:
-        if self.already_done:
-            self.already_done -= 1
+        if self.to_skip:
+            self.to_skip -= 1
             output_tensor.zero_()
             return None
         self.count += 1

@@ -22,14 +22,20 @@ class _Abandoned(BaseException):
 
 
 class Watchdog:
+    """Watches for stop signals and failed peers. If the step in flight does not end, it saves the last whole one."""
+
     def __init__(self, peers: Peers | None, is_main: bool, timeout: float) -> None:
-        self.peers, self.is_main, self.timeout = peers, is_main, timeout
+        self.peers = peers
+        self.is_main = is_main
+        self.timeout = timeout
         self.stop_signal = 0
         self._rescue: Callable[[], int] | None = None
         self._stopped: Stopped | None = None  # Set once the step in flight is given up.
-        self._closed, self._ending = threading.Event(), threading.Lock()
-        self._signals, self._signal_writer = socket.socketpair()
-        self._signals.setblocking(False)
+        self._signals_since_stopped = 0
+        self._closed = threading.Event()
+        self._ending = threading.Lock()
+        self._signal_reader, self._signal_writer = socket.socketpair()
+        self._signal_reader.setblocking(False)
         self._signal_writer.setblocking(False)
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
@@ -64,31 +70,50 @@ class Watchdog:
         self._thread.join(timeout=2)
         if self.peers:
             self.peers.close()
-        self._signals.close()
+        self._signal_reader.close()
         self._signal_writer.close()
 
     def _watch(self) -> None:
-        stop_at, signals_since_stop = None, 0
+        grace_ends_at = None
         while not self._closed.wait(POLL_SECONDS):
-            with contextlib.suppress(OSError):
-                numbers = [number for number in self._signals.recv(64) if number in SIGNALS]
-                self.stop_signal = self.stop_signal or next(iter(numbers), 0)
-                signals_since_stop += len(numbers) if self._stopped else 0
-            if self._stopped and signals_since_stop > 1:  # One is our own. The step is stuck, and the user insists.
+            self._receive_signals()
+            # One of those signals is our own. With another, the step is stuck, and the user insists.
+            if self._stopped and self._signals_since_stopped > 1:
                 _exit(self._stopped)
             if self.peers:
-                if stop_signal := self.stop_signal or self.peers.stop_signal:
-                    self.stop_signal = self.peers.stop_signal = stop_signal
-                if failure := self.peers.failure():
-                    self._end(failure)
-            stop_at = stop_at or (time.monotonic() + GRACE_SECONDS if self.stop_signal else None)
-            if stop_at and time.monotonic() > stop_at and self.is_main and self._rescue:
+                self._heed_peers(self.peers)
+
+            if self.stop_signal and not grace_ends_at:
+                grace_ends_at = time.monotonic() + GRACE_SECONDS
+            is_overdue = grace_ends_at and time.monotonic() > grace_ends_at
+            if is_overdue and self.is_main and self._rescue:
                 if self.peers:
                     self._end(None)
                 else:
                     self._interrupt_step()
 
+    def _receive_signals(self) -> None:
+        try:
+            received = [number for number in self._signal_reader.recv(64) if number in SIGNALS]
+        except OSError:  # None has come.
+            return
+        if received and not self.stop_signal:
+            self.stop_signal = received[0]
+        if self._stopped:
+            self._signals_since_stopped += len(received)
+
+    def _heed_peers(self, peers: Peers) -> None:
+        """Share any rank's stop signal, and end the process if a rank has failed."""
+        stop_signal = self.stop_signal or peers.stop_signal
+        if stop_signal:
+            self.stop_signal = stop_signal
+            peers.stop_signal = stop_signal
+        failure = peers.failure()
+        if failure:
+            self._end(failure)
+
     def _try_rescue(self) -> int:
+        """Save the last whole step. Returns its number, or 0 if nothing was saved."""
         try:
             return self._rescue() if self._rescue else 0
         except Exception as error:  # The fault that brought us here matters more.
@@ -96,7 +121,10 @@ class Watchdog:
             return 0
 
     def _interrupt_step(self) -> None:
-        """A lone process waits in no collective, so its training thread can raise, and `main` return."""
+        """Save, and make the training thread give up its step.
+
+        This is for a lone process. It waits in no collective, so that thread can raise, and `main` return.
+        """
         with self._ending:
             if self._rescue:
                 self._stopped = Stopped(self.stop_signal, self._try_rescue())
@@ -122,16 +150,19 @@ def _handling_signals(handler: Callable[[int, object], None], wake_up: socket.so
     with contextlib.ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
             # Python runs a handler only between bytecodes. The wake-up byte comes at once.
-            restore.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wake_up.fileno()))
+            earlier_wake_up = signal.set_wakeup_fd(wake_up.fileno())
+            restore.callback(signal.set_wakeup_fd, earlier_wake_up)
             for number in SIGNALS:
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                    restore.callback(signal.signal, number, signal.signal(number, handler))
+                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:  # As under nohup.
+                    continue
+                earlier_handler = signal.signal(number, handler)
+                restore.callback(signal.signal, number, earlier_handler)
         yield
 
 
 @contextlib.contextmanager
 def deadline(seconds: float, failure: Failure) -> Iterator[None]:
-    """For calls that may never return."""
+    """End the process with `failure` if the block takes longer than this. It is for calls that may never return."""
     timer = threading.Timer(seconds, _exit, [failure])
     timer.start()
     try:
