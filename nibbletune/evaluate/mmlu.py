@@ -14,7 +14,11 @@ from nibbletune.io import console
 from nibbletune.io.errors import BadRow, UsageError
 
 _HUB_NAME = "cais/mmlu"
+_ZERO_SHOT = "mmlu-zs"
+_FIVE_SHOT = "mmlu-fs"
+_UNLIMITED = 2**31
 _LETTERS = "ABCD"
+_ANSWER_INDEX = {"A": 0, "B": 1, "C": 2, "D": 3, "0": 0, "1": 1, "2": 2, "3": 3}
 _COLUMNS = {"subject", "question", "choices", "answer", "input", "output"}
 
 
@@ -26,54 +30,78 @@ class _Question(NamedTuple):
 
 
 class MMLU:
-    """Reads and tokenizes everything at once, so that a data set that cannot be had stops the run before it starts."""
+    """The questions as groups for the engine, and the score of the letters that the model picks.
+
+    It reads and tokenizes everything at once, so that a data set that cannot be had stops the run before it starts.
+    """
 
     def __init__(self, options: EvaluationOptions, hub: HubOptions, tokenizer: Any, context: int | None) -> None:
-        from_hub = options.mmlu_dataset in ("mmlu-zs", "mmlu-fs")
-        location = _HUB_NAME if from_hub else options.mmlu_dataset
-        shots = options.mmlu_shots if options.mmlu_shots is not None else 5 * (options.mmlu_dataset == "mmlu-fs")
-        try:
-            splits = sources.find_splits(location, hub, "all" if from_hub else None)
-        except UsageError as error:
-            raise UsageError(f"MMLU cannot be had, so give --mmlu_dataset a local copy: {error}") from None
-        wanted = "test" if options.mmlu_split == "test" else "validation"
-        self.questions = _read(sources.pick(splits, location, wanted, "train"))
-        if shots and "dev" not in splits:
-            raise UsageError(
-                f"five-shot MMLU needs a dev split, and {location} has none. Add it, or use --mmlu_shots 0."
-            )
-        solved = _by_subject(_read(splits["dev"])) if shots else {}
-        if options.max_mmlu_samples:
-            in_turn = itertools.chain(*itertools.zip_longest(*_by_subject(self.questions).values()))
-            self.questions = [question for question in in_turn if question][: options.max_mmlu_samples]
-
+        self.questions, solved = _load(options, hub)
         self.letter_ids = [
             tokenizer(f"Answer: {letter}", add_special_tokens=False).input_ids[-1] for letter in _LETTERS
         ]
-        self.groups, cut, room = [], 0, (context or 2**31) - 1
+        longest_prompt = (context or _UNLIMITED) - 1  # The letter takes a token too.
+        self.groups = []
+        cut = 0
         for number, question in enumerate(self.questions):
-            shown = "".join(f"{q.body} {_LETTERS[q.answer]}\n\n" for q in solved.get(question.subject, [])[:shots])
-            ids = tokenizer(question.heading + shown + question.body).input_ids
-            cut += len(ids) > room
-            ids = [*ids[-room:], self.letter_ids[question.answer]]
+            prompt_ids = tokenizer(_prompt(question, solved.get(question.subject, []))).input_ids
+            if len(prompt_ids) > longest_prompt:
+                cut += 1
+            ids = [*prompt_ids[-longest_prompt:], self.letter_ids[question.answer]]
             is_letter = np.arange(len(ids)) == len(ids) - 1
             self.groups.append(Group(TokenSequence(np.array(ids, np.int32), is_letter), index=number))
         if cut:
             console.notice(f"{console.counted(cut, 'MMLU prompt')} lost their beginning to fit the model's context.")
 
     def score(self, picks: dict[int, int]) -> dict[str, Any]:
+        """The accuracy, in all and by subject. `picks` has the index of a letter for each question's number."""
         marks = defaultdict(list)
         for number, question in enumerate(self.questions):
             marks[question.subject].append(picks[number] == question.answer)
-        by_subject = {subject: sum(right) / len(right) for subject, right in sorted(marks.items())}
+        by_subject = {subject: sum(is_right) / len(is_right) for subject, is_right in sorted(marks.items())}
         return {"mmlu_accuracy": sum(by_subject.values()) / len(by_subject), "mmlu_by_subject": by_subject}
 
 
+def _load(options: EvaluationOptions, hub: HubOptions) -> tuple[list[_Question], dict[str, list[_Question]]]:
+    """The questions to ask, and for each subject the solved ones that its prompts begin with."""
+    is_from_hub = options.mmlu_dataset in (_ZERO_SHOT, _FIVE_SHOT)
+    location = _HUB_NAME if is_from_hub else options.mmlu_dataset
+    try:
+        splits = sources.find_splits(location, hub, "all" if is_from_hub else None)
+    except UsageError as error:
+        raise UsageError(f"MMLU cannot be had, so give --mmlu_dataset a local copy: {error}") from None
+    split = "test" if options.mmlu_split == "test" else "validation"
+    questions = _read(sources.pick(splits, location, split, "train"))
+    if options.max_mmlu_samples:
+        questions = _subjects_in_turn(questions)[: options.max_mmlu_samples]
+
+    shots = options.mmlu_shots
+    if shots is None:
+        shots = 5 if options.mmlu_dataset == _FIVE_SHOT else 0
+    if not shots:
+        return questions, {}
+    if "dev" not in splits:
+        raise UsageError(f"five-shot MMLU needs a dev split, and {location} has none. Add it, or use --mmlu_shots 0.")
+    solved = _by_subject(_read(splits["dev"]))
+    return questions, {subject: examples[:shots] for subject, examples in solved.items()}
+
+
+def _prompt(question: _Question, solved: list[_Question]) -> str:
+    shots = "".join(f"{example.body} {_LETTERS[example.answer]}\n\n" for example in solved)
+    return question.heading + shots + question.body
+
+
+def _subjects_in_turn(questions: list[_Question]) -> list[_Question]:
+    """Every subject's first question, then every subject's second, and so on."""
+    rounds = itertools.zip_longest(*_by_subject(questions).values())
+    return [question for one_round in rounds for question in one_round if question is not None]
+
+
 def _by_subject(questions: list[_Question]) -> dict[str, list[_Question]]:
-    groups = defaultdict(list)
+    by_subject = defaultdict(list)
     for question in questions:
-        groups[question.subject].append(question)
-    return groups
+        by_subject[question.subject].append(question)
+    return by_subject
 
 
 def _read(source: sources.Source) -> list[_Question]:
@@ -94,12 +122,14 @@ def _read(source: sources.Source) -> list[_Question]:
 
 
 def _question(row: dict[str, Any]) -> _Question:
-    answer = str(row["output"] if "input" in row else row["answer"]).strip()
-    index = (*_LETTERS, *"0123").index(answer) % 4
+    """From a row that has its whole prompt in `input`, or from one with `question` and `choices`."""
     if "input" in row:
-        return _Question(row["subject"], "", row["input"].rstrip(), index)
-    heading = (
-        f"The following are multiple choice questions (with answers) about {row['subject'].replace('_', ' ')}.\n\n"
-    )
+        return _Question(row["subject"], "", row["input"].rstrip(), _answer_index(row["output"]))
+    topic = row["subject"].replace("_", " ")
+    heading = f"The following are multiple choice questions (with answers) about {topic}.\n\n"
     choices = "".join(f"\n{letter}. {choice}" for letter, choice in zip(_LETTERS, row["choices"], strict=True))
-    return _Question(row["subject"], heading, f"{row['question']}{choices}\nAnswer:", index)
+    return _Question(row["subject"], heading, f"{row['question']}{choices}\nAnswer:", _answer_index(row["answer"]))
+
+
+def _answer_index(letter_or_number: Any) -> int:
+    return _ANSWER_INDEX[str(letter_or_number).strip()]

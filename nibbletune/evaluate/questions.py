@@ -1,16 +1,16 @@
 """The held-out answers that --val_metrics asks the model for. They are chosen before any weight is read."""
 
-import itertools
-
 import numpy as np
 
 from nibbletune.data.dataset import Dataset
-from nibbletune.data.groups import CHOSEN
+from nibbletune.data.groups import CHOSEN, TokenSequence
 from nibbletune.evaluate.answers import Prompt
 from nibbletune.evaluate.tool_calls import CallReader
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError
 from nibbletune.sampling.text import Detokenizer
+
+_UNLIMITED = 2**31
 
 
 class Questions:
@@ -21,9 +21,10 @@ class Questions:
     ) -> None:
         self.metrics = metrics
         self.detokenizer = detokenizer
-        self.longest_answer = cutoff_len or 2**31
+        self.longest_answer = cutoff_len or _UNLIMITED
         rows = eval_set.with_side(CHOSEN)
-        self.for_text = self._whole_last_answers(eval_set, rows) if set(metrics) - {"tool_calls"} else []
+        has_text_metric = any(metric != "tool_calls" for metric in metrics)
+        self.for_text = self._whole_last_answers(eval_set, rows) if has_text_metric else []
         self.call_reader = CallReader(detokenizer.last_answer) if "tool_calls" in metrics else None
         self.for_calls = self._calls(eval_set, rows, self.call_reader) if self.call_reader else []
 
@@ -31,27 +32,40 @@ class Questions:
         return self.detokenizer.whole_answer(prompt.ids, prompt.reference)
 
     def _whole_last_answers(self, eval_set: Dataset, rows: np.ndarray) -> list[Prompt]:
-        """No whole answer could match one that has been cut, which then lacks its stop token."""
+        """A prompt for each row's last answer, unless that has been cut: no whole answer could match it."""
         sequences = [eval_set.last_chosen(index) for index in rows]
-        whole = [own for own in sequences if own.ids[-1] in self.detokenizer.stop_ids or not own.last_answer_start()]
+        whole = [sequence for sequence in sequences if not self._is_cut(sequence)]
         if not whole:
             raise UsageError(
                 "every held-out answer is cut, so --val_metrics has none to compare with. Raise --cutoff_len."
             )
-        if cut := len(sequences) - len(whole):
+        cut = len(sequences) - len(whole)
+        if cut:
             console.notice(
                 f"--val_metrics leaves out {console.counted(cut, 'held-out answer')} that a length limit has cut."
             )
-        return list(map(Prompt.of, whole))
+        return [Prompt.of(sequence) for sequence in whole]
+
+    def _is_cut(self, sequence: TokenSequence) -> bool:
+        """Whether its last answer lacks a stop token. A text that is trained whole has no such answer."""
+        return sequence.ids[-1] not in self.detokenizer.stop_ids and sequence.last_answer_start() > 0
 
     def _calls(self, eval_set: Dataset, rows: np.ndarray, reader: CallReader) -> list[Prompt]:
-        """Wherever they stand in a conversation."""
-        prompts = [prompt for index in rows for own in eval_set.chosen(index) for prompt in Prompt.each_of(own)]
-        found = [reader.read(self.reference(prompt)) for prompt in prompts]
-        if unread := found.count(None):
-            console.notice(f"tool_calls leaves out {console.counted(unread, 'call')} for a cut or an unusual name.")
-        if not (calls := list(itertools.compress(prompts, found))):
+        """A prompt for each answer that calls a tool, wherever it stands in its conversation."""
+        sequences = (sequence for index in rows for sequence in eval_set.chosen(index))
+        prompts = []
+        unreadable = 0
+        for sequence in sequences:
+            for prompt in Prompt.each_of(sequence):
+                calls = reader.read(self.reference(prompt))
+                if calls is None:
+                    unreadable += 1
+                elif calls:
+                    prompts.append(prompt)
+        if unreadable:
+            console.notice(f"tool_calls leaves out {console.counted(unreadable, 'call')} for a cut or an unusual name.")
+        if not prompts:
             raise UsageError(
                 "--val_metrics tool_calls needs a held-out row with a whole call. Raise --val_set_size or --cutoff_len."
             )
-        return calls
+        return prompts

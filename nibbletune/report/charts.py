@@ -11,6 +11,7 @@ from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from nibbletune.runs.state import Line, series
 
+_COLUMNS = 2
 _PANELS = {
     "Loss": "loss",
     "Learning rate": "learning_rate",
@@ -20,7 +21,7 @@ _PANELS = {
 
 
 class _Decimals(LogFormatter):
-    """Labels the same ticks, as 0.3 and not 3e-01."""
+    """Labels the ticks that `LogFormatter` would, but as 0.3 and not 3e-01."""
 
     def __call__(self, x: float, pos: int | None = None) -> str:
         return f"{x:g}" if super().__call__(x, pos) else ""
@@ -29,7 +30,7 @@ class _Decimals(LogFormatter):
 def of_a_run(history: list[Line], metrics: Mapping[str, str]) -> str:
     """The usual panels, and one for each of the objective's `metrics`, which are listed by their titles."""
     panels = {**_PANELS, **metrics}
-    chart = _chart(list(panels), 2.6)
+    chart = _chart(list(panels), row_height=2.6)
     for axes, key in zip(chart.axes, panels.values(), strict=True):
         _plot(axes, series(history, key), "training", "-")
         _plot(axes, series(history, f"eval_{key}"), "held-out", "o-")
@@ -40,11 +41,12 @@ def of_a_run(history: list[Line], metrics: Mapping[str, str]) -> str:
 
 
 def overlaid(histories: dict[str, list[Line]]) -> str:
-    """On a logarithmic scale, where the trials' ends can be told apart."""
-    chart = _chart(["Held-out loss", "Training loss"], 4)
+    """The losses of a sweep's trials, by their labels. On a logarithmic scale, their ends can be told apart."""
+    chart = _chart(["Held-out loss", "Training loss"], row_height=4)
     for axes, key, style in zip(chart.axes, ("eval_loss", "loss"), ("o-", "-"), strict=True):
         for label, history in histories.items():
-            _plot(axes, series(history, key), label.replace("$", r"\$"), style)
+            plain_label = label.replace("$", r"\$")  # matplotlib would read it as a formula.
+            _plot(axes, series(history, key), plain_label, style)
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(_Decimals(minor_thresholds=(2, 0.5)))
@@ -53,13 +55,15 @@ def overlaid(histories: dict[str, list[Line]]) -> str:
 
 
 def _chart(titles: list[str], row_height: float) -> Figure:
-    rows = math.ceil(len(titles) / 2)
+    """A figure with an empty panel for each title. All share their axis of steps."""
+    rows = math.ceil(len(titles) / _COLUMNS)
     chart = Figure(figsize=(10, row_height * rows))
-    chart.subplots_adjust(0.07, 0.18 / rows, 0.99, 1 - 0.12 / rows, wspace=0.2, hspace=0.35)
+    chart.subplots_adjust(left=0.07, bottom=0.18 / rows, right=0.99, top=1 - 0.12 / rows, wspace=0.2, hspace=0.35)
     chart.supxlabel("step", fontsize=10)
     for place, title in enumerate(titles, 1):
-        axes = chart.add_subplot(rows, 2, place, sharex=chart.axes[0] if chart.axes else None)
-        axes.tick_params(labelbottom=place + 2 > len(titles))  # Only with no panel below it.
+        axes = chart.add_subplot(rows, _COLUMNS, place, sharex=chart.axes[0] if chart.axes else None)
+        has_panel_below = place + _COLUMNS <= len(titles)
+        axes.tick_params(labelbottom=not has_panel_below)
         axes.set_title(title, loc="left", y=1, fontsize=11)
         axes.spines[["top", "right"]].set_visible(False)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
@@ -68,7 +72,7 @@ def _chart(titles: list[str], row_height: float) -> Figure:
 
 def _plot(axes: Any, by_step: dict[int, float], label: str, style: str) -> None:
     if by_step:
-        style = style if len(by_step) > 1 else "o"
+        style = style if len(by_step) > 1 else "o"  # A line through one point would not show.
         axes.plot(list(by_step), list(by_step.values()), style, label=label, linewidth=1.2, markersize=4)
 
 
@@ -78,4 +82,5 @@ def _as_svg(chart: Figure) -> str:
         no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         # A legend of the whole chart lies below its edge.
         chart.savefig(drawing, format="svg", metadata=no_metadata, bbox_inches="tight" if chart.legends else None)
-    return drawing.getvalue()[drawing.getvalue().index("<svg") :]
+    document = drawing.getvalue()
+    return document[document.index("<svg") :]

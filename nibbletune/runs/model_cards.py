@@ -12,6 +12,7 @@ from nibbletune.runs.record import RunRecord
 
 NAME = "README.md"
 REMOTE_CODE = ", trust_remote_code=True"
+_SEAL_OPENING = "\n<!-- nibbletune "
 _GROWING_CODE = """if len(tokenizer) > base.get_input_embeddings().num_embeddings:
     base.resize_token_embeddings(len(tokenizer))  # The adapter has the rows of the added tokens.
 """
@@ -22,17 +23,20 @@ _SETTINGS = (
 
 
 def shareable(name: str) -> str:
-    """A local model or file goes by its own name, without the folders above it."""
+    """The name without this machine's folders: a local model or file goes by the last part of its path."""
     if data_list.is_list(name):
         return " + ".join(shareable(entry.path) for entry in data_list.parse(name))
     path = Path(name).expanduser()
-    return path.name if path.is_absolute() or path.exists() or name.startswith(".") else name
+    is_local = path.is_absolute() or path.exists() or name.startswith(".")
+    return path.name if is_local else name
 
 
 def card(name: str, base: str, metadata: dict[str, Any], facts: dict[str, Any], usage: str) -> str:
+    """A card's text: `metadata` as its front matter, `facts` as a table, and then `usage`."""
     common = {"pipeline_tag": "text-generation", "tags": ["nibbletune", "lora"]}
     on_the_hub = {"base_model": base} if "/" in base else {}
-    rows = "\n".join(f"| {as_text(key)} | {as_text(value)} |" for key, value in ({"base": base} | facts).items())
+    table = {"base": base} | facts
+    rows = "\n".join(f"| {as_text(key)} | {as_text(value)} |" for key, value in table.items())
     return f"""---
 {yaml.safe_dump(metadata | common | on_the_hub)}---
 
@@ -58,11 +62,12 @@ def run_facts(run: RunRecord) -> dict[str, Any]:
 
 
 def figures(record: dict[str, Any]) -> dict[str, str]:
+    """A record's measurements and its number of steps, as text."""
     return {key: f"{value:.4g}" for key, value in record.items() if isinstance(value, float) or key == "steps"}
 
 
 def write_for_run(folder: Path, name: str, run: RunRecord) -> bool:
-    """False if the folder has a README.md that someone wrote or edited, which stays."""
+    """Write a run's card. False if the folder has a README.md that someone wrote or edited, which stays."""
     if (folder / NAME).exists() and not is_untouched(folder / NAME):
         return False
     text = for_run(name, run)
@@ -73,10 +78,12 @@ def write_for_run(folder: Path, name: str, run: RunRecord) -> bool:
 def for_run(name: str, run: RunRecord) -> str:
     base = shareable(run.config.model.base_model)
     bits = run.config.model.bits
-    caveat = f"It was trained on {bits}-bit weights, and on others it is a slightly different model.\n\n"
+    caveat = ""
+    if bits < 16:
+        caveat = f"It was trained on {bits}-bit weights, and on others it is a slightly different model.\n\n"
     usage = f"""## How to use it
 
-{caveat if bits < 16 else ""}```python
+{caveat}```python
 {_loading_code(name, run)}
 {asking_code(run.prompt_type != "raw", run.bos, list(run.stop_token_ids))}
 ```
@@ -103,7 +110,10 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 
 
 def _loading_code(name: str, run: RunRecord) -> str:
-    """PEFT's own auto class would build a multimodal base without its towers, where no key of the adapter fits."""
+    """Python that loads the base, and then the adapter onto it.
+
+    PEFT's own auto class would build a multimodal base without its towers, where no key of the adapter fits.
+    """
     auto_class = run.auto_class
     remote_code = REMOTE_CODE if run.config.hub.trust_remote_code else ""
     growing = _GROWING_CODE if run.added_tokens or run.config.model.tokenizer else ""
@@ -118,15 +128,16 @@ base = {auto_class}.from_pretrained(config.base_model_name_or_path, revision=con
 
 
 def is_untouched(path: Path) -> bool:
-    whole = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
-    text, mark, digest = whole.rpartition("\n<!-- nibbletune ")
-    return mark + digest == _seal(text)
+    """Whether the file is a card as we wrote it: one that ends in the seal of its own text."""
+    content = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    text, opening, rest_of_seal = content.rpartition(_SEAL_OPENING)
+    return opening + rest_of_seal == _seal(text)
 
 
 def as_text(value: Any) -> str:
-    """With a character reference for whatever could begin HTML, a link, code, a cell or a line."""
+    """The value escaped for Markdown: nothing in it can begin HTML, a link, code, a cell or a line."""
     return re.sub(r"[<>&\[\]`*|\\\x00-\x1f]", lambda match: f"&#{ord(match[0])};", str(value))
 
 
 def _seal(text: str) -> str:
-    return f"\n<!-- nibbletune {files.digest(text)} -->\n"
+    return f"{_SEAL_OPENING}{files.digest(text)} -->\n"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalTokenNotFoundError
@@ -23,22 +23,29 @@ from nibbletune.runs.record import RunRecord
 from nibbletune.runs.stored import read_export_record, read_run
 
 _PATH_KEYS = ("base_model_name_or_path", "_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file")
-_NAMES_IN_A_RUN = ("base_model", "tokenizer", "data_path")
-# Of an earlier model. They would be loaded in place of the new one's, or taken for them.
+_PATH_OPTIONS = ("base_model", "tokenizer", "data_path")
+# An earlier model's files. They would be loaded in place of the new one's, or taken for them.
 _SUPERSEDED = ("model.safetensors*", "model-*-of-*.safetensors", "*.gguf", "Modelfile")
 
 
 class Content(Enum):
     """What a repository holds, by the file that tells. Each has a card and a template of its own."""
 
-    MODEL, ADAPTER, GGUF_ADAPTER = "config.json", runs.ADAPTER_CONFIG, "*.lora.gguf"
+    MODEL = "config.json"
+    ADAPTER = runs.ADAPTER_CONFIG
+    GGUF_ADAPTER = "*.lora.gguf"
 
     @classmethod
     def among(cls, names: list[str]) -> "Content | None":
-        return next((content for content in cls if fnmatch.filter(names, content.value)), None)
+        """What files of these names hold, if any of them tells."""
+        for content in cls:
+            if fnmatch.filter(names, content.value):
+                return content
+        return None
 
     @classmethod
     def of(cls, folder: Path) -> "Content":
+        """What a local folder holds. It refuses one that is neither an export nor a finished run."""
         export = read_export_record(folder)
         content = cls.among(list(export.files)) if export else None
         if content:
@@ -47,11 +54,17 @@ class Content(Enum):
         return cls.ADAPTER
 
 
+class _OnTheHub(NamedTuple):
+    is_private: bool
+    file_names: list[str]
+
+
 class Upload:
-    """Creating one checks the login."""
+    """The repository of --push_to_hub, to claim before the work and push to after it. Creating one checks the login."""
 
     def __init__(self, options: UploadOptions) -> None:
-        self.is_private, name = options.hub_private_repo, str(options.push_to_hub)
+        self.is_private = options.hub_private_repo
+        name = str(options.push_to_hub)
         try:
             validate_repo_id(name)
         except HFValidationError:
@@ -61,33 +74,39 @@ class Upload:
         self.repository = name if "/" in name else f"{user}/{name}"
 
     def claim(self, content: Content) -> None:
-        """Making the repository is the one sure test of the right to."""
+        """Make the repository, and refuse one that this content should not go to.
+
+        Making it is the one sure test of the right to.
+        """
         with _checking(f"write to {self.repository}"):
             HfApi().create_repo(self.repository, private=self.is_private, exist_ok=True)
             HfApi().auth_check(self.repository, write=True)
-            is_private, names = self._state()
-        if self.is_private and not is_private:
+            on_the_hub = self._look_up()
+        if self.is_private and not on_the_hub.is_private:
             raise UsageError(f"{self.repository} is public. Pass --hub_private_repo False to publish, or name another.")
-        if is_private and not self.is_private:
+        if on_the_hub.is_private and not self.is_private:
             console.notice(f"{self.repository} exists and is private. It stays so until you change that on the hub.")
-        if (earlier := Content.among(names)) and earlier != content:
+        earlier = Content.among(on_the_hub.file_names)
+        if earlier and earlier != content:
             raise UsageError(
                 f"{self.repository} holds another kind of model, with {earlier.value}, and the two would be mixed up. "
                 "Name another repository."
             )
 
     def push(self, folder: Path, export_command: str) -> None:
+        """Upload a run or an export. If that fails, the error offers `export_command` to try again with."""
         contents = _model_files(folder)
         console.say(f"Uploading {console.counted(len(contents), 'file')} to {self.repository}")
         try:
-            earlier = [name for name in self._state()[1] if name not in contents]
+            earlier = [name for name in self._look_up().file_names if name not in contents]
             stale = [name for pattern in _SUPERSEDED for name in fnmatch.filter(earlier, pattern)]
             operations = [CommitOperationAdd(name, content) for name, content in contents.items()]
             operations += [CommitOperationDelete(name) for name in stale]
             HfApi().create_commit(self.repository, operations, commit_message="Upload with nibbletune")
         except Exception as error:  # Network errors have no common type.
             flags = ["--push_only", str(folder), "--push_to_hub", self.repository]
-            flags += [] if self.is_private else ["--hub_private_repo", "False"]
+            if not self.is_private:
+                flags += ["--hub_private_repo", "False"]
             raise Failure(
                 f"the upload failed: {brief(error).rstrip('.')}. {folder} is whole. To upload it again:\n"
                 f"  {export_command} {shlex.join(flags)}"
@@ -96,22 +115,24 @@ class Upload:
             console.notice(f"an earlier upload's {', '.join(stale)} are now only in the repository's history.")
         console.summary(console.table({"uploaded": f"{HfApi().endpoint}/{self.repository}"}))
 
-    def _state(self) -> tuple[bool, list[str]]:
+    def _look_up(self) -> _OnTheHub:
         info = HfApi().model_info(self.repository)
-        return bool(info.private), [sibling.rfilename for sibling in info.siblings or ()]
+        return _OnTheHub(bool(info.private), [sibling.rfilename for sibling in info.siblings or ()])
 
 
 @contextmanager
 def _checking(action: str) -> Iterator[None]:
+    """Turn any error into a `UsageError` that says what could not be done."""
     try:
         yield
     except LocalTokenNotFoundError:
         raise UsageError("--push_to_hub needs a login. Run `hf auth login`, or set HF_TOKEN.") from None
     except Exception as error:
         is_refused = isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404)
-        remedy = (
-            "Check the name, and `hf auth login` with a token that may write." if is_refused else "Check the network."
-        )
+        if is_refused:
+            remedy = "Check the name, and `hf auth login` with a token that may write."
+        else:
+            remedy = "Check the network."
         raise UsageError(f"--push_to_hub cannot {action}: {brief(error).rstrip('.')}. {remedy}") from None
 
 
@@ -123,7 +144,7 @@ def _finished_run(folder: Path) -> RunRecord:
 
 
 def _model_files(folder: Path) -> dict[str, Path | bytes]:
-    """By their names in the repository."""
+    """The files to upload, by their names in the repository. One that is rewritten on the way comes as bytes."""
     export = read_export_record(folder)
     if export:
         names = [*export.files, runs.EXPORT]
@@ -133,24 +154,28 @@ def _model_files(folder: Path) -> dict[str, Path | bytes]:
         names = [runs.ADAPTER_CONFIG, runs.ADAPTER_WEIGHTS, runs.PROBE, *run.tokenizer_files]
         card = model_cards.for_run(folder.resolve().name, run)  # The folder's README.md may be the user's own notes.
         rewritten = {runs.RUN: _as_json(_shareable_run(run).as_json()), model_cards.NAME: card.encode()}
-    tops = [folder / Path(name).name for name in names]
-    paths = [path for top in tops for path in (top, *top.glob("*")) if path.is_file()]
+    entries = [folder / Path(name).name for name in names]  # Each is a file, or a folder of files.
+    paths = [path for entry in entries for path in (entry, *entry.glob("*")) if path.is_file()]
     return {path.relative_to(folder).as_posix(): _without_paths(path) for path in paths} | rewritten
 
 
 def _without_paths(path: Path) -> Path | bytes:
-    content = files.read_json(path) if path.name.endswith("config.json") else {}
-    names = {key: model_cards.shareable(content[key]) for key in _PATH_KEYS if isinstance(content.get(key), str)}
-    return path if names.items() <= content.items() else _as_json(content | names)
+    """The file itself, or a copy of a config that names no folder of this machine."""
+    if not path.name.endswith("config.json"):
+        return path
+    config = files.read_json(path)
+    shareable = {key: model_cards.shareable(config[key]) for key in _PATH_KEYS if isinstance(config.get(key), str)}
+    is_unchanged = all(config[key] == name for key, name in shareable.items())
+    return path if is_unchanged else _as_json(config | shareable)
 
 
 def _shareable_run(run: RunRecord) -> RunRecord:
-    """With only the options that define the model, which its export and generate.py read."""
+    """The record with only the options that define the model, which its export and generate.py read."""
     kept = {name: run.options[name] for name in TrainConfig.defining_options() if name in run.options}
     kept["revision"] = run.config.hub.revision
-    for name in _NAMES_IN_A_RUN:
+    for name in _PATH_OPTIONS:
         path = run.options.get(name)
-        kept[name] = path and model_cards.shareable(path)
+        kept[name] = model_cards.shareable(path) if path else path
     return replace(run, options=kept)
 
 

@@ -24,8 +24,9 @@ from nibbletune.runs.stored import read_record, read_status
 HEADING = "A sweep of"  # Of its report.
 MOST_TRIALS = 1000
 _LONGEST_SHOWN = 60  # Characters of a value, since it is part of a folder's name.
-_SECTIONS = ("model", "adapter", "data", "prompts", "objective", "training")
-_COMPARED = ("base_model", "num_epochs", "max_steps", "val_metrics", "do_mmlu_eval", "early_stopping_patience")
+_SWEEPABLE_SECTIONS = ("model", "adapter", "data", "prompts", "objective", "training")
+# These may change when a run resumes, but a finished trial that differs in them is another trial.
+_ALSO_COMPARED = ("base_model", "num_epochs", "max_steps", "val_metrics", "do_mmlu_eval", "early_stopping_patience")
 
 
 class Trial(NamedTuple):
@@ -56,17 +57,17 @@ class Trial(NamedTuple):
         earlier = self.finished_record()
         if earlier is None:
             return False
-        found = comparison.differences(earlier, record) or comparison.differences(earlier, record, _COMPARED)
-        if found:
+        differences = comparison.differences(earlier, record) or comparison.differences(earlier, record, _ALSO_COMPARED)
+        if differences:
             raise UsageError(
-                f"{self.folder} is a finished trial that differs from this one in {', '.join(found)}. Restore that, "
-                "choose another --output_dir, or start again with --overwrite_output_dir."
+                f"{self.folder} is a finished trial that differs from this one in {', '.join(differences)}. "
+                "Restore that, choose another --output_dir, or start again with --overwrite_output_dir."
             )
         return True
 
 
 class Sweep:
-    """Creating one checks every trial's options."""
+    """The trials of --sweep, and the folder that holds theirs. Creating one checks every trial's options."""
 
     def __init__(self, config: TrainConfig) -> None:
         preflight.check_sweep(config)
@@ -86,34 +87,43 @@ class Sweep:
                 check(trial.config)
 
     def check_folders(self) -> None:
-        report = self.folder / runs.REPORT
-        if read_status(self.folder) or (report.is_file() and HEADING.encode() not in report.read_bytes()):
+        """Refuse to write over another job's files, in the sweep's folder or in a trial's."""
+        if read_status(self.folder) or self._has_foreign_report():
             raise UsageError(f"{self.folder} holds a run or a report that is no sweep's. Choose another --output_dir.")
         for trial in self.trials:
             if trial.config.output.overwrite_output_dir or not trial.finished_record():
                 folders.check_usable(trial.folder, trial.config.output, trial.config.adapter.lora_weights)
 
+    def _has_foreign_report(self) -> bool:
+        report = self.folder / runs.REPORT
+        return report.is_file() and HEADING.encode() not in report.read_bytes()
+
     def _config_of(self, config: TrainConfig, values: dict[str, Any]) -> TrainConfig:
-        name = re.sub(r"[^\w.+-]", "_", ".".join(f"{option}-{_shown(value)}" for option, value in values.items()))
+        folder = self.folder / _folder_name(values)
         given = (config.given | {*values, "output_dir"}) - {"sweep"}
-        trial = config.updated(**values, sweep=(), output_dir=str(self.folder / name), given=given)
+        trial = config.updated(**values, sweep=(), output_dir=str(folder), given=given)
         if "lora_alpha" in config.implied:  # LLaMA-Factory's default follows the rank.
             trial = trial.implying(lora_alpha=config.adapter.lora_alpha * trial.adapter.lora_r / config.adapter.lora_r)
         return preflight.check_options(trial)
 
 
+def _folder_name(values: dict[str, Any]) -> str:
+    name = ".".join(f"{option}-{_shown(value)}" for option, value in values.items())
+    return re.sub(r"[^\w.+-]", "_", name)
+
+
 def _sweepable(config: TrainConfig) -> set[str]:
-    names = {name for section in _SECTIONS for name in vars(getattr(config, section))}
+    names = {name for section in _SWEEPABLE_SECTIONS for name in vars(getattr(config, section))}
     return names - {"sweep", "do_train"}
 
 
 def _grid(config: TrainConfig) -> dict[str, list[Any]]:
+    """Each swept option, with its values."""
     grid: dict[str, list[Any]] = {}
     with Problems() as problems:
         for setting in config.training.sweep:
-            name, _, words = setting.partition("=")
-            name = name.replace("-", "_")
-            name = getattr(ALIASES.get(name), "option", None) or name
+            spelling, _, words = setting.partition("=")
+            name = _option_name(spelling)
             with problems.collecting():
                 if name not in _sweepable(config) or not words or name in grid:
                     raise UsageError(
@@ -121,13 +131,21 @@ def _grid(config: TrainConfig) -> dict[str, list[Any]]:
                         f"learning_rate=1e-4,3e-4, and not {setting!r}."
                     )
                 grid[name] = [_value(config.declared()[name], word) for word in commas.split(words)]
-    if (count := math.prod(map(len, grid.values()))) > MOST_TRIALS:
+    count = math.prod(len(values) for values in grid.values())
+    if count > MOST_TRIALS:
         raise UsageError(f"--sweep makes {count:,} trials, and the limit is {MOST_TRIALS:,}. Give fewer values.")
     return grid
 
 
+def _option_name(spelling: str) -> str:
+    """Our name for an option, which may be written with dashes, or as another tool calls it."""
+    name = spelling.replace("-", "_")
+    alias = ALIASES.get(name)
+    return alias.option if alias and alias.option else name
+
+
 def _value(option: Field[Any], word: str) -> Any:
-    """A text may stand in double quotes, and a list option's value in brackets."""
+    """The value that a word gives this option. A text may stand in double quotes, and a list in brackets."""
     words = [word]
     with suppress(ValueError):
         if word.startswith('"'):
@@ -138,4 +156,6 @@ def _value(option: Field[Any], word: str) -> Any:
 
 
 def _shown(value: Any) -> str:
-    return "+".join(map(str, value)) if isinstance(value, tuple) else str(value)[-_LONGEST_SHOWN:]
+    if isinstance(value, tuple):
+        return "+".join(map(str, value))
+    return str(value)[-_LONGEST_SHOWN:]
