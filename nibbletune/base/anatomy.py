@@ -12,7 +12,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from nibbletune.formats.layers import dense_weight, is_plain_linear, is_transposed
 
 _ACTIVE_EXPERTS = ("top_k", "num_experts_per_tok", "top_k_experts")
+# Patterns for the names of classes.
 _FEED_FORWARD = "(?i)(mlp|moe|moeblock|feedforward|ffn)$"
+_NORM = "Norm$"
 
 
 class Stack(NamedTuple):
@@ -25,106 +27,134 @@ class Stack(NamedTuple):
 
 
 class Anatomy:
-    """Modules and tensors go by the names that they have in stock transformers."""
+    """A model's modules, sizes and tensors, under the names that transformers gives them."""
 
     def __init__(self, skeleton: Any) -> None:
+        self._find_modules(skeleton)
+        self._find_linears(skeleton)
+        self._list_tensors(skeleton)
+        self._read_sizes(skeleton)
+        self._float32 = {dtype: list(skeleton._get_dtype_plan(dtype)) for dtype in (torch.float16, torch.bfloat16)}
+        self._unquantized = list(skeleton._keep_in_fp32_modules or ())
+
+    def _find_modules(self, skeleton: Any) -> None:
         name_of = {module: name for name, module in skeleton.named_modules()}
-        self.modules = list(name_of.values())
-        self.embedding, self.head = name_of[skeleton.get_input_embeddings()], name_of[skeleton.get_output_embeddings()]
-        self.layers = [name_of[layer] for layer in _decoder_layers(skeleton)]
-        linears = {name: module for module, name in name_of.items() if is_plain_linear(module) and name != self.head}
-        self.linears = {name: dense_weight(module).shape for name, module in linears.items()}  # Outputs, inputs.
-        self.transposed = {f"{name}.weight" for name, module in linears.items() if is_transposed(module)}
-
+        self.modules: list[str] = list(name_of.values())
+        self.embedding: str = name_of[skeleton.get_input_embeddings()]
+        self.head: str = name_of[skeleton.get_output_embeddings()]
+        self.layers: list[str] = [name_of[layer] for layer in _decoder_layers(skeleton)]
         self.towers: list[str] = skeleton.dropped_towers
-        self.stacks = {f"{name}.{own}": stack for module, name in name_of.items() for own, stack in _stacks(module)}
-        self.routers = {name for name in self.linears if self._is_router(name)}
-        self.mixers = [name for module, name in name_of.items() if self._is_in_layer(name) and _is_mixer(module)]
+        self.mixers = [name for module, name in name_of.items() if self._layer_of(name) and _is_mixer(module)]
         self.delta_nets = [name for name in self.mixers if _is_delta_net(skeleton.get_submodule(name))]
-        # The parts of each layer that treat every token alone.
-        self.feed_forwards, self.norms = (self._children(skeleton, kind) for kind in (_FEED_FORWARD, "Norm$"))
-        self.active_experts = _largest(skeleton, _ACTIVE_EXPERTS) if self.stacks else 0
-        self.head_size = _largest(skeleton, ["head_dim"])
-        self.query_heads = _largest(skeleton, ["num_attention_heads", "num_heads", "n_head"]) or 1
-        self.key_heads = _largest(skeleton, ["num_key_value_heads"]) or self.query_heads
+        # The modules of each layer that treat every token alone.
+        self.feed_forwards = self._children_of_layers(skeleton, _FEED_FORWARD)
+        self.norms = self._children_of_layers(skeleton, _NORM)
 
+    def _find_linears(self, skeleton: Any) -> None:
+        """The linear layers other than the head, and the stacks of experts."""
+        self.linears: dict[str, torch.Size] = {}  # Outputs, inputs.
+        self.transposed: set[str] = set()
+        self.stacks: dict[str, Stack] = {}
+        for name, module in skeleton.named_modules():
+            if is_plain_linear(module) and name != self.head:
+                self.linears[name] = dense_weight(module).shape
+                if is_transposed(module):
+                    self.transposed.add(f"{name}.weight")
+            for projection, stack in _stacks(module).items():
+                self.stacks[f"{name}.{projection}"] = stack
+        self.routers = {name for name in self.linears if self._is_router(name)}
+
+    def _list_tensors(self, skeleton: Any) -> None:
         self.shapes: dict[str, torch.Size] = {name: tensor.shape for name, tensor in skeleton.state_dict().items()}
         self.buffers = {name for name, _ in skeleton.named_buffers(remove_duplicate=False)}
         self.tied = _tied_names(skeleton)
         self.units: dict[str, list[str]] = {}  # What is loaded at once: a decoder layer, or a module outside them.
         for name in self.shapes:
-            layer = next((layer for layer in self.layers if name.startswith(f"{layer}.")), None)
-            self.units.setdefault(layer or name.rpartition(".")[0], []).append(name)
+            unit = self._layer_of(name) or name.rpartition(".")[0]
+            self.units.setdefault(unit, []).append(name)
 
+    def _read_sizes(self, skeleton: Any) -> None:
         self.vocab_size: int = skeleton.config.get_text_config().vocab_size
-        tables = {module.weight for module in name_of if isinstance(module, nn.Embedding)}
-        self.token_tables = sum(len(table) == self.vocab_size for table in tables)
         self.hidden_size = self.shapes[f"{self.embedding}.weight"][1]
+        self.head_size = _largest(skeleton, ["head_dim"])
+        self.query_heads = _largest(skeleton, ["num_attention_heads", "num_heads", "n_head"]) or 1
+        self.key_heads = _largest(skeleton, ["num_key_value_heads"]) or self.query_heads
+        self.active_experts = _largest(skeleton, _ACTIVE_EXPERTS) if self.stacks else 0
         self.weight_count = sum(shape.numel() for name, shape in self.shapes.items() if name not in self.tied)
-        self._float32 = {dtype: list(skeleton._get_dtype_plan(dtype)) for dtype in (torch.float16, torch.bfloat16)}
-        self._unquantized = list(skeleton._keep_in_fp32_modules or ())
+        tables = {module.weight for module in skeleton.modules() if isinstance(module, nn.Embedding)}
+        self.token_tables = sum(len(table) == self.vocab_size for table in tables)
 
     def needs_float32(self, name: str, dtype: torch.dtype) -> bool:
         """Whether the model's makers keep this in float32 when the rest is `dtype`."""
         return any(re.search(pattern, name) for pattern in self._float32.get(dtype, ()))
 
     def quantizable(self, dtype: torch.dtype, with_experts: bool) -> list[str]:
-        """Weights. A router is tiny, and rounding it would send tokens elsewhere."""
-        weights = [f"{name}.weight" for name in self.linears if not (with_experts and name in self.routers)]
-        return [
-            name
-            for name in (*weights, *(self.stacks if with_experts else ()))
-            if not (self.needs_float32(name, dtype) or any(re.search(kept, name) for kept in self._unquantized))
-        ]
+        """The names of the weights that may be quantized."""
+        if with_experts:  # A router is tiny, and rounding it would send tokens elsewhere.
+            weights = [f"{name}.weight" for name in self.linears if name not in self.routers]
+            weights += self.stacks
+        else:
+            weights = [f"{name}.weight" for name in self.linears]
+        return [name for name in weights if not self._stays_unquantized(name, dtype)]
 
     def names_of(self, name: str) -> list[str]:
         """A tensor's name, and those of any that it is tied to."""
         first = self.tied.get(name, name)
-        return list(dict.fromkeys([name, first, *(other for other in self.tied if self.tied[other] == first)]))
+        further = [other for other in self.tied if self.tied[other] == first]
+        return list(dict.fromkeys([name, first, *further]))
 
-    def _children(self, skeleton: Any, kind: str) -> list[str]:
+    def _stays_unquantized(self, name: str, dtype: torch.dtype) -> bool:
+        return self.needs_float32(name, dtype) or any(re.search(pattern, name) for pattern in self._unquantized)
+
+    def _children_of_layers(self, skeleton: Any, class_pattern: str) -> list[str]:
         return [
             f"{layer}.{name}"
             for layer in self.layers
             for name, child in skeleton.get_submodule(layer).named_children()
-            if re.search(kind, type(child).__name__)
+            if re.search(class_pattern, type(child).__name__)
         ]
 
-    def _is_in_layer(self, name: str) -> bool:
-        return any(name.startswith(f"{layer}.") for layer in self.layers)
+    def _layer_of(self, name: str) -> str | None:
+        """The decoder layer that a module or a tensor is in, if any."""
+        for layer in self.layers:
+            if name.startswith(f"{layer}."):
+                return layer
+        return None
 
     def _is_router(self, linear: str) -> bool:
-        has_an_output_an_expert = any(stack.experts == self.linears[linear][0] for stack in self.stacks.values())
-        return has_an_output_an_expert and bool(re.search(r"\b(gate|router)\b", linear))
+        outputs, _ = self.linears[linear]
+        has_an_output_per_expert = any(stack.experts == outputs for stack in self.stacks.values())
+        return has_an_output_per_expert and bool(re.search(r"\b(gate|router)\b", linear))
 
 
-def _stacks(module: Any) -> list[tuple[str, Stack]]:
-    """Of a module that runs through transformers' ExpertsInterface."""
+def _stacks(module: Any) -> dict[str, Stack]:
+    """The two projections of a module that runs through transformers' ExpertsInterface. Other modules have none."""
     if not hasattr(module, "_apply_gate") or not hasattr(module, "has_gate"):
-        return []
-    found = []
-    for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
-        experts, *sides = getattr(module, name).shape
-        outputs, inputs = reversed(sides) if module.is_transposed else sides
-        found.append((name, Stack(experts, outputs, inputs, module.is_transposed)))
-    return found
+        return {}
+    up = "gate_up_proj" if module.has_gate else "up_proj"
+    stacks = {}
+    for name in (up, "down_proj"):
+        experts, outputs, inputs = getattr(module, name).shape
+        if module.is_transposed:
+            outputs, inputs = inputs, outputs
+        stacks[name] = Stack(experts, outputs, inputs, module.is_transposed)
+    return stacks
 
 
 def _is_mixer(module: nn.Module) -> bool:
-    """It mixes tokens by other means than attention under a mask: DeltaNet, Mamba, convolutions, indexed attention."""
+    """Whether it mixes tokens other than by masked attention: DeltaNet, Mamba, convolutions, indexed attention."""
     is_recurrent = any(isinstance(child, nn.Conv1d) for child in module.children())
     return is_recurrent or isinstance(getattr(module, "indexer", None), nn.Module)
 
 
 def _is_delta_net(mixer: nn.Module) -> bool:
-    """Mamba decays its state too, and has a skip connection, D."""
-    return (
-        hasattr(mixer, "A_log") and not hasattr(mixer, "D") and "cache" in inspect.signature(mixer.forward).parameters
-    )
+    decays_its_state = hasattr(mixer, "A_log")
+    is_mamba = hasattr(mixer, "D")  # Mamba decays its state too, and has this skip connection.
+    return decays_its_state and not is_mamba and "cache" in inspect.signature(mixer.forward).parameters
 
 
 def _largest(skeleton: Any, attributes: Sequence[str]) -> int:
-    """Layers may differ in a setting, and families keep it in the config or in a module."""
+    """A setting's largest value, or 0. Layers may differ in it, and families keep it in the config or in a module."""
     owners = (skeleton.config.get_text_config(), *skeleton.modules())
     values = (vars(owner).get(name) for owner in owners for name in attributes)
     return max((value for value in values if isinstance(value, int)), default=0)
@@ -138,13 +168,16 @@ def _tied_names(skeleton: Any) -> dict[str, str]:
 
 
 def _decoder_layers(skeleton: Any) -> nn.ModuleList:
-    """transformers marks them by their class. In a repository's own code, their number and then their size tell."""
+    """The likeliest list of decoder layers.
+
+    transformers marks them by their class. In a repository's own code, their number and then their size tell.
+    """
     depth = getattr(skeleton.config.get_text_config(), "num_hidden_layers", None)
 
     def likelihood(layers: nn.ModuleList) -> tuple[bool, bool, int]:
         size = sum(parameter.numel() for parameter in layers.parameters())
         return isinstance(layers[0], GradientCheckpointingLayer), len(layers) == depth, size
 
-    lists = {name: each for name, each in skeleton.named_modules() if isinstance(each, nn.ModuleList) and each}
-    for_text = [each for name, each in lists.items() if not re.search("vision|visual|image|audio", name)]
+    lists = {name: module for name, module in skeleton.named_modules() if isinstance(module, nn.ModuleList) and module}
+    for_text = [module for name, module in lists.items() if not re.search("vision|visual|image|audio", name)]
     return max(for_text or lists.values(), key=likelihood)

@@ -38,12 +38,18 @@ class FrozenWeights:
                 f"{source.name} has several embeddings, which cannot grow. Use tokens that it already has."
             )
         self.anatomy = Anatomy(source.skeleton(vocab_size=vocab_size)) if is_grown else source.anatomy
-        self.quantized: set[str] = set()  # The names of the weights that a codec holds.
-        if source.quantization or precision.bits < 16:
-            self.quantized |= set(self.anatomy.quantizable(precision.dtype, precision.quantizes_experts))
-        if source.quantization:  # Whatever may be stored so.
-            self.quantized |= {*self.anatomy.stacks, *(f"{router}.weight" for router in self.anatomy.routers)}
+        self.quantized = self._quantized_names()
         self._check_widths()
+
+    def _quantized_names(self) -> set[str]:
+        """The weights that a codec holds."""
+        names: set[str] = set()
+        if self.source.quantization or self.precision.bits < 16:
+            names.update(self.anatomy.quantizable(self.precision.dtype, self.precision.quantizes_experts))
+        if self.source.quantization:  # The checkpoint may have quantized these too.
+            names.update(self.anatomy.stacks)
+            names.update(f"{router}.weight" for router in self.anatomy.routers)
+        return names
 
     def _check_widths(self) -> None:
         multiple = self.codec.input_multiple
@@ -72,10 +78,11 @@ class FrozenWeights:
 
     @cached_property
     def stored(self) -> StoredTensors:
-        """The first use downloads the checkpoint."""
-        stored, anatomy = StoredTensors(self.source), self.anatomy
-        needed = [name for name in anatomy.shapes if name not in anatomy.buffers]
-        if missing := [name for name in needed if stored.origins.keys().isdisjoint(anatomy.names_of(name))]:
+        """The checkpoint's tensors. The first use downloads them."""
+        stored = StoredTensors(self.source)
+        needed = [name for name in self.anatomy.shapes if name not in self.anatomy.buffers]
+        missing = [name for name in needed if stored.origins.keys().isdisjoint(self.anatomy.names_of(name))]
+        if missing:
             raise UsageError(
                 f"{self.source.name} lacks {len(missing)} tensors of a causal language model, such as {missing[0]}. "
                 "Check that its config.json belongs to its weights."
@@ -89,7 +96,7 @@ class FrozenWeights:
         return {unit: [name for name in names if name not in computed] for unit, names in self.anatomy.units.items()}
 
     def identity(self, every_byte: bool = False) -> BaseIdentity:
-        """Ask for `every_byte` once the weights have been read, when it costs nothing."""
+        """What tells this base from another. Ask for `every_byte` once the weights are read, when it costs nothing."""
         checksum = self.stored.checksum() if every_byte else None
         return BaseIdentity(self.source.settings, self.stored.fingerprint, checksum)
 
@@ -116,12 +123,13 @@ class FrozenWeights:
         if name in self.anatomy.stacks:
             return stack([self._encoded_expert(stored, device) for stored in self._stored_experts(name)])
         stored = self.stored.read(name)
-        if len(stored) > 1:
+        if _is_quantized(stored):
             return self._as_stored(stored, device)
         weight = self._fitted(name, stored.pop("weight"))
         if name in self.anatomy.transposed:
             weight = weight.T
-        return self._encode(Dense() if self.source.quantization else self.codec, weight, device)
+        codec = Dense() if self.source.quantization else self.codec
+        return self._encode(codec, weight, device)
 
     def quantized_stack(self, name: str, device: torch.device) -> QuantizedStack:
         experts, outputs, inputs, _ = self.anatomy.stacks[name]
@@ -132,10 +140,10 @@ class FrozenWeights:
     def _stored_experts(self, name: str) -> Iterable[Encoded]:
         """The matrices of a stack, each as (outputs, inputs) if it is stored in floating point."""
         origin = self.stored.origins.get(name)
-        if origin and self.source.quantization and origin.pieces():
-            return map(self.stored.read_stored, origin.pieces())
+        if origin and self.source.quantization and origin.expert_matrices():
+            return map(self.stored.read_stored, origin.expert_matrices())
         stored = self.stored.read(name)
-        if len(stored) > 1:
+        if _is_quantized(stored):
             raise UsageError(f"{self.source.name} stores {name} quantized in one piece. Use the unquantized model.")
         weights = self._fitted(name, stored["weight"])
         if self.anatomy.stacks[name].is_transposed:
@@ -143,10 +151,11 @@ class FrozenWeights:
         return ({"weight": matrix} for matrix in weights)
 
     def _encoded_expert(self, stored: Encoded, device: torch.device) -> tuple[Codec, Encoded]:
-        """bitsandbytes leaves stacked experts in floating point, even in a quantized checkpoint."""
-        if len(stored) > 1:
+        if _is_quantized(stored):
             return self._as_stored(stored, device)
-        return self._encode(self.codec if self.precision.quantizes_experts else Dense(), stored["weight"], device)
+        # bitsandbytes leaves stacked experts in floating point, even in a quantized checkpoint.
+        codec = self.codec if self.precision.quantizes_experts else Dense()
+        return self._encode(codec, stored["weight"], device)
 
     def _as_stored(self, stored: Encoded, device: torch.device) -> tuple[Codec, Encoded]:
         assert self.source.quantization
@@ -176,15 +185,21 @@ class FrozenWeights:
         return weights.mT if self.anatomy.stacks[name].is_transposed else weights
 
     def _fitted(self, name: str, tensor: Tensor) -> Tensor:
-        """Check the shape. The rows of added tokens start at the mean of the others."""
+        """The tensor in the shape that the model needs. The rows of added tokens start at the mean of the others."""
         shape = self.anatomy.shapes[name]
         is_table = name.rpartition(".")[0] in (self.anatomy.embedding, self.anatomy.head)
         if is_table and len(tensor) == self.source.anatomy.vocab_size < shape[0]:
             mean = tensor.mean(0, keepdim=True, dtype=torch.float32).to(tensor.dtype)
-            tensor = torch.cat([tensor, mean.expand(shape[0] - len(tensor), *shape[1:])])
+            added_rows = mean.expand(shape[0] - len(tensor), *shape[1:])
+            tensor = torch.cat([tensor, added_rows])
         if tensor.shape != shape:
             raise UsageError(
                 f"{name} has the shape {tuple(tensor.shape)}, and {self.source.name}'s config says {tuple(shape)}. "
                 "Check that the config, the weights and any adapter belong together."
             )
         return tensor
+
+
+def _is_quantized(stored: Encoded) -> bool:
+    """A weight in floating point is one tensor, and a quantized one has its scales beside it."""
+    return len(stored) > 1

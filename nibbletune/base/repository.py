@@ -13,33 +13,46 @@ from nibbletune.io import console
 from nibbletune.io.errors import UsageError, brief
 from nibbletune.runs.record import PinnedBase
 
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
 
 class Repository:
-    def __init__(self, name: str, hub: HubOptions, revision: str | None = None, first: str = "config.json") -> None:
-        """A branch is resolved once, by fetching the file `first`, so that all files come from one commit."""
-        local = Path(name).expanduser()
-        if not local.is_dir() and (local.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
-            raise UsageError(f"there is no model folder at {name}. Give a folder or a hub name.")
+    """Where a model's files are. Those on the hub are downloaded as they are asked for."""
+
+    def __init__(
+        self, name: str, hub: HubOptions, revision: str | None = None, first_file: str = "config.json"
+    ) -> None:
+        """A branch is resolved once, by fetching `first_file`, so that all files come from one commit."""
         self.hub = hub
+        local = Path(name).expanduser()
         if local.is_dir():
-            self.name, self.folder, self.commit = os.path.abspath(local), Path(os.path.abspath(local)), None
-        elif found := _fetch(name, first, hub, revision):
-            self.name, self.folder, self.commit = name, found.parent, found.parent.name
-        else:
-            raise _unavailable(name, f"found no {first} at revision {revision or 'main'}")
+            self.name = os.path.abspath(local)
+            self.folder = Path(self.name)
+            self.commit = None
+            return
+        if local.exists() or not _HUB_NAME.fullmatch(name):
+            raise UsageError(f"there is no model folder at {name}. Give a folder or a hub name.")
+        path = _fetch(name, first_file, hub, revision)
+        if not path:
+            raise _unavailable(name, f"found no {first_file} at revision {revision or 'main'}")
+        self.name = name
+        self.folder = path.parent
+        self.commit = self.folder.name
 
     def arguments(self) -> dict[str, Any]:
-        """For transformers' `from_pretrained`."""
+        """The keyword arguments for transformers' `from_pretrained`."""
         return self.hub.arguments() | {"revision": self.commit, "trust_remote_code": self.hub.trust_remote_code}
 
     def file(self, name: str) -> Path | None:
-        """Downloaded if need be."""
+        """A file's path, downloaded if need be. None if there is no such file."""
         return _fetch(self.name, name, self.hub, self.commit)
 
     def commits_with_weights(self) -> list[str]:
-        """Other commits, of those in the cache."""
-        found = self.folder.parent.glob("*/*.safetensors") if self.commit else ()
-        return sorted({path.parent.name for path in found} - {self.folder.name})
+        """The other commits that have weights in the cache."""
+        if not self.commit:
+            return []
+        commits = {path.parent.name for path in self.folder.parent.glob("*/*.safetensors")}
+        return sorted(commits - {self.folder.name})
 
 
 def choose_revision(name: str, asked: str | None, *pins: PinnedBase | None) -> str | None:
@@ -54,7 +67,7 @@ def choose_revision(name: str, asked: str | None, *pins: PinnedBase | None) -> s
 
 def _fetch(repository: str, name: str, hub: HubOptions, revision: str | None) -> Path | None:
     try:
-        found = cached_file(
+        path = cached_file(
             repository, name, revision=revision, _raise_exceptions_for_missing_entries=False, **hub.arguments()
         )
     except OSError as error:
@@ -65,7 +78,7 @@ def _fetch(repository: str, name: str, hub: HubOptions, revision: str | None) ->
         if isinstance(error.__cause__, RevisionNotFoundError):
             raise UsageError(f"{repository} has no revision {revision}. Name another with --revision.") from None
         raise _unavailable(repository, brief(error).rstrip(".")) from None
-    return Path(found) if found else None
+    return Path(path) if path else None
 
 
 def _unavailable(repository: str, cause: str) -> UsageError:

@@ -1,4 +1,4 @@
-"""Stock models with their parameters on the meta device."""
+"""transformers' own models, with their parameters on the meta device."""
 
 from enum import Enum, auto
 from typing import Any
@@ -24,15 +24,18 @@ def auto_class(config: Any, view: View) -> Any:
     if view == View.CAUSAL_CLASS or config.get_text_config() is config:
         return causal
     wrappers = transformers.AutoModelForImageTextToText, transformers.AutoModelForMultimodalLM
-    return next((auto for auto in wrappers if type(config) in auto._model_mapping), causal)
+    for wrapper in wrappers:
+        if type(config) in wrapper._model_mapping:
+            return wrapper
+    return causal
 
 
 def build(config: Any, view: View, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    """With its towers."""
-    kind = auto_class(config, view)
+    """A frozen model with no weights. It still has its towers."""
+    model_class = auto_class(config, view)
     # Drawing starting values is slow even on the meta device, and every parameter is loaded later.
     with init_empty_weights(include_buffers=False), no_init_weights():
-        model = kind.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+        model = model_class.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
     model.tie_weights()
     return model.requires_grad_(False).eval()
 
@@ -42,14 +45,20 @@ def drop_towers(model: Any) -> list[str]:
     if model.config.get_text_config() is model.config:
         return []
     needed = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
-
-    def towers(module: nn.Module, prefix: str) -> list[str]:
-        found = []
-        for name, child in module.named_children() if module not in needed else ():
-            is_tower = needed.isdisjoint(child.modules()) and bool(child.state_dict())
-            found += [prefix + name] if is_tower else towers(child, f"{prefix}{name}.")
-        return found
-
-    for name in (names := towers(model, "")):
+    towers = _towers(model, needed)
+    for name in towers:
         model.set_submodule(name, nn.Module())
-    return names
+    return towers
+
+
+def _towers(module: nn.Module, needed: set[nn.Module], prefix: str = "") -> list[str]:
+    """The outermost modules that have weights, and none of the `needed` modules in them."""
+    if module in needed:
+        return []
+    towers = []
+    for name, child in module.named_children():
+        if needed.isdisjoint(child.modules()) and child.state_dict():
+            towers.append(prefix + name)
+        else:
+            towers += _towers(child, needed, f"{prefix}{name}.")
+    return towers

@@ -30,36 +30,36 @@ _INCIDENTAL = {
 
 
 class ModelSource:
+    """All that a base's small files say of it. It downloads no weights."""
+
     def __init__(self, repository: Repository, view: View = View.TEXT_PART) -> None:
-        self.repository, self.name, self.view = repository, repository.name, view
-        if not repository.file("config.json"):
-            is_adapter = repository.file("adapter_config.json")
-            hint = "It is an adapter: give it to --lora_weights" if is_adapter else "Give --base_model a model's folder"
-            raise UsageError(f"{self.name} has no config.json. {hint}.")
-        try:
-            self.config = AutoConfig.from_pretrained(self.name, **repository.arguments())
-        except Exception as error:  # Config classes validate their fields with errors of many types.
-            raise _unreadable(self.name, error) from None
+        self.repository = repository
+        self.name = repository.name
+        self.view = view
+        self.config = _read_config(repository)
         self.text_config = self.config.get_text_config()
         self.settings = dict(_flattened(json.loads(self.config.to_json_string(use_diff=False))))
+
         stored_as = registry.take_format(self.config, self.name)
         self.quantization = stored_as if isinstance(stored_as, KeptFormat) else None
         self.float_format = stored_as if isinstance(stored_as, ExpandedFormat) else None
-        self.generation_config = files.read_json(path) if (path := repository.file("generation_config.json")) else {}
+
+        generation_path = repository.file("generation_config.json")
+        self.generation_config = files.read_json(generation_path) if generation_path else {}
 
     def export_record(self) -> ExportRecord | None:
-        """If the model is one of our exports."""
+        """What our export wrote down, if the model is one of our exports."""
         path = self.repository.file(runs.EXPORT)
         return read_export_record(path.parent) if path else None
 
     def tokenizer_home(self, name: str | None) -> Repository:
-        """`name` is --tokenizer."""
+        """Where the tokenizer is: in `name`, which is --tokenizer, or else with the model."""
         if not name or name == self.name:
             return self.repository
-        return Repository(name, self.repository.hub, first="tokenizer_config.json")
+        return Repository(name, self.repository.hub, first_file="tokenizer_config.json")
 
     def skeleton(self, dtype: torch.dtype = torch.float32, vocab_size: int = 0, with_towers: bool = False) -> Any:
-        """The stock model, frozen, with its parameters on the meta device."""
+        """transformers' own model, frozen, with its parameters on the meta device."""
         config = copy.deepcopy(self.config)
         try:
             config.get_text_config().vocab_size = max(vocab_size, self.text_config.vocab_size)
@@ -68,7 +68,8 @@ class ModelSource:
             raise UsageError(f"{self.name} is no causal language model: {brief(error)} Choose another.") from None
         if config.is_encoder_decoder and hasattr(model.base_model, "encoder"):
             raise UsageError(f"{self.name} is no causal language model: it has an encoder. Choose another.")
-        model.dropped_towers = skeletons.drop_towers(model) if self.view == View.TEXT_PART and not with_towers else []
+        drops_towers = self.view == View.TEXT_PART and not with_towers
+        model.dropped_towers = skeletons.drop_towers(model) if drops_towers else []
         return model
 
     def auto_class(self) -> str:
@@ -85,7 +86,7 @@ class ModelSource:
             ) from None
 
     def fitted_to(self, adapted_modules: Collection[str]) -> "ModelSource":
-        """In the first view that has all of an adapter's modules."""
+        """This base, in the first view that has all of an adapter's modules."""
         if self.text_config is self.config:
             return self
         for view in View:
@@ -96,7 +97,7 @@ class ModelSource:
         return self
 
     def held_bits(self, asked: int | None) -> int | None:
-        """A base that is stored quantized stays as it is stored."""
+        """The bits to hold the weights in, given --bits. A base that is stored quantized stays as it is stored."""
         stored = self.quantization.bits if self.quantization else None
         if asked and stored and asked != stored:
             raise UsageError(f"--bits {asked} conflicts with a base stored in {stored} bits. Leave it out.")
@@ -114,21 +115,42 @@ class ModelSource:
 
     @property
     def context_length(self) -> int | None:
-        lengths = (getattr(self.text_config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
-        return next((length for length in lengths if length and length > 0), None)
+        for name in ("max_position_embeddings", "max_seq_len"):
+            length = getattr(self.text_config, name, None)
+            if length and length > 0:
+                return length
+        return None
 
     @property
     def unscaled_length(self) -> int | None:
-        """LongRoPE and dynamic scaling turn to other frequencies for every position of a longer input."""
+        """The length beyond which LongRoPE and dynamic scaling turn to other frequencies, for every position."""
         rope = getattr(self.text_config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "dynamic":
             return self.text_config.max_position_embeddings
-        return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+        if rope.get("rope_type") == "longrope":
+            return rope.get("original_max_position_embeddings")
+        return None
 
     def eos_ids(self) -> list[int]:
         """The tokens that the model's makers taught it to stop at."""
-        declared = (self.generation_config.get("eos_token_id"), getattr(self.text_config, "eos_token_id", None))
-        return [i for ids in declared if ids is not None for i in (ids if isinstance(ids, list) else [ids])]
+        ids = []
+        for declared in (self.generation_config.get("eos_token_id"), getattr(self.text_config, "eos_token_id", None)):
+            if isinstance(declared, list):
+                ids += declared
+            elif declared is not None:
+                ids.append(declared)
+        return ids
+
+
+def _read_config(repository: Repository) -> Any:
+    if not repository.file("config.json"):
+        is_adapter = repository.file("adapter_config.json")
+        hint = "It is an adapter: give it to --lora_weights" if is_adapter else "Give --base_model a model's folder"
+        raise UsageError(f"{repository.name} has no config.json. {hint}.")
+    try:
+        return AutoConfig.from_pretrained(repository.name, **repository.arguments())
+    except Exception as error:  # Config classes validate their fields with errors of many types.
+        raise _unreadable(repository.name, error) from None
 
 
 def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

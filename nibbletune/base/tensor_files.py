@@ -1,5 +1,6 @@
 """A checkpoint's files, and the tensors in them under their stored names."""
 
+import re
 from pathlib import Path
 
 import torch
@@ -11,6 +12,8 @@ from nibbletune.base.repository import Repository
 from nibbletune.formats.checkpoint_format import ExpandedFormat
 from nibbletune.io import console, files
 from nibbletune.io.errors import UsageError, brief
+
+_SAMPLED_VALUES = 256
 
 
 class TensorFile:
@@ -30,7 +33,8 @@ class TensorFile:
                 self.names = [name for name, tensor in self._mapped.items() if isinstance(tensor, torch.Tensor)]
                 console.notice(f"{path.name} is a pickle. Only its tensors are read, and no code in it runs.")
         except Exception as error:  # A damaged pickle can raise anything.
-            cause = "it holds more than tensors" if "eights only" in str(error) else brief(error)
+            holds_objects = re.search("[Ww]eights only", str(error))
+            cause = "it holds more than tensors" if holds_objects else brief(error)
             raise UsageError(f"cannot read {path}: {cause}. Restore the file, or download it again.") from None
 
     def read(self, name: str) -> torch.Tensor:
@@ -46,41 +50,51 @@ class TensorFile:
     def first_values(self) -> dict[str, bytes]:
         """A little of every tensor, at the cost of a page each."""
         tensors = self.mapped()
-        return {name: tensors[name].reshape(-1)[:256].float().numpy().tobytes() for name in self.names}
+        return {name: tensors[name].reshape(-1)[:_SAMPLED_VALUES].float().numpy().tobytes() for name in self.names}
 
 
 class WeightFiles:
-    """A weight in FP8 or MXFP4 reads as one tensor in floating point, and its scales have no name of their own."""
+    """All the files of a checkpoint's weights, read as one.
+
+    A weight in FP8 or MXFP4 reads as one tensor in floating point, and its scales have no name of their own.
+    """
 
     def __init__(self, base: Repository, float_format: ExpandedFormat | None) -> None:
         self.files = [TensorFile(path) for path in _weight_files(base)]
         self._file_of = {name: file for file in self.files for name in file.names}
         self._format = float_format
         self._hashes: dict[str, str] = {}
-        # What is stored of each tensor.
-        self.parts = float_format.group(self._file_of) if float_format else {name: [name] for name in self._file_of}
+        # What is stored of each tensor: itself, or its codes and their scales.
+        if float_format:
+            self.components = float_format.group(self._file_of)
+        else:
+            self.components = {name: [name] for name in self._file_of}
 
     def read(self, name: str) -> Tensor:
-        stored = [self._read_hashing(part) for part in self.parts[name]]
+        stored = [self._read_hashing(component) for component in self.components[name]]
         weight = self._format.expand(stored) if self._format else stored[0]
         if weight is None or (weight.element_size() == 1 and weight.is_floating_point()):
             raise UsageError(f"{name} is in 8 bits, with scales in a layout that we cannot read. Use a 16-bit copy.")
         return weight
 
     def shape(self, name: str) -> torch.Size:
-        stored = self.parts[name][0]
+        stored = self.components[name][0]
         return self._file_of[stored].mapped()[stored].shape
 
     def size(self, names: set[str]) -> int:
-        stored = {part for name in names for part in self.parts[name]}
+        """The bytes that these tensors take in the files."""
+        stored = self._components_of(names)
         return sum(tensor.nbytes for file in self.files for name, tensor in file.mapped().items() if name in stored)
 
     def hashes(self, names: set[str]) -> dict[str, str]:
-        """Of every byte of these, however they are sharded. Tensors are hashed as they are loaded."""
-        stored = {part for name in names for part in self.parts[name]}
+        """Hashes of every byte of these tensors, however they are sharded. Those that were read are hashed already."""
+        stored = self._components_of(names)
         for name in stored - self._hashes.keys():
             self._read_hashing(name)
         return {name: self._hashes[name] for name in stored}
+
+    def _components_of(self, names: set[str]) -> set[str]:
+        return {component for name in names for component in self.components[name]}
 
     def _read_hashing(self, name: str) -> Tensor:
         tensor = self._file_of[name].read(name)
@@ -90,22 +104,32 @@ class WeightFiles:
 
 
 def _weight_files(base: Repository) -> list[Path]:
-    lacking = "model.safetensors"
     for name in ("model.safetensors", "pytorch_model.bin"):
-        if single := base.file(name):
+        single = base.file(name)
+        if single:
             return [single]
-        if index := base.file(f"{name}.index.json"):
-            weight_map = files.read_json(index, needs=["weight_map"])["weight_map"]
-            shards = {shard: base.file(shard) for shard in sorted(set(weight_map.values()))}
-            if not (missing := [shard for shard, path in shards.items() if path is None]):
-                return [path for path in shards.values() if path]
-            lacking = f"{missing[0]}, which its index lists"
-            break
-    else:
-        if len(only := list(Path(base.name).glob("*.safetensors"))) == 1:  # AutoGPTQ names it after its settings.
-            return only
-    if cached := base.commits_with_weights():
-        raise UsageError(
-            f"{base.name} has no {lacking} at this commit. The cache has weights for --revision {cached[0]}."
+        index = base.file(f"{name}.index.json")
+        if index:
+            return _shards(base, index)
+    others = list(Path(base.name).glob("*.safetensors"))
+    if len(others) == 1:  # AutoGPTQ names its file after its settings.
+        return others
+    raise _missing(base, "model.safetensors")
+
+
+def _shards(base: Repository, index: Path) -> list[Path]:
+    weight_map = files.read_json(index, needs=["weight_map"])["weight_map"]
+    paths = {shard: base.file(shard) for shard in sorted(set(weight_map.values()))}
+    for shard, path in paths.items():
+        if path is None:
+            raise _missing(base, f"{shard}, which its index lists")
+    return [path for path in paths.values() if path]
+
+
+def _missing(base: Repository, file: str) -> UsageError:
+    cached = base.commits_with_weights()
+    if cached:
+        return UsageError(
+            f"{base.name} has no {file} at this commit. The cache has weights for --revision {cached[0]}."
         )
-    raise UsageError(f"{base.name} has no {lacking}. Download it, or give --base_model a model with all its weights.")
+    return UsageError(f"{base.name} has no {file}. Download it, or give --base_model a model with all its weights.")

@@ -21,13 +21,13 @@ _MODEL_SETTINGS = ("byte_fallback", "ignore_merges", "dropout")
 
 
 def load_tokenizer(repository: Repository, follows_file: bool = True) -> Any:
-    """With `follows_file` off, it is the one that transformers builds."""
+    """A tokenizer with the rules of tokenizer.json. With `follows_file` off, it is the one that transformers builds."""
     name = repository.name
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, **repository.arguments())
         is_rebuilt = isinstance(tokenizer, TokenizersBackend) and type(tokenizer) is not TokenizersBackend
         if follows_file and is_rebuilt and (repository.folder / _FILE).is_file():
-            _follow(tokenizer.backend_tokenizer, repository.folder / _FILE)
+            _apply_file_rules(tokenizer.backend_tokenizer, repository.folder / _FILE)
     except Exception as error:  # The Rust library raises plain Exception.
         raise UsageError(f"cannot load a tokenizer from {name}: {brief(error)} Name one with --tokenizer.") from None
     if tokenizer.eos_token is None or not tokenizer("a", add_special_tokens=False).input_ids:
@@ -37,63 +37,74 @@ def load_tokenizer(repository: Repository, follows_file: bool = True) -> Any:
 
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """Whichever splitting rule is in use, other programs need the original in tokenizer.json."""
+    """Save it with its original splitting rule, which other programs need, whichever rule is in use."""
     tokenizer.save_pretrained(folder)
-    saved, original = folder / _FILE, Path(tokenizer.name_or_path, _FILE)
-    if original.is_file() and saved.is_file():
-        rule, content = files.read_json(original).get("pre_tokenizer"), files.read_json(saved)
-        if "ByteLevel" in json.dumps(rule) and rule != content["pre_tokenizer"]:
-            saved.write_text(json.dumps(content | {"pre_tokenizer": rule}, ensure_ascii=False), encoding="utf-8")
+    saved = folder / _FILE
+    original = Path(tokenizer.name_or_path, _FILE)
+    if not (original.is_file() and saved.is_file()):
+        return
+    rule = files.read_json(original).get("pre_tokenizer")
+    content = files.read_json(saved)
+    if "ByteLevel" in json.dumps(rule) and rule != content["pre_tokenizer"]:
+        content["pre_tokenizer"] = rule
+        saved.write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
 
 
 def make_visible(tokens: list[str], folder: Path) -> None:
     """Mark these as plain added tokens in a saved tokenizer. Servers leave special ones out of their answers."""
+    if not tokens:
+        return
     for name in (_FILE, _CONFIG, "special_tokens_map.json"):
-        if not tokens or not (folder / name).is_file():
+        path = folder / name
+        if not path.is_file():
             continue
-        content = files.read_json(folder / name)
+        content = files.read_json(path)
         for entry in (*content.get("added_tokens", ()), *content.get("added_tokens_decoder", {}).values()):
             if entry["content"] in tokens:
                 entry["special"] = False
         for key in _SPECIAL_LISTS:
             if isinstance(content.get(key), list):
                 content[key] = [entry for entry in content[key] if _content(entry) not in tokens]
-        (folder / name).write_text(json.dumps(content, indent=2, ensure_ascii=False), encoding="utf-8")
+        path.write_text(json.dumps(content, indent=2, ensure_ascii=False), encoding="utf-8")
 
 
 def make_transformers_agree(tokenizer: Any, saved: Repository) -> bool:
     """If the saved class has other rules, name the one that reads the file as it is. False if that does not help."""
-    if not isinstance(tokenizer, TokenizersBackend) or _rules(load_tokenizer(saved, False)) == _rules(tokenizer):
+    if not isinstance(tokenizer, TokenizersBackend) or _transformers_agrees(tokenizer, saved):
         return True
     settings = files.read_json(saved.folder / _CONFIG)
     # The class had these as its defaults. Version 4 would add token types, which a causal model refuses.
     implied = tokenizer.special_tokens_map | {"model_input_names": ["input_ids", "attention_mask"]}
     files.write_json(saved.folder / _CONFIG, implied | settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
-    return _rules(load_tokenizer(saved, False)) == _rules(tokenizer)
+    return _transformers_agrees(tokenizer, saved)
+
+
+def _transformers_agrees(tokenizer: Any, saved: Repository) -> bool:
+    return _rules(load_tokenizer(saved, follows_file=False)) == _rules(tokenizer)
 
 
 def _content(token: str | dict[str, Any]) -> str:
     return token if isinstance(token, str) else token["content"]
 
 
-def _follow(backend: Any, path: Path) -> None:
-    own = tokenizers.Tokenizer.from_file(str(path))
-    backend.model = own.model
-    backend.normalizer = own.normalizer
-    backend.pre_tokenizer = own.pre_tokenizer
-    backend.decoder = own.decoder or backend.decoder
+def _apply_file_rules(backend: Any, path: Path) -> None:
+    from_file = tokenizers.Tokenizer.from_file(str(path))
+    backend.model = from_file.model
+    backend.normalizer = from_file.normalizer
+    backend.pre_tokenizer = from_file.pre_tokenizer
+    backend.decoder = from_file.decoder or backend.decoder
     # Behind a normalizer that puts a space first, a normalized token is found only after a space.
     for index, token in backend.get_added_tokens_decoder().items():
         if token.special and token.normalized and index not in backend.encode(f"a{token.content}").ids:
-            backend.add_special_tokens([tokenizers.AddedToken(**token.__getstate__() | {"normalized": False})])
+            settings = token.__getstate__() | {"normalized": False}
+            backend.add_special_tokens([tokenizers.AddedToken(**settings)])
 
 
 def _rules(tokenizer: Any) -> list[Any]:
     """All that decides the ids, but for the vocabulary."""
     backend = tokenizer.backend_tokenizer
-    steps = [
-        json.loads(part.__getstate__()) for part in (backend.normalizer, backend.pre_tokenizer) if part is not None
-    ]
+    stages = (backend.normalizer, backend.pre_tokenizer)
+    steps = [json.loads(stage.__getstate__()) for stage in stages if stage is not None]
     settings = [getattr(backend.model, name, None) or None for name in _MODEL_SETTINGS]
     return [_flattened(steps), type(backend.model), settings]
 
