@@ -37,11 +37,15 @@ def _common_obstacle(config: Any) -> str | None:
         "QA-LoRA": config.use_qalora,
         "trained biases": config.bias != "none",
     }
-    return next((f"cannot load an adapter with {name}" for name, is_used in features.items() if is_used), None)
+    for name, is_used in features.items():
+        if is_used:
+            return f"cannot load an adapter with {name}"
+    return None
 
 
 def _vllm_obstacle(model: AdaptedModel) -> str | None:
-    family, stacks = model.source.config.model_type, _adapted_stacks(model)
+    family = model.source.config.model_type
+    stacks = _adapted_stacks(model)
     if family in _VLLM_WITHOUT_LORA:
         return f"has no LoRA for {family}"
     if family == "phi3" and "qkv_proj" in _adapted_layers(model):
@@ -57,7 +61,8 @@ def _sglang_obstacle(model: AdaptedModel) -> str | None:
     family = model.source.config.model_type
     if family in _SGLANG_WITHOUT_LORA:
         return f"fails on adapters for {family}"
-    if unknown := sorted(_adapted_layers(model) - _SGLANG_LAYERS):
+    unknown = sorted(_adapted_layers(model) - _SGLANG_LAYERS)
+    if unknown:
         return f"has no LoRA for {', '.join(unknown)} (see --lora_target_modules)"
     if _adapted_stacks(model):
         return "skips the experts' adapters (--lora_expert_r 0 trains none)"
@@ -73,7 +78,7 @@ def _vllm_command(model: AdaptedModel, folder: Path) -> list[str]:
         command += [json.dumps(adapter), "--enable-mixed-moe-lora-format"]
     else:
         command.append(f"tuned={folder}")
-    limit = next(rank for rank in _VLLM_RANKS if rank >= _largest_rank(model))
+    limit = min(rank for rank in _VLLM_RANKS if rank >= _largest_rank(model))
     if limit > _VLLM_RANKS[0]:
         command += ["--max-lora-rank", str(limit)]
     return command + _template_flag(folder)
@@ -85,7 +90,7 @@ def _sglang_command(model: AdaptedModel, folder: Path) -> list[str]:
 
 
 def _template_flag(folder: Path) -> list[str]:
-    """Both prompt with the base's template unless they are told."""
+    """The flag for the trained template. Without it, both servers prompt with the base's."""
     return ["--chat-template", str(folder / "chat_template.jinja")]
 
 

@@ -25,12 +25,12 @@ KEY_PREFIX = "base_model.model."
 
 
 def attach(module: nn.Module, config: Any, base_name: str) -> Any:
-    """Changes `module` in place, and returns PEFT's wrapper of it."""
-    own, dropout = copy.deepcopy(config), config.lora_dropout
-    own.lora_dropout = 0.0  # PEFT refuses it wherever experts are adapted. The linear layers get it below.
+    """Put the adapter's layers into `module`, in place. Returns PEFT's wrapper of it."""
+    peft_config = copy.deepcopy(config)
+    peft_config.lora_dropout = 0.0  # PEFT refuses it wherever experts are adapted. The linear layers get it below.
     try:
         with no_init_weights():  # `initialize` gives the values.
-            peft = get_peft_model(module, own)
+            peft = get_peft_model(module, peft_config)
         if config.use_qalora:  # PEFT has the method, but applies it only to gptqmodel's layers.
             for layer in lora_layers(module):
                 QALoraLinearVariant.init(layer, NAME, config)
@@ -38,8 +38,8 @@ def attach(module: nn.Module, config: Any, base_name: str) -> Any:
     except ValueError as error:
         raise UsageError(f"the adapter does not fit {base_name}: {brief(error)} Check --base_model.") from None
     for layer in lora_layers(module):
-        if dropout and not isinstance(layer, ParamWrapper):
-            layer.lora_dropout[NAME] = nn.Dropout(dropout)
+        if config.lora_dropout and not isinstance(layer, ParamWrapper):
+            layer.lora_dropout[NAME] = nn.Dropout(config.lora_dropout)
     for table in module.modules():
         if isinstance(table, TrainableTokensLayer):
             table.forward = partial(_with_trained_rows, table)
@@ -51,16 +51,26 @@ def _with_trained_rows(table: Any, x: Tensor) -> Tensor:
     frozen = table.base_layer
     if table.disable_adapters:
         return frozen(x)
-    rows, ids = table.trainable_tokens_delta[NAME].to(frozen.weight.dtype), on_device_of(x, table.token_indices[NAME])
+    rows = table.trainable_tokens_delta[NAME].to(frozen.weight.dtype)
+    ids = on_device_of(x, table.token_indices[NAME])
     if isinstance(frozen, nn.Linear):
-        logits = frozen(x)
-        own = F.linear(x, rows, None if frozen.bias is None else frozen.bias[ids])
-        return logits.index_copy(-1, ids, own.to(logits.dtype))
-    is_trained, place = (x[..., None] == ids).max(-1)
-    own = F.embedding(place, rows)
-    if (scale := getattr(frozen, "embed_scale", None)) is not None:  # Gemma's.
-        own = own * torch.as_tensor(scale, dtype=own.dtype)
-    return torch.where(is_trained[..., None], own, frozen(x))
+        return _head_with_rows(frozen, ids, rows, x)
+    return _embedding_with_rows(frozen, ids, rows, x)
+
+
+def _head_with_rows(head: nn.Linear, ids: Tensor, rows: Tensor, hidden: Tensor) -> Tensor:
+    logits = head(hidden)
+    trained_logits = F.linear(hidden, rows, None if head.bias is None else head.bias[ids])
+    return logits.index_copy(-1, ids, trained_logits.to(logits.dtype))
+
+
+def _embedding_with_rows(embedding: nn.Module, ids: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+    is_trained, row_index = (tokens[..., None] == ids).max(-1)
+    trained = F.embedding(row_index, rows)
+    scale = getattr(embedding, "embed_scale", None)  # Gemma's.
+    if scale is not None:
+        trained = trained * torch.as_tensor(scale, dtype=trained.dtype)
+    return torch.where(is_trained[..., None], trained, embedding(tokens))
 
 
 def lora_layers(module: nn.Module) -> list[Any]:
@@ -69,18 +79,20 @@ def lora_layers(module: nn.Module) -> list[Any]:
 
 def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """What is trained, under the keys of PEFT's adapter file."""
-    return {
-        KEY_PREFIX + re.sub(rf"(?<=magnitude_vector)\.{NAME}\.weight|\.{NAME}\b", "", name): parameter
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad
-    }
+    return {_file_key(name): parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def _file_key(parameter_name: str) -> str:
+    """PEFT's file leaves out the adapter's name, and the `.weight` of DoRA's magnitude."""
+    return KEY_PREFIX + re.sub(rf"(?<=magnitude_vector)\.{NAME}\.weight|\.{NAME}\b", "", parameter_name)
 
 
 def allocate(module: nn.Module, device: torch.device) -> None:
-    """Swapping in place keeps a parameter shared between a tied embedding and head."""
+    """Give the adapter's parameters memory, as zeros."""
     for name, parameter in module.named_parameters():
         if parameter.is_meta and f".{NAME}" in name:
             zeros = torch.zeros(parameter.shape, dtype=TRAINED, device=device)
+            # Swapping in place keeps a parameter shared between a tied embedding and head.
             torch.utils.swap_tensors(parameter, nn.Parameter(zeros))
 
 
@@ -92,7 +104,8 @@ def initialize(module: nn.Module, generator: torch.Generator) -> None:
             continue
         down = layer.lora_A[NAME].weight
         bound = 1 / math.sqrt(down.shape[1])
-        if group := qalora_group(layer):  # Undo the convention's factor, so that a rate means what it does for LoRA.
+        group = qalora_group(layer)
+        if group:  # Undo the convention's factor, so that a rate means what it does for LoRA.
             bound *= math.sqrt(group) / down.shape[1]
         down.copy_(torch.empty(down.shape).uniform_(-bound, bound, generator=generator))
         if layer.use_dora[NAME]:
@@ -103,19 +116,23 @@ def initialize(module: nn.Module, generator: torch.Generator) -> None:
 
 
 def qalora_group(layer: Any) -> int:
+    """How many inputs QA-LoRA pools into one. 0 for a layer without it."""
     return getattr(layer, "qalora_group_size", {}).get(NAME, 0)
 
 
 def expert_factors(lora: Any) -> tuple[Tensor, Tensor]:
     """A and the scaled B of each expert, as (experts, rank, width). PEFT lays them side by side, each its own way."""
-    count, down, up = lora.num_experts, lora.lora_A[NAME].weight, lora.lora_B[NAME].weight
+    count = lora.num_experts
+    down = lora.lora_A[NAME].weight
+    up = lora.lora_B[NAME].weight
     ups = up.unflatten(1, (-1, count)).permute(2, 1, 0) * lora.scaling[NAME]
     return down.unflatten(0, (count, -1)), ups.contiguous()
 
 
 def trained_rows(table: Any) -> tuple[nn.Module, list[int], Tensor | None]:
     """An embedding or a head as its frozen layer, the ids of its trained rows, and those rows."""
-    if (adapter := getattr(table, "token_adapter", None)) is None:
+    adapter = getattr(table, "token_adapter", None)
+    if adapter is None:
         return table, [], None
     if adapter.disable_adapters:
         return adapter.base_layer, [], None

@@ -20,6 +20,8 @@ from nibbletune.model.adapted import AdaptedModel
 
 _TOP_TOKENS = 256
 _MAX_TOKENS = 96
+_LEAST_PROBABILITY = 1e-300
+_LEAST_REMAINDER = 1e-5  # Below this, what the listed tokens leave over is float32's rounding.
 _TEXTS = (
     ("Why does ice float on water?", "Water expands as it freezes, so ice is less dense than the liquid around it."),
     ("A shelf holds 4 boxes of 12 eggs. How many eggs is that?", "There are 4 * 12 = 48 eggs on the shelf."),
@@ -30,6 +32,8 @@ _TEXTS = (
 
 @dataclass
 class Probe:
+    """The built-in texts, and what the trained model made of each of their positions."""
+
     input_ids: Tensor
     attention_mask: Tensor
     top_ids: Tensor  # (positions, top), the trained model's likeliest first.
@@ -38,15 +42,13 @@ class Probe:
 
     @classmethod
     def take(cls, model: AdaptedModel, chat: ChatFormat, device: torch.device) -> "Probe":
-        system = [{"role": "system", "content": "Be helpful."}] if chat.settings.system_prompt else []
-        turns = ([*system, {"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in _TEXTS)
-        texts = [[token for span in chat.example(Conversation(messages)) for token in span.ids] for messages in turns]
         limit = min(_MAX_TOKENS, model.source.context_length or _MAX_TOKENS)
-        rows = [torch.tensor(ids[:1] + ids[1:][1 - limit :]) for ids in texts]
+        rows = [_tokenized(chat, question, answer, limit) for question, answer in _TEXTS]
         input_ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
         mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        everything = _log_probabilities(model.module, input_ids, mask, device)
-        trained, top_ids = everything.topk(min(_TOP_TOKENS, everything.shape[1]))
+
+        logprobs = _log_probabilities(model.module, input_ids, mask, device)
+        trained, top_ids = logprobs.topk(min(_TOP_TOKENS, logprobs.shape[1]))
         with model.peft.disable_adapter():
             untuned = _log_probabilities(model.module, input_ids, mask, device).gather(1, top_ids)
         return cls(input_ids, mask, top_ids, trained, untuned)
@@ -54,7 +56,7 @@ class Probe:
     @classmethod
     def load(cls, path: Path) -> "Probe":
         file = TensorFile(path)
-        if set(file.names) != {item.name for item in fields(cls)}:
+        if set(file.names) != {field.name for field in fields(cls)}:
             raise UsageError(f"{path} is no record of a model's outputs. Restore it, or delete it.")
         return cls(**{name: file.read(name) for name in file.names})
 
@@ -64,17 +66,32 @@ class Probe:
 
     def measure(self, model: Any, device: torch.device) -> tuple[Tensor, float]:
         """Another model's log-probabilities of the same tokens, and how often its likeliest is the trained model's."""
-        everything = _log_probabilities(model, self.input_ids, self.attention_mask, device)
-        return everything.gather(1, self.top_ids), float((everything.argmax(1) == self.top_ids[:, 0]).float().mean())
+        logprobs = _log_probabilities(model, self.input_ids, self.attention_mask, device)
+        agrees = logprobs.argmax(1) == self.top_ids[:, 0]
+        return logprobs.gather(1, self.top_ids), float(agrees.float().mean())
 
 
 def divergences(reference: Tensor, other: Tensor) -> Tensor:
     """KL divergence at each position, with all unlisted tokens as one outcome: a lower bound on the full figure."""
-    p, q = (torch.cat([x, (1 - x.sum(1, keepdim=True))], 1) for x in (reference.double().exp(), other.double().exp()))
-    floor = torch.full_like(p[0], 1e-300)
-    floor[-1] = 1e-5  # Below this, the remainder is float32's rounding.
-    p, q = p.maximum(floor), q.maximum(floor)
+    p = _with_remainder(reference)
+    q = _with_remainder(other)
     return (p * (p / q).log() - p + q).sum(1)
+
+
+def _with_remainder(logprobs: Tensor) -> Tensor:
+    """The listed tokens' probabilities, and that of all the others in a last column. None is zero."""
+    listed = logprobs.double().exp()
+    remainder = 1 - listed.sum(1, keepdim=True)
+    return torch.cat([listed.clamp(min=_LEAST_PROBABILITY), remainder.clamp(min=_LEAST_REMAINDER)], 1)
+
+
+def _tokenized(chat: ChatFormat, question: str, answer: str, limit: int) -> Tensor:
+    """One exchange. If it has more than `limit` tokens, it keeps its first token and its end."""
+    messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    if chat.settings.system_prompt:
+        messages.insert(0, {"role": "system", "content": "Be helpful."})
+    ids = [token for span in chat.example(Conversation(messages)) for token in span.ids]
+    return torch.tensor(ids[:1] + ids[1:][1 - limit :])
 
 
 @torch.no_grad()

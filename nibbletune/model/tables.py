@@ -8,10 +8,14 @@ from torch import Tensor, nn
 
 
 class NarrowEmbedding(nn.Embedding):
+    """A 16-bit embedding whose output is float32."""
+
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input).float()
 
 
 class NarrowHead(nn.Linear):
+    """A 16-bit head that computes in float32."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input.float(), self.weight.float(), self.bias)

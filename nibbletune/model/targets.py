@@ -1,4 +1,4 @@
-"""Which layers a new adapter goes on, as a config that stock PEFT reads the same way on the base's own class."""
+"""Which layers a new adapter goes on, as a config that plain PEFT reads the same way on the base's own class."""
 
 import math
 import re
@@ -23,10 +23,12 @@ _STACK_NAMES = {
 
 
 def new_config(options: AdapterOptions, source: ModelSource, token_ids: list[int]) -> Any:
-    """`token_ids` are the embedding rows to train."""
+    """PEFT's config for a new adapter. `token_ids` are the embedding rows to train."""
     anatomy = source.anatomy
     stored_group_size = source.quantization.group_size if source.quantization else 0
-    tables = [anatomy.embedding] if f"{anatomy.head}.weight" in anatomy.tied else [anatomy.embedding, anatomy.head]
+    tables = [anatomy.embedding]
+    if f"{anatomy.head}.weight" not in anatomy.tied:
+        tables.append(anatomy.head)
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_r,
@@ -44,27 +46,35 @@ def new_config(options: AdapterOptions, source: ModelSource, token_ids: list[int
 
 
 def _linear_targets(anatomy: Anatomy, wanted: Sequence[str], base_name: str) -> list[str]:
-    decoder = anatomy.layers[0].rpartition(".")[0].rpartition(".")[0]
-    linear = [name for name in anatomy.linears if name.startswith(decoder)]
+    """The linear layers to adapt: by short names such as q_proj where PEFT reads those right, or else in full."""
+    decoder = anatomy.layers[0].rpartition(".")[0].rpartition(".")[0]  # model.layers.0 -> model
+    linears = [name for name in anatomy.linears if name.startswith(decoder)]
     for target in wanted:
-        if not _matching(linear, [target]) and not _stacks(anatomy, [target]):
-            kinds = sorted({_kind(name) for name in (*linear, *anatomy.stacks)})
+        if not _matching(linears, [target]) and not _stacks(anatomy, [target]):
+            kinds = sorted({_kind(name) for name in (*linears, *anatomy.stacks)})
             raise UsageError(
                 f"--lora_target_modules {target} matches no linear layer in the body of {base_name}. "
                 f"Choose from: {', '.join(kinds)}."
             )
-    chosen = _matching(linear, wanted) if wanted else [name for name in linear if _is_default(anatomy, name)]
-    short = list(wanted or sorted(set(map(_kind, chosen))))
+    if wanted:
+        full_names = _matching(linears, wanted)
+        short_names = list(wanted)
+    else:
+        full_names = [name for name in linears if _is_default(anatomy, name)]
+        short_names = sorted({_kind(name) for name in full_names})
     # PEFT would find short names in a tower too, and take some for the names of experts.
-    is_exact = not anatomy.towers and not anatomy.stacks and _matching(anatomy.modules, short) == chosen
-    return short if is_exact else chosen
+    if anatomy.towers or anatomy.stacks or _matching(anatomy.modules, short_names) != full_names:
+        return full_names
+    return short_names
 
 
 def _is_default(anatomy: Anatomy, linear: str) -> bool:
-    """An indexer only picks tokens, and gets no gradient. Mamba's kernels read two weights directly, past any LoRA."""
+    """Whether a layer is adapted without --lora_target_modules."""
+    is_in_indexer = ".indexer." in linear  # It only picks tokens, and gets no gradient.
     is_in_mamba = f"{linear.rpartition('.')[0]}.D" in anatomy.shapes
+    # Mamba's kernels read two weights directly, past any LoRA.
     is_bypassed = is_in_mamba and _kind(linear) in ("out_proj", "dt_proj")
-    return not (linear in anatomy.routers or ".indexer." in linear or is_bypassed)
+    return not (linear in anatomy.routers or is_in_indexer or is_bypassed)
 
 
 def _expert_settings(anatomy: Anatomy, options: AdapterOptions) -> dict[str, Any]:
@@ -90,12 +100,13 @@ def _expert_settings(anatomy: Anatomy, options: AdapterOptions) -> dict[str, Any
 
 
 def _stacks(anatomy: Anatomy, wanted: Sequence[str]) -> list[str]:
-    """By their module's name and their own, as in experts.down_proj."""
+    """The stacks of experts that `wanted` asks for, by their module's name and their own, as in experts.down_proj."""
     short = sorted({".".join(name.split(".")[-2:]) for name in anatomy.stacks})
     return [name for name in short if name in wanted or not _STACK_NAMES[_kind(name)].isdisjoint(wanted)]
 
 
 def _matching(names: Sequence[str], targets: Sequence[str]) -> list[str]:
+    """The names that end in one of the targets, as PEFT matches them."""
     return [name for name in names if any(f".{name}".endswith(f".{target}") for target in targets)]
 
 
