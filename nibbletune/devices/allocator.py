@@ -16,7 +16,10 @@ import torch
 from nibbletune.io.errors import UsageError
 
 USABLE_SHARE = 0.92  # Of the free memory, since estimates are not exact. --max_memory is taken as given.
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From malloc.h.
+_TRIM_THRESHOLD = -1  # From malloc.h, as is the next.
+_MMAP_THRESHOLD = -3
+_UNITS = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+_MOST_GIB = 2**20  # A larger number with no unit is in bytes.
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_FILES = (("memory.max", "memory.stat"), ("memory/memory.limit_in_bytes", "memory/memory.stat"))
 # Only torch's own allocator raises OutOfMemoryError. cuBLAS says NOT_INITIALIZED when it has no room for its handle.
@@ -24,12 +27,17 @@ _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|STATUS_ALLOC_FA
 
 
 def parse_size(text: str) -> int:
-    """24GiB, 24GB, 24G and 24 all mean GiB, as on the box of a graphics card."""
+    """A size in bytes. 24GiB, 24GB, 24G and 24 all mean GiB, as on the box of a graphics card."""
     match = re.fullmatch(r"(\d+\.?\d*)\s*(?:([kmgt])i?)?(b?)", text.strip().lower())
     if not match:
         raise UsageError(f"--max_memory takes a size such as 24GiB or 8000MiB, not {text!r}.")
-    unit = match[2] or ("b" if match[3] or float(match[1]) > 2**20 else "g")
-    return int(float(match[1]) * 1024 ** "bkmgt".index(unit))
+    digits, prefix, says_bytes = match.groups()
+    number = float(digits)
+    if prefix:
+        return int(number * _UNITS[prefix])
+    if says_bytes or number > _MOST_GIB:
+        return int(number)
+    return int(number * _UNITS["g"])
 
 
 def available(device: torch.device, ranks_on_node: int, cgroup: Path = _CGROUP) -> int:
@@ -43,13 +51,17 @@ def free_in_host(cgroup: Path = _CGROUP) -> int:
     """What the machine has free, or a container that has less."""
     free = psutil.virtual_memory().available
     for limit, statistics in _CGROUP_FILES:
-        if (cgroup / limit).is_file() and (allowed := (cgroup / limit).read_text().strip()).isdigit():
+        if not (cgroup / limit).is_file():
+            continue
+        allowed = (cgroup / limit).read_text().strip()
+        if allowed.isdigit():
             used = re.search(r"^(?:anon|total_rss) (\d+)", (cgroup / statistics).read_text(), re.MULTILINE)
             free = min(free, int(allowed) - (int(used[1]) if used else 0))
     return free
 
 
 def peak(devices: list[torch.device]) -> int:
+    """The most bytes that were in use at once: on the fullest GPU, or by this process."""
     if devices[0].type == "cuda":
         return max(torch.cuda.max_memory_allocated(device) for device in devices)
     if sys.platform == "linux":  # ru_maxrss would start at the peak of the process that launched us.
@@ -65,7 +77,7 @@ def start_afresh(devices: list[torch.device]) -> None:
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
     with suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak of the resident set.
 
 
 def fits(function: Callable[..., object], *arguments: Any) -> bool:
@@ -81,26 +93,29 @@ def fits(function: Callable[..., object], *arguments: Any) -> bool:
 
 @contextmanager
 def tuned_allocator(largest_kept: int) -> Iterator[None]:
-    """glibc keeps freed tensors up to this size for reuse, which saves page faults and leaves holes in the heap."""
-
-    def set_thresholds(mmap: int, trim: int) -> None:
-        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-            mallopt(_MMAP_THRESHOLD, mmap)
-            mallopt(_TRIM_THRESHOLD, trim)
-
+    """Have glibc keep freed tensors up to this size for reuse, which saves page faults and leaves holes in the heap."""
     if largest_kept:
-        set_thresholds(largest_kept, 2**31 - 1)
+        _set_malloc_thresholds(mmap=largest_kept, trim=2**31 - 1)
     else:
-        set_thresholds(1 << 20, 64 << 20)
+        _set_malloc_thresholds(mmap=1 << 20, trim=64 << 20)
     try:
         yield
     finally:
-        set_thresholds(32 << 20, 64 << 20)  # They cannot be read. These are where glibc's own tuning ends.
+        # They cannot be read. These are where glibc's own tuning ends.
+        _set_malloc_thresholds(mmap=32 << 20, trim=64 << 20)
+
+
+def _set_malloc_thresholds(mmap: int, trim: int) -> None:
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(_MMAP_THRESHOLD, mmap)
+        libc.mallopt(_TRIM_THRESHOLD, trim)
 
 
 def return_freed_memory() -> None:
-    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        malloc_trim(0)
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
     torch.cuda.empty_cache()
     return_pinned_memory()
 

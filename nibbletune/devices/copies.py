@@ -24,27 +24,37 @@ class Copier:
     """Copies beside the computation, on a stream of their own, once the self-check has allowed that."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.overlaps = device, False
+        self.device = device
+        self.overlaps = False
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._can_pin, self._input_bytes = device.type == "cuda", 0
+        self._can_pin = device.type == "cuda"
+        self._input_bytes = 0
 
     def checked_copy(self, weight: Tensor, pinned: bool = True) -> Tensor:
-        """In host memory. It is about to be the only one, so the self-check will have nothing to compare it with."""
-        copy = self._in_host(weight.nbytes, pinned).view(weight.dtype).view(weight.shape).copy_(weight.detach())
-        pieces = (each.detach().flatten().view(torch.uint8).split(_CHECKED_BYTES) for each in (copy, weight))
-        if not all(map(self._comes_back_as, *pieces)):
-            raise Failure(f"a weight changed on its way to host memory and back. {FAULTY_COPIES}")
+        """A copy in host memory, compared with the original.
+
+        It is about to be the only one, so the self-check will have nothing to compare it with.
+        """
+        copy = self._in_host(weight.nbytes, pinned).view(weight.dtype).view(weight.shape)
+        copy.copy_(weight.detach())
+        for copied, original in zip(_pieces_of_bytes(copy), _pieces_of_bytes(weight), strict=True):
+            if not self._comes_back_as(copied, original):
+                raise Failure(f"a weight changed on its way to host memory and back. {FAULTY_COPIES}")
         return copy
 
     def _comes_back_as(self, copy: Tensor, original: Tensor) -> bool:
         return torch.equal(self.to_device(copy), original)
 
     def host_for_input(self, tensor: Tensor) -> Tensor:
-        """torch caches pinned blocks by their power of two, and would keep a set for each length of pass."""
+        """Room in host memory for a layer's input, in a block as large as the largest so far.
+
+        torch caches pinned blocks by their power of two, and would keep a set for each length of micro-batch.
+        """
         if tensor.nbytes > self._input_bytes:
             self._input_bytes = 1 << (tensor.nbytes - 1).bit_length()
             allocator.return_pinned_memory()
-        return self._in_host(self._input_bytes, pinned=True)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        block = self._in_host(self._input_bytes, pinned=True)
+        return block[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
 
     def _in_host(self, size: int, pinned: bool) -> Tensor:
         if pinned and self._can_pin:
@@ -61,7 +71,7 @@ class Copier:
         return tensor.to(self.device, non_blocking=True)
 
     def start(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Callable[[], None]:
-        """Call the result before the device's side of the copy is read, changed or freed."""
+        """Start these copies. Call the result before the device's side of one is read, changed or freed."""
         stream = self._stream if self.overlaps else None
         if stream:  # The sources may not be computed yet, and the targets' memory may still be in use.
             stream.wait_stream(torch.cuda.current_stream(self.device))
@@ -72,3 +82,7 @@ class Copier:
             return lambda: None
         done = stream.record_event()
         return lambda: torch.cuda.current_stream(self.device).wait_event(done)
+
+
+def _pieces_of_bytes(tensor: Tensor) -> tuple[Tensor, ...]:
+    return tensor.detach().flatten().view(torch.uint8).split(_CHECKED_BYTES)

@@ -23,7 +23,7 @@ def eager(function: Function) -> Function:
 
 @functools.cache
 def compiled(function: Function) -> Function:
-    """The result has no gradient: callers write their own backward pass."""
+    """The function as one kernel. Its result has no gradient: callers write their own backward pass."""
     kernel = torch.compile(function, dynamic=False, fullgraph=True, options={"compile_threads": 1})
 
     @torch.no_grad()
@@ -37,7 +37,10 @@ def compiled(function: Function) -> Function:
 
 
 def allow_many_variants() -> None:
-    """The setting is a thread's own, and a backward pass has its own thread. `config.patch` leaks at every use."""
+    """Raise torch's limit on recompiling, for this thread.
+
+    The setting is a thread's own, and a backward pass has its own thread. `config.patch` leaks at every use.
+    """
     torch._dynamo.config.recompile_limit = _MOST_VARIANTS
 
 

@@ -10,25 +10,30 @@ import torch
 from nibbletune.io.errors import UsageError, brief
 
 _ON_THE_CPU = "To use the CPU instead, set CUDA_VISIBLE_DEVICES to an empty string."
-_DRIVER_FOR_CUDA_12, _DRIVER_FOR_CUDA_13 = 525, 580
-_OLDEST_IN_CUDA_13, _NEWEST_IN_CUDA_12_6 = (7, 5), (9, 0)
+_DRIVER_FOR_CUDA_12 = 525
+_DRIVER_FOR_CUDA_13 = 580
+# Compute capabilities.
+_OLDEST_IN_CUDA_13 = (7, 5)
+_NEWEST_IN_CUDA_12_6 = (9, 0)
 
 
 class Card(NamedTuple):
+    """An NVIDIA GPU, as far as the choice of a torch build depends on it."""
+
     name: str
     capability: tuple[int, int]
     driver: int | None  # Its major version.
 
 
 def default_device(cards: int | None = 1) -> torch.device:
-    """`cards` is how many this node will use, and None is all."""
+    """The current GPU, or the CPU if there is none. `cards` is how many this node will use, and None is all."""
     if not torch.cuda.is_available():
         if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
             _refuse_unreachable_card()
         return torch.device("cpu")
     for index in range(torch.cuda.device_count())[:cards]:
         _refuse_card_without_kernels(index)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape, and ours change with every pass.
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape, and ours change with every micro-batch.
     return torch.device("cuda", torch.cuda.current_device())
 
 
@@ -47,11 +52,9 @@ def _refuse_unreachable_card() -> None:
 
 
 def _refuse_card_without_kernels(index: int) -> None:
-    """Machine code runs on later cards of its own generation, and PTX on all later cards."""
-    major, minor = capability = torch.cuda.get_device_capability(index)
-    targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-    built = [(kind, (int(tens), int(units))) for kind, tens, units in targets]
-    if built and not any(code <= capability and (kind == "compute" or code[0] == major) for kind, code in built):
+    capability = torch.cuda.get_device_capability(index)
+    if not _has_kernels_for(capability):
+        major, minor = capability
         card = Card(torch.cuda.get_device_name(index), capability, None)
         raise UsageError(
             f"torch {torch.__version__} has no kernels for GPU {index}, the {card.name} of compute capability "
@@ -59,8 +62,21 @@ def _refuse_card_without_kernels(index: int) -> None:
         )
 
 
+def _has_kernels_for(capability: tuple[int, int]) -> bool:
+    """Machine code runs on later cards of its own generation, and PTX on all later cards."""
+    targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not targets:  # This build does not say.
+        return True
+    for kind, major, minor in targets:
+        is_ptx = kind == "compute"
+        is_same_generation = int(major) == capability[0]
+        if (int(major), int(minor)) <= capability and (is_ptx or is_same_generation):
+            return True
+    return False
+
+
 def _card_by_driver() -> Card | None:
-    """A CPU build of torch knows of no card, so ask the driver's own tool."""
+    """The first card that the driver's own tool lists. A CPU build of torch knows of no card."""
     query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
     try:
         listed = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
@@ -75,7 +91,7 @@ def _card_by_driver() -> Card | None:
 
 
 def _remedy(card: Card | None) -> str:
-    """With no card, all that is known is that the driver is too old for this build."""
+    """What to install. With no card, all that is known is that the driver is too old for this build."""
     build = "cu126"
     if card:
         driver = _DRIVER_FOR_CUDA_13 if card.driver is None else card.driver

@@ -12,12 +12,13 @@ from nibbletune.devices.fusion import Fuse, eager
 from nibbletune.formats.codec import Codec, Encoded, count_stacked
 from nibbletune.formats.dense import Dense
 
-_ALIGNMENT = 256
+_ALIGNMENT = 256  # Of each tensor in the buffer, in bytes.
 
 
 class Quantized(nn.Module):
-    """Codes and scales share one buffer, `qweight`, typed as floating point so that FSDP shards all of it.
+    """A module that holds a weight as a codec encoded it.
 
+    Codes and scales share one buffer, `qweight`, typed as floating point so that FSDP shards all of it.
     The type must be float32: CUDA copies 16-bit floats by way of float32, which rewrites bytes that look like NaN.
     """
 
@@ -31,24 +32,35 @@ class Quantized(nn.Module):
         self._views = WeakTensorKeyDictionary()  # FSDP replaces `qweight`, and its views go with it.
 
     def hold(self, codec: Codec, encoded: Encoded) -> None:
-        self.codec, self._places, end = codec, {}, 0
+        """Copy these tensors into a new buffer."""
+        self.codec = codec
+        self._places = {}
+        size = 0
         for name, tensor in encoded.items():
-            self._places[name] = (slice(end, end + tensor.nbytes), tensor.dtype, tensor.shape)
-            end += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        buffer = torch.zeros(end, dtype=torch.uint8, device=next(iter(encoded.values())).device)
+            self._places[name] = (slice(size, size + tensor.nbytes), tensor.dtype, tensor.shape)
+            padding = -tensor.nbytes % _ALIGNMENT
+            size += tensor.nbytes + padding
+        device = next(iter(encoded.values())).device
+        buffer = torch.zeros(size, dtype=torch.uint8, device=device)
         self.qweight = nn.Parameter(buffer.view(self.qweight.dtype), requires_grad=False)
         for name, view in self.encoded().items():
             view.copy_(encoded[name])
 
     def share(self, other: "Quantized") -> Self:
-        self.codec, self._places, self.qweight = other.codec, other._places, other.qweight
+        """Hold the other's buffer, with no copy."""
+        self.codec = other.codec
+        self._places = other._places
+        self.qweight = other.qweight
         return self
 
     def bare_copy(self) -> "Quantized":
+        """A module that shares the buffer, and refers to nothing else of the model."""
         return Quantized(self.compute_dtype).share(self)
 
     def encoded(self) -> Encoded:
-        if (views := self._views.get(self.qweight)) is None:
+        """The codec's tensors, as views of the buffer."""
+        views = self._views.get(self.qweight)
+        if views is None:
             buffer = self.qweight.detach().view(torch.uint8)
             views = {
                 name: buffer[place].view(dtype).view(shape) for name, (place, dtype, shape) in self._places.items()
@@ -62,19 +74,23 @@ class QuantizedStack(Quantized):
 
     def __init__(self, experts: int, outputs: int, inputs: int, dtype: torch.dtype) -> None:
         super().__init__(dtype)
-        self.experts, self.outputs, self.inputs = experts, outputs, inputs
+        self.experts = experts
+        self.outputs = outputs
+        self.inputs = inputs
 
     def weights(self, first: int, end: int) -> Tensor:
-        """These experts', as (experts, outputs, inputs)."""
+        """The dequantized weights of these experts, as (experts, outputs, inputs)."""
         encoded = self.encoded()
-        each = count_stacked(encoded) // self.experts
-        own = {name: tensor[first * each : end * each] for name, tensor in encoded.items()}
-        rows = self.codec.decode_stack(own, (self.outputs // each, self.inputs), self.compute_dtype, self.fuse)
+        matrices_per_expert = count_stacked(encoded) // self.experts
+        matrices = slice(first * matrices_per_expert, end * matrices_per_expert)
+        selected = {name: tensor[matrices] for name, tensor in encoded.items()}
+        shape = (self.outputs // matrices_per_expert, self.inputs)
+        rows = self.codec.decode_stack(selected, shape, self.compute_dtype, self.fuse)
         return rows.view(-1, self.outputs, self.inputs)
 
 
 class QuantizedLinear(Quantized, nn.Linear):
-    """`weight` dequantizes, so PEFT and any model code that reads it see the true values."""
+    """A frozen linear layer. `weight` dequantizes, so PEFT and any model code that reads it see the true values."""
 
     def __init__(self, layer: nn.Module, dtype: torch.dtype) -> None:
         super().__init__(dtype)
@@ -125,6 +141,6 @@ def is_transposed(layer: nn.Module) -> bool:
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    """Other subclasses of Linear, such as routers, compute something else. Falcon's is a product and a sum."""
+    """Whether it is a product and a sum, as Falcon's is. Other subclasses of Linear, such as routers, are not."""
     plain = (nn.Linear.forward, Conv1D.forward, QuantizedLinear.forward)
     return type(module).forward in plain or type(module).__name__ == "FalconLinear"

@@ -36,8 +36,9 @@ class Precision:
 
     @property
     def codec(self) -> Codec:
-        """For the weights that are quantized as they load."""
-        name = "grouped" if self.qalora else {4: self.quant_type, 8: "int8", 16: "dense"}[self.bits]
+        """The codec for the weights that are quantized as they load."""
+        name_by_bits = {4: self.quant_type, 8: "int8", 16: "dense"}
+        name = "grouped" if self.qalora else name_by_bits[self.bits]
         return registry.codec_class(name).for_run(self.double_quant)
 
     def autocast(self, device: torch.device) -> torch.autocast:
@@ -72,7 +73,10 @@ def compute_dtype(options: ModelOptions, native: torch.dtype, model_type: str) -
         asked = torch.bfloat16 if options.bf16 else torch.float16
         _warn_if_unsuited(asked, native, model_type)
         return asked
-    dtype = torch.float16 if native == torch.bfloat16 and options.bf16 is False else native
+    # A flag that is False rules its type out, where None leaves the choice to us.
+    dtype = native
+    if dtype == torch.bfloat16 and options.bf16 is False:
+        dtype = torch.float16
     if dtype == torch.float16 and options.fp16 is False:
         return torch.float32
     return wide_enough(dtype, model_type)

@@ -23,21 +23,26 @@ from nibbletune.devices.copies import on_device_of
 
 IMPLEMENTATION = "nibbletune_packed"
 _BLOCK_TOKENS = 192  # Short examples share a call up to this size.
-_ALIGNMENT = 16
+_ALIGNMENT = 16  # Of a mask's rows.
 _SINK_WIDTH = 8  # Kernels want heads whose size divides by it.
 
 
 class Scoring(NamedTuple):
+    """How a layer turns queries and keys into scores."""
+
     scale: float | None
     cap: float | None
     window: int | None  # How many tokens a query sees, its own included.
 
 
 Kernel = Callable[["Layout", Tensor, Tensor, Tensor, Scoring], Tensor | None]
+# The pack that is running, and the kernels to try on it before attention by blocks.
 current: ContextVar[tuple[Batch, Sequence[Kernel]]] = ContextVar("pack")
 
 
 class Blocks(NamedTuple):
+    """A pack's queries cut into blocks, each with the keys that it can see."""
+
     query_sizes: list[int]
     key_sizes: list[int]
     key_index: Tensor | None  # None when no block sees outside itself.
@@ -54,6 +59,11 @@ class BlockSizes(NamedTuple):
 
 @dataclass
 class Layout:
+    """Which tokens of a pack see which. The model passes it to its layers in place of a mask.
+
+    Query q sees key k if k <= q < reach[k], and the rule, if there is one, allows it.
+    """
+
     reach: np.ndarray
     positions: np.ndarray
     starts: tuple[int, ...]
@@ -63,14 +73,15 @@ class Layout:
     _prepared: dict[Any, Any] = field(default_factory=dict)
 
     def prepared(self, prepare: Callable[..., Any], like: Tensor, *arguments: Any) -> Any:
-        """Index tensors and masks are made once a pack, not once a layer."""
-        if (key := (prepare, like.device, *arguments)) not in self._prepared:
+        """The result of `prepare`, cached, so that index tensors and masks are made once a pack, not once a layer."""
+        key = (prepare, like.device, *arguments)
+        if key not in self._prepared:
             self._prepared[key] = prepare(self, like, *arguments)
         return self._prepared[key]
 
     def __getitem__(self, index: tuple[slice, ...]) -> "Layout":
         """Gemma 4 cuts its mask to the queries that get logits, which here are all."""
-        if any(part.start or part.stop for part in index):
+        if any(cut.start or cut.stop for cut in index):
             raise NotImplementedError("the model cuts its attention mask")
         return self
 
@@ -80,7 +91,8 @@ class Layout:
 
     def block_spans(self) -> list[tuple[int, int]]:
         """Where each block of queries starts and ends. It holds whole examples."""
-        size, edges = len(self.reach), [0]
+        size = len(self.reach)
+        edges = [0]
         for start, end in zip(self.starts[1:], [*self.starts[2:], size], strict=False):
             if end - edges[-1] > _BLOCK_TOKENS:
                 edges.append(start)
@@ -98,11 +110,15 @@ def block_sizes(batch: Batch, window: int | None) -> BlockSizes:
     all_keys = masked_pairs = most_pairs = 0
     for start, end in layout.block_spans():
         keys = len(layout.visible_from(start, end))
+        pairs = (end - start) * keys
         all_keys += keys
-        most_pairs = max(most_pairs, (end - start) * keys)
-        masks = is_windowed + (not layout.is_one_example(start, end, keys))  # Layers with no window have their own.
-        masked_pairs += masks * (end - start) * keys
-    return BlockSizes(all_keys if all_keys > len(batch.reach) else 0, masked_pairs, most_pairs)
+        most_pairs = max(most_pairs, pairs)
+        if is_windowed:
+            masked_pairs += pairs
+        if not layout.is_one_example(start, end, keys):  # Layers with no window have a mask of their own.
+            masked_pairs += pairs
+    gathered_keys = all_keys if all_keys > len(batch.reach) else 0
+    return BlockSizes(gathered_keys, masked_pairs, most_pairs)
 
 
 def repeats_keys(query: Tensor) -> bool:
@@ -111,6 +127,7 @@ def repeats_keys(query: Tensor) -> bool:
 
 
 def _layout(mask_function: Callable[..., Tensor], local_size: int | None = None, **kwargs: Any) -> Layout:
+    """What the model gets when it asks for a mask. `local_size` is that of its window or chunk."""
     if kwargs.get("use_vmap"):
         raise NotImplementedError("the model adds to its attention mask")
     batch, kernels = current.get()
@@ -122,35 +139,44 @@ def _layout(mask_function: Callable[..., Tensor], local_size: int | None = None,
 
 def _blocks(layout: Layout, like: Tensor) -> Blocks:
     spans = layout.block_spans()
-    keys = [layout.visible_from(*span) for span in spans]
-    masks: list[Tensor | None] = []
-    for (start, end), key in zip(spans, keys, strict=True):
-        if layout.is_one_example(start, end, len(key)) and layout.rule is None:
-            masks.append(None)
-            continue
-        query = np.arange(start, end)[:, None]
-        visible = on_device_of(like, (key <= query) & (query < layout.reach[key]))
-        if layout.rule:
-            visible &= layout.rule(
-                0, 0, on_device_of(like, layout.positions[query]), on_device_of(like, layout.positions[key])
-            )
-        masks.append(_additive(visible, like))
-    index = np.concatenate(keys)
-    key_index = on_device_of(like, index) if len(index) > len(layout.reach) else None
-    return Blocks([end - start for start, end in spans], [len(key) for key in keys], key_index, masks)
+    keys_by_block = [layout.visible_from(start, end) for start, end in spans]
+    masks = [_mask(layout, start, end, keys, like) for (start, end), keys in zip(spans, keys_by_block, strict=True)]
+    all_keys = np.concatenate(keys_by_block)
+    return Blocks(
+        query_sizes=[end - start for start, end in spans],
+        key_sizes=[len(keys) for keys in keys_by_block],
+        key_index=on_device_of(like, all_keys) if len(all_keys) > len(layout.reach) else None,
+        masks=masks,
+    )
+
+
+def _mask(layout: Layout, start: int, end: int, keys: np.ndarray, like: Tensor) -> Tensor | None:
+    """The mask of the queries in start..end against these keys. None if it is plain causal."""
+    if layout.is_one_example(start, end, len(keys)) and layout.rule is None:
+        return None
+    queries = np.arange(start, end)[:, None]
+    visible = on_device_of(like, (keys <= queries) & (queries < layout.reach[keys]))
+    if layout.rule:
+        query_positions = on_device_of(like, layout.positions[queries])
+        key_positions = on_device_of(like, layout.positions[keys])
+        visible &= layout.rule(0, 0, query_positions, key_positions)  # A rule also takes the row and the head.
+    return _additive(visible, like)
 
 
 def _additive(visible: Tensor, like: Tensor) -> Tensor:
     """A mask to add to the scores. Unless its rows are aligned, CUDA's kernel pads a copy of it in every layer."""
     queries, keys = visible.shape
-    mask = like.new_full((queries, keys + -keys % _ALIGNMENT), -torch.inf)
+    padding = -keys % _ALIGNMENT
+    mask = like.new_full((queries, keys + padding), -torch.inf)
     return mask[:, :keys].masked_fill_(visible, 0.0)
 
 
 def _by_blocks(
     layout: Layout, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, dropout: float, sinks: Tensor | None
 ) -> Tensor:
-    scale, cap = scoring.scale or query.shape[-1] ** -0.5, scoring.cap
+    """Attention a block at a time, which serves every device and every kind of scoring."""
+    scale = scoring.scale or query.shape[-1] ** -0.5
+    cap = scoring.cap
     blocks: Blocks = layout.prepared(_blocks, query)
     if repeats_keys(query) or cap:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
@@ -165,30 +191,40 @@ def _by_blocks(
         elif sinks is not None:
             output = _with_sinks(q, k, v, mask, scale, sinks, dropout)
         else:
-            output = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=True)
+            output = _sdpa(q, k, v, mask, scale, dropout)
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
 
 
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=True)
+
+
 def _capped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, cap: float, dropout: float) -> Tensor:
     scores = (q @ k.mT * (scale / cap)).tanh() * cap
-    scores = scores + (torch.full_like(scores[0, 0], -torch.inf).triu(1) if mask is None else mask)
+    scores = scores + (_causal_mask(scores) if mask is None else mask)
     return F.dropout(scores.softmax(-1, dtype=torch.float32).to(v.dtype), dropout) @ v
+
+
+def _causal_mask(scores: Tensor) -> Tensor:
+    return torch.full_like(scores[0, 0], -torch.inf).triu(1)
 
 
 def _with_sinks(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, sinks: Tensor, dropout: float
 ) -> Tensor:
-    """A sink is one more key, with no value. Its score comes from dimensions of its own, so fused kernels still serve.
+    """Attention with a sink, which is one more key, with no value.
 
-    It stands first, with an idle query, which keeps a causal block causal.
+    Its score comes from dimensions of its own, so fused kernels still serve. It stands first, with an idle query,
+    which keeps a causal block causal.
     """
     scores = (sinks / scale / _SINK_WIDTH).to(q.dtype).view(1, -1, 1, 1).expand(*q.shape[:-1], _SINK_WIDTH)
     q = F.pad(torch.cat([q, scores], dim=-1), (0, 0, 1, 0))
     k, v = (F.pad(x, (0, _SINK_WIDTH, 1, 0)) for x in (k, v))
     k[:, :, 0, -_SINK_WIDTH:] = 1
-    mask = None if mask is None else F.pad(mask, (1, 0, 1, 0))
-    output = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=True)
+    if mask is not None:
+        mask = F.pad(mask, (1, 0, 1, 0))
+    output = _sdpa(q, k, v, mask, scale, dropout)
     return output[:, :, 1:, :-_SINK_WIDTH]
 
 
@@ -203,19 +239,26 @@ def _attend(
     softcap: float | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    if not isinstance(layout := attention_mask, Layout):
+    """What the model calls for attention: the first kernel that serves, or else attention by blocks."""
+    if not isinstance(attention_mask, Layout):
         if kwargs.get("indices") is None:
             raise NotImplementedError("the model builds its own attention mask")
         # Indexed attention, which runs on padded rows as a mixer, with the mask that it has chosen.
         return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling)
-    sinks, scoring = kwargs.get("s_aux"), Scoring(scaling, softcap, layout.rule_size)
+
+    layout = attention_mask
+    sinks = kwargs.get("s_aux")
+    scoring = Scoring(scaling, softcap, layout.rule_size)
     if kwargs.get("position_bias") is not None or (sinks is not None and softcap):
         raise NotImplementedError("the model adds a bias to its attention scores")
-    query, key = query.to(value.dtype), key.to(value.dtype)
+    query = query.to(value.dtype)
+    key = key.to(value.dtype)
+
     # The kernels know one rule, the sliding window, and a layer that has one says so.
     if not dropout and sinks is None and layout.rule_size in (None, kwargs.get("sliding_window")):
         for kernel in layout.kernels:
-            if (output := kernel(layout, query, key, value, scoring)) is not None:
+            output = kernel(layout, query, key, value, scoring)
+            if output is not None:
                 return output, None
     return _by_blocks(layout, query, key, value, scoring, dropout, sinks), None
 

@@ -1,4 +1,4 @@
-"""The fast path's parts, turned on and off. With none on, the model is as transformers and PEFT made it."""
+"""The fast path's optimizations, turned on and off. With none on, the model is as transformers and PEFT made it."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -18,6 +18,8 @@ from nibbletune.model.adapted import AdaptedModel
 
 
 class Optimization(StrEnum):
+    """One thing that the fast path does its own way, under the name that users see."""
+
     PACKING = "packing"
     PREFIXES = "shared prefixes"
     LOSS = "tiled loss"
@@ -34,109 +36,140 @@ class Optimization(StrEnum):
 
 
 NEED_PACKING = {Optimization.PREFIXES, Optimization.ROTARY, Optimization.VARLEN, Optimization.FLEX}
-GPU_ONLY = (
-    Optimization.VARLEN,
-    Optimization.FLEX,
-    Optimization.COMPILED,
-)  # Whether a model and a card have a use for these shows in a pass.
+# Whether a model and a card have a use for these shows only when a micro-batch runs.
+GPU_ONLY = (Optimization.VARLEN, Optimization.FLEX, Optimization.COMPILED)
+_FUSED_LAYERS = (Optimization.LORA, Optimization.MLP, Optimization.NORMS, Optimization.ROTARY)
+_AMPERE = (8, 0)
+
+_Forwards = dict[nn.Module, Callable[..., Tensor]]
 
 
 class FastPath:
+    """Patches a loaded model for the optimizations that are on, and takes the patches off again."""
+
     def __init__(self, model: AdaptedModel, device: torch.device, copier: Copier) -> None:
-        self.model, self.dtype, self.device = model.module, model.precision.dtype, device
-        self.experts, find = model.experts, self.model.get_submodule
-        self.mixers = Mixers([*map(find, model.anatomy.mixers)], [*map(find, model.anatomy.delta_nets)])
-        self.copier, self._autocast = copier, partial(model.precision.autocast, device)
-        self.tile_tokens, self.recomputed_layers = tiles.TILE_TOKENS[device.type], 0
-        layers, token_wise = model.anatomy.layers, model.anatomy.feed_forwards + model.anatomy.norms
-        self._layer_of = {find(name): layers.index(name.rpartition(".")[0]) for name in token_wise}
+        self.model = model.module
+        self.experts = model.experts
+        self.dtype = model.precision.dtype
+        self.device = device
+        self.copier = copier
+        self._autocast = partial(model.precision.autocast, device)
+
+        anatomy = model.anatomy
+        self.mixers = Mixers(
+            [self.model.get_submodule(name) for name in anatomy.mixers],
+            [self.model.get_submodule(name) for name in anatomy.delta_nets],
+        )
+        self._layer_of_token_wise = {
+            self.model.get_submodule(name): anatomy.layers.index(name.rpartition(".")[0])
+            for name in anatomy.feed_forwards + anatomy.norms
+        }
+        self.tile_tokens = tiles.TILE_TOKENS[device.type]
+        self.recomputed_layers = 0
+
         self.enabled: frozenset[Optimization] = frozenset()
-        self.ran: set[Optimization] = set()  # The GPU parts that some pass has used.
-        self._stock_attention = self.model.config._attn_implementation
+        self.ran: set[Optimization] = set()  # Those of GPU_ONLY that some micro-batch has used.
+        self._original_attention = self.model.config._attn_implementation
         self._patched: list[nn.Module] = []
         attention.register()
         dequantize_with(self.model, self._fuse)
 
     def __str__(self) -> str:
-        return ", ".join(part for part in Optimization if part in self.enabled) or "off"
+        return ", ".join(optimization for optimization in Optimization if optimization in self.enabled) or "off"
 
     def candidates(self) -> list[Optimization]:
-        """The parts that this model and device may have a use for, whatever the memory plan."""
-        fused = [
-            part
-            for part in (Optimization.LORA, Optimization.MLP, Optimization.NORMS, Optimization.ROTARY)
-            if self._fused_forwards({part})
-        ]
-        parts, config = (
-            [Optimization.PACKING, Optimization.PREFIXES, Optimization.LOSS, *fused],
-            self.model.config.get_text_config(),
-        )
+        """The optimizations that this model and device may have a use for, whatever the memory plan."""
+        candidates = [Optimization.PACKING, Optimization.PREFIXES, Optimization.LOSS]
+        candidates += [optimization for optimization in _FUSED_LAYERS if self._fused_forwards(optimization)]
         if self.device.type != "cuda":
-            return parts
-        if self.experts and self.dtype == torch.bfloat16 and torch.cuda.get_device_capability(self.device) >= (8, 0):
-            parts.append(Optimization.EXPERTS)
-        has_dropout = any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
-        return [*parts, Optimization.COMPILED] if has_dropout else [*parts, *GPU_ONLY]
+            return candidates
+        if self.experts and self.dtype == torch.bfloat16 and torch.cuda.get_device_capability(self.device) >= _AMPERE:
+            candidates.append(Optimization.EXPERTS)
+        if not self._has_attention_dropout():
+            candidates += [Optimization.VARLEN, Optimization.FLEX]
+        candidates.append(Optimization.COMPILED)
+        return candidates
 
-    def use(self, parts: Collection[Optimization]) -> None:
-        self.enabled = frozenset(parts)
+    def use(self, optimizations: Collection[Optimization]) -> None:
+        """Turn these on, and all others off."""
+        self.enabled = frozenset(optimizations)
         for module in self._patched:
             del module.forward
         self._patched = []
-        for module, forward in self._fused_forwards(self.enabled).items():
+        for module, forward in self._forwards().items():
             module.forward = forward
             self._patched.append(module)
-        self.copier.overlaps = Optimization.STREAMS in parts
+        self.copier.overlaps = Optimization.STREAMS in self.enabled
         for experts in self.experts:
-            experts.is_grouped = Optimization.EXPERTS in parts
-        self.model.set_attn_implementation(
-            attention.IMPLEMENTATION if Optimization.PACKING in parts else self._stock_attention
-        )
+            experts.is_grouped = Optimization.EXPERTS in self.enabled
+        packs = Optimization.PACKING in self.enabled
+        self.model.set_attn_implementation(attention.IMPLEMENTATION if packs else self._original_attention)
 
     def reset(self) -> None:
-        """Let go of any tensors that fused layers hold from a pass that failed."""
+        """Let go of any tensors that fused layers hold from a micro-batch that failed."""
         self.use(self.enabled)
 
     @contextmanager
-    def using(self, parts: Collection[Optimization]) -> Iterator[None]:
+    def using(self, optimizations: Collection[Optimization]) -> Iterator[None]:
         before = self.enabled
-        if before == frozenset(parts):
+        if before == frozenset(optimizations):
             yield
             return
-        self.use(parts)
+        self.use(optimizations)
         try:
             yield
         finally:
             self.use(before)
 
     def attention_kernels(self) -> list[attention.Kernel]:
-        return [
-            partial(self._attend, part) for part in (Optimization.VARLEN, Optimization.FLEX) if part in self.enabled
-        ]
+        kernels = (Optimization.VARLEN, Optimization.FLEX)
+        return [partial(self._attend, optimization) for optimization in kernels if optimization in self.enabled]
 
-    def _fused_forwards(self, parts: Collection[Optimization]) -> dict[nn.Module, Callable[..., Tensor]]:
-        makers = {
+    def _has_attention_dropout(self) -> bool:
+        config = self.model.config.get_text_config()
+        return any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
+
+    def _forwards(self) -> _Forwards:
+        """The modules that the enabled optimizations patch, each with its new forward."""
+        forwards: _Forwards = {}
+        for optimization in _FUSED_LAYERS:
+            if optimization in self.enabled:
+                forwards |= self._fused_forwards(optimization)
+        if Optimization.TILES in self.enabled:
+            for module, layer in self._layer_of_token_wise.items():
+                untiled = forwards.get(module, partial(type(module).forward, module))
+                work = tiles.TokenWise(module, untiled, self.dtype, self._autocast)
+                forwards[module] = partial(self._in_tiles, work, layer)
+        if Optimization.PACKING in self.enabled:
+            forwards |= self.mixers.forwards()
+        return forwards
+
+    def _fused_forwards(self, optimization: Optimization) -> _Forwards:
+        """The modules that one kind of fused layer fits, each with its new forward."""
+        forwards_of = {
             Optimization.LORA: partial(fused_lora.forwards, dtype=self.dtype),
             Optimization.MLP: partial(fused_mlp.forwards, dtype=self.dtype, fuse=self._fuse),
             Optimization.NORMS: partial(fused_norm.forwards, fuse=self._fuse),
             Optimization.ROTARY: partial(fused_rotary.forwards, fuse=self._fuse),
-        }
-        forwards: dict[nn.Module, Callable[..., Tensor]] = {}
-        off_the_pack = {module for mixer in self.mixers.modules for module in mixer.modules()}
-        for part in makers.keys() & parts:
-            for module in self.model.modules():
-                if part != Optimization.ROTARY or module not in off_the_pack:
-                    forwards |= makers[part](module)
-        for module, layer in self._layer_of.items() if Optimization.TILES in parts else ():
-            own = forwards.get(module, partial(type(module).forward, module))
-            forwards[module] = partial(self._in_tiles, tiles.TokenWise(module, own, self.dtype, self._autocast), layer)
-        return forwards | (self.mixers.forwards() if Optimization.PACKING in parts else {})
+        }[optimization]
+        skipped = set()
+        if optimization == Optimization.ROTARY:  # It works on a pack, and mixers run on padded rows.
+            skipped = {module for mixer in self.mixers.modules for module in mixer.modules()}
+        forwards: _Forwards = {}
+        for module in self.model.modules():
+            if module not in skipped:
+                forwards |= forwards_of(module)
+        return forwards
 
     def _in_tiles(self, work: tiles.TokenWise, layer: int, *arguments: Any, **named: Any) -> Any:
-        """A layer that is not recomputed keeps its activations, where tiles would make it repeat its work."""
-        is_free = layer < self.recomputed_layers or not torch.is_grad_enabled()
-        count = tiles.count(arguments[0].shape[-2], self.tile_tokens) if len(arguments) == 1 and not named else 1
-        return tiles.tiled(work, arguments[0], count) if count > 1 and is_free else work.forward(*arguments, **named)
+        # A layer that is not recomputed keeps its activations, where tiles would make it repeat its work.
+        costs_nothing = layer < self.recomputed_layers or not torch.is_grad_enabled()
+        if costs_nothing and len(arguments) == 1 and not named:
+            (x,) = arguments
+            count = tiles.count(x.shape[-2], self.tile_tokens)
+            if count > 1:
+                return tiles.tiled(work, x, count)
+        return work.forward(*arguments, **named)
 
     def _fuse(self, function: fusion.Function) -> fusion.Function:
         if Optimization.COMPILED not in self.enabled:
@@ -144,8 +177,9 @@ class FastPath:
         self.ran.add(Optimization.COMPILED)
         return fusion.compiled(function)
 
-    def _attend(self, part: Optimization, *arguments: Any) -> Tensor | None:
-        output = (attention_kernels.varlen if part == Optimization.VARLEN else attention_kernels.flex)(*arguments)
+    def _attend(self, optimization: Optimization, *arguments: Any) -> Tensor | None:
+        kernel = attention_kernels.varlen if optimization == Optimization.VARLEN else attention_kernels.flex
+        output = kernel(*arguments)
         if output is not None:
-            self.ran.add(part)
+            self.ran.add(optimization)
         return output

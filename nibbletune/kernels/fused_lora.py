@@ -7,6 +7,8 @@ With u = the adapter's input (x after dropout, or pooled for QA-LoRA) and h = s 
 
 LoRA's narrow products cost what it takes to read their wide operand. So layers that share an input stack their A and
 read it once, and the frozen product comes last, where adding to its output is free. dA and dB go straight into `.grad`.
+
+In the code, A is `down`, B is `up` and h is `low`.
 """
 
 from collections.abc import Callable, Sequence
@@ -46,15 +48,22 @@ class Projections:
     """The arithmetic of PEFT layers that read the same two-dimensional input."""
 
     def __init__(self, layers: Sequence[Any], dtype: torch.dtype) -> None:
-        self.layer, self.bases, self.dtype = layers[0], [layer.base_layer for layer in layers], dtype
+        self.dtype = dtype
+        self.bases = [layer.base_layer for layer in layers]
         self.downs = [layer.lora_A[NAME].weight for layer in layers]
         self.ups = [layer.lora_B[NAME].weight for layer in layers]
         self.factors = [*self.downs, *self.ups]
-        self.rank, self.widths = len(self.downs[0]), [len(up) for up in self.ups]
-        self.scale, self.group, self.dropout = self.layer.scaling[NAME], qalora_group(self.layer), _dropout(self.layer)
+        self.widths = [len(up) for up in self.ups]
+
+        self.layer = layers[0]  # The others have the same settings.
+        self.rank = len(self.downs[0])
+        self.scale = self.layer.scaling[NAME]
+        self.group = qalora_group(self.layer)
+        self.dropout = _dropout(self.layer)
         self.is_plain = is_plain(self.layer)
 
     def adapter_outputs(self, x: Tensor) -> tuple[list[Tensor], Saved]:
+        """Each layer's h B^T, with its bias if that is frozen."""
         down = x.new_empty(len(self.downs) * self.rank, self.downs[0].shape[1])
         ups = x.new_empty(sum(self.widths), self.rank).split(self.widths)
         torch._foreach_copy_([*down.split(self.rank), *ups], self.factors)  # All the casts in one launch.
@@ -64,8 +73,8 @@ class Projections:
         low = x.new_empty(len(x), len(down))
         low.addmm_(self._adapter_input(x, kept), down.T, beta=0, alpha=self._scale(kept))
         outputs = [
-            F.linear(own_low, up, base.bias if self.is_plain else None)
-            for own_low, up, base in zip(low.split(self.rank, 1), ups, self.bases, strict=True)
+            F.linear(layer_low, up, base.bias if self.is_plain else None)
+            for layer_low, up, base in zip(low.split(self.rank, 1), ups, self.bases, strict=True)
         ]
         return outputs, Saved(low, kept, down, ups)
 
@@ -74,41 +83,47 @@ class Projections:
             y.addmm_(x, dense_weight(base).to(self.dtype).T)
 
     def low_gradient(self, dys: Sequence[Tensor], saved: Saved) -> Tensor:
+        """dh, of all layers side by side."""
         dlow = torch.empty_like(saved.low)
-        for own_dlow, dy, up in zip(dlow.split(self.rank, 1), dys, saved.ups, strict=True):
-            own_dlow.addmm_(dy, up, beta=0, alpha=self._scale(saved.kept))
+        for layer_dlow, dy, up in zip(dlow.split(self.rank, 1), dys, saved.ups, strict=True):
+            layer_dlow.addmm_(dy, up, beta=0, alpha=self._scale(saved.kept))
         return dlow
 
     def input_gradient(self, dys: Sequence[Tensor], dlow: Tensor, saved: Saved) -> Tensor:
         down = saved.down.repeat_interleave(self.group, dim=1) / self.group if self.group else saved.down
-        dx = dlow @ down if saved.kept is None else (dlow @ down).mul_(saved.kept)
+        dx = dlow @ down
+        if saved.kept is not None:
+            dx.mul_(saved.kept)
         for dy, base in zip(dys, self.bases, strict=True):
             dx.addmm_(dy, dense_weight(base).to(self.dtype))
         return dx
 
     def factor_gradients(self, dys: Sequence[Tensor], dlow: Tensor, x: Tensor, saved: Saved) -> list[Tensor]:
+        """Each dA and then each dB, in the order of `factors`."""
         ddowns = (dlow.T @ self._adapter_input(x, saved.kept)).split(self.rank)
         dups = [(low @ dy).T for low, dy in zip(saved.low.T.split(self.rank), dys, strict=True)]
         return [*ddowns, *dups]
 
     def accumulate(self, gradients: Sequence[Tensor]) -> None:
-        """Returned to autograd, each would be widened first and then added."""
+        """Add these to the factors' `.grad`. Returned to autograd, each would be widened first and then added."""
         for factor, gradient in zip(self.factors, gradients, strict=True):
             if factor.grad is None:
                 factor.grad = torch.zeros_like(factor)
             factor.grad.add_(gradient)
 
     def _adapter_input(self, x: Tensor, kept: Tensor | None) -> Tensor:
-        x = x if kept is None else x * kept
+        if kept is not None:
+            x = x * kept
         return x.unflatten(1, (-1, self.group)).mean(2) if self.group else x
 
     def _scale(self, kept: Tensor | None) -> float:
         groups = self.downs[0].shape[1] if self.group else 1  # PEFT multiplies the pooled input by their number.
-        return self.scale * groups / (1 if kept is None else 1 - self.dropout)
+        kept_share = 1 if kept is None else 1 - self.dropout
+        return self.scale * groups / kept_share
 
 
 class _Linears(torch.autograd.Function):
-    """The factors are passed only so that the outputs ask for a gradient where x does not."""
+    """The autograd step. The factors are passed only so that the outputs ask for a gradient where x does not."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, projections: Projections, *factors: Tensor) -> tuple[Tensor, ...]:
@@ -121,7 +136,8 @@ class _Linears(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         x, *tensors = ctx.saved_tensors
-        projections, saved = ctx.projections, Saved.from_tensors(*tensors)
+        saved = Saved.from_tensors(*tensors)
+        projections = ctx.projections
         dlow = projections.low_gradient(dys, saved)
         projections.accumulate(projections.factor_gradients(dys, dlow, x, saved))
         dx = projections.input_gradient(dys, dlow, saved) if ctx.needs_input_grad[0] else None
@@ -132,15 +148,17 @@ class _SharedInput:
     """Whichever of some layers is called first computes them all. The others, given the same tensor, only collect."""
 
     def __init__(self, layers: Sequence[Any], dtype: torch.dtype) -> None:
-        self.layers, self.projections = layers, Projections(layers, dtype)
+        self.layers = layers
+        self.projections = Projections(layers, dtype)
         self.waiting: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # A layer's input and its output.
 
     def forward(self, layer: nn.Module, x: Tensor) -> Tensor:
         if layer not in self.waiting or self.waiting[layer][0] is not x:
             flat = x.flatten(0, -2).to(self.projections.dtype)
             outputs = _Linears.apply(flat, self.projections, *self.projections.factors)
-            self.waiting = {each: (x, y) for each, y in zip(self.layers, outputs, strict=True)}
-        return _shaped_like(x, self.waiting.pop(layer)[1])
+            self.waiting = {sibling: (x, y) for sibling, y in zip(self.layers, outputs, strict=True)}
+        _, output = self.waiting.pop(layer)
+        return _shaped_like(x, output)
 
 
 def forwards(module: nn.Module, dtype: torch.dtype) -> dict[nn.Module, Forward]:
@@ -165,13 +183,14 @@ def is_fusable(module: Any) -> bool:
 
 
 def is_plain(layer: Any) -> bool:
-    """Otherwise autograd adds the bias and DoRA's magnitude outside the fused step."""
+    """Whether the fused step is the whole layer. If not, autograd adds the bias and DoRA's magnitude outside it."""
     bias = layer.base_layer.bias
-    return not layer.use_dora[NAME] and not (bias is not None and bias.requires_grad)
+    has_trained_bias = bias is not None and bias.requires_grad
+    return not layer.use_dora[NAME] and not has_trained_bias
 
 
 def _can_share_input(layers: Sequence[Any]) -> bool:
-    """With dropout, each layer's adapter has an input of its own."""
+    """Whether their A can be stacked. With dropout, each layer's adapter has an input of its own."""
     kinds = {(layer.in_features, layer.r[NAME], layer.scaling[NAME]) for layer in layers}
     return len(kinds) == 1 and all(is_plain(layer) and not _dropout(layer) for layer in layers)
 
@@ -181,23 +200,30 @@ def _dropout(layer: Any) -> float:
 
 
 def _alone(projection: Projections, x: Tensor) -> Tensor:
-    flat, bias = x.flatten(0, -2).to(projection.dtype), projection.layer.base_layer.bias
+    """The forward of a layer that shares its input with no other."""
+    flat = x.flatten(0, -2).to(projection.dtype)
     if projection.layer.use_dora[NAME]:
         y = _dora(projection, flat)
     else:
         (y,) = _Linears.apply(flat, projection, *projection.factors)
-    return _shaped_like(x, y if projection.is_plain or bias is None else y + bias.to(y.dtype))
+    bias = projection.layer.base_layer.bias
+    if bias is not None and not projection.is_plain:
+        y = y + bias.to(y.dtype)
+    return _shaped_like(x, y)
 
 
 def _dora(projection: Projections, x: Tensor) -> Tensor:
     """PEFT's formula: the rescaled layer sees the input after dropout, and the frozen layer sees the rest."""
-    layer, (down, up) = projection.layer, projection.factors
+    layer = projection.layer
+    down, up = projection.factors
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
         norm = torch.addmm(dense_weight(layer.base_layer).float(), up, down, alpha=projection.scale).norm(dim=1)
     dropped = layer.lora_dropout[NAME](x)
     (y,) = _Linears.apply(dropped, projection, down, up)
     y = (y * (layer.lora_magnitude_vector[NAME].weight / norm)).to(x.dtype)
-    return y + FrozenProduct.apply(x - dropped, layer.base_layer) if projection.dropout and layer.training else y
+    if projection.dropout and layer.training:
+        return y + FrozenProduct.apply(x - dropped, layer.base_layer)
+    return y
 
 
 def _shaped_like(x: Tensor, y: Tensor) -> Tensor:

@@ -13,13 +13,15 @@ from nibbletune.kernels.fused_lora import Forward, Projections, Saved
 
 
 class Activation(NamedTuple):
+    """An activation function and its derivative."""
+
     forward: Function
     backward: Function  # From the output's gradient and the input.
 
 
 _SILU = Activation(F.silu, torch.ops.aten.silu_backward)
 _GELU = Activation(F.gelu, torch.ops.aten.gelu_backward)
-_GELU_TANH = Activation(*(partial(function, approximate="tanh") for function in _GELU))
+_GELU_TANH = Activation(partial(_GELU.forward, approximate="tanh"), partial(_GELU.backward, approximate="tanh"))
 _ACTIVATIONS = {
     "SiLU": _SILU,
     "SiLUActivation": _SILU,
@@ -40,7 +42,10 @@ def gating_backward(gate: Tensor, up: Tensor, dhidden: Tensor, activation: Activ
 
 
 class _GatedDown(torch.autograd.Function):
-    """Returns the adapter's part of the output, and the input for the frozen product. The gradient is that of both."""
+    """The gating and the down projection as one autograd step.
+
+    It returns the adapter's part of the output, and the input for the frozen product. The gradient is that of both.
+    """
 
     @staticmethod
     def forward(
@@ -48,7 +53,9 @@ class _GatedDown(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         hidden = fuse(gating)(gate, up, activation)
         (y,), saved = down.adapter_outputs(hidden)
-        ctx.activation, ctx.fuse, ctx.down = activation, fuse, down
+        ctx.activation = activation
+        ctx.fuse = fuse
+        ctx.down = down
         ctx.save_for_backward(gate, up, *saved.tensors())
         ctx.mark_non_differentiable(hidden)
         ctx.set_materialize_grads(False)
@@ -57,14 +64,17 @@ class _GatedDown(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor, _: None) -> tuple[Tensor | None, ...]:
         gate, up, *tensors = ctx.saved_tensors
-        down, saved = ctx.down, Saved.from_tensors(*tensors)
+        saved = Saved.from_tensors(*tensors)
+        down = ctx.down
         dlow = down.low_gradient([dy], saved)
+        # The input gradient is as wide as the MLP. It gets no name, so that it is freed at once.
         dgate, dup, hidden = ctx.fuse(gating_backward)(gate, up, down.input_gradient([dy], dlow, saved), ctx.activation)
         down.accumulate(down.factor_gradients([dy], dlow, hidden, saved))
         return dgate, dup, None, None, None, None, None
 
 
 def forwards(mlp: Any, dtype: torch.dtype, fuse: Fuse) -> dict[nn.Module, Forward]:
+    """The fused forward of a module, if it is a gated MLP whose down projection has a plain adapter."""
     if dict(mlp.named_children()).keys() != {"gate_proj", "up_proj", "down_proj", "act_fn"}:
         return {}
     activation = _ACTIVATIONS.get(type(mlp.act_fn).__name__)
@@ -74,7 +84,8 @@ def forwards(mlp: Any, dtype: torch.dtype, fuse: Fuse) -> dict[nn.Module, Forwar
 
     def forward(x: Tensor) -> Tensor:
         flat = x.flatten(0, -2)
-        gate, up = mlp.gate_proj(flat).to(dtype), mlp.up_proj(flat).to(dtype)
+        gate = mlp.gate_proj(flat).to(dtype)
+        up = mlp.up_proj(flat).to(dtype)
         y, hidden = _GatedDown.apply(gate, up, activation, fuse, down, *down.factors)
         # Recomputing a layer stops at the last tensor that it saves, which spares it this product.
         if tiles.repeating.get() is not mlp:

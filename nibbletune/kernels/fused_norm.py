@@ -13,22 +13,22 @@ from nibbletune.devices.fusion import Function, Fuse
 
 
 def normalize(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    inverse = x.norm(dim=-1, keepdim=True, dtype=torch.float32).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-    return (x * inverse).mul_(gain).to(x.dtype), inverse
+    inverse_rms = x.norm(dim=-1, keepdim=True, dtype=torch.float32).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+    return (x * inverse_rms).mul_(gain).to(x.dtype), inverse_rms
 
 
-def normalize_backward(dy: Tensor, x: Tensor, gain: Tensor, inverse: Tensor) -> Tensor:
+def normalize_backward(dy: Tensor, x: Tensor, gain: Tensor, inverse_rms: Tensor) -> Tensor:
     scaled = dy * gain
-    along_x = (scaled * x).mean(-1, keepdim=True).mul_(inverse**3)
-    return scaled.mul_(inverse).addcmul_(x, along_x, value=-1).to(x.dtype)
+    along_x = (scaled * x).mean(-1, keepdim=True).mul_(inverse_rms**3)
+    return scaled.mul_(inverse_rms).addcmul_(x, along_x, value=-1).to(x.dtype)
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, fuse: Fuse) -> Tensor:
-        y, inverse = fuse(normalize)(x, gain, eps)
+        y, inverse_rms = fuse(normalize)(x, gain, eps)
         ctx.fuse = fuse
-        ctx.save_for_backward(x, gain, inverse)
+        ctx.save_for_backward(x, gain, inverse_rms)
         return y
 
     @staticmethod
@@ -37,13 +37,16 @@ class _RMSNorm(torch.autograd.Function):
 
 
 def forwards(norm: Any, fuse: Fuse) -> dict[nn.Module, Function]:
+    """The fused forward of a module, if it is a plain RMS norm."""
     if not type(norm).__name__.endswith("RMSNorm") or len(inspect.signature(type(norm).forward).parameters) != 2:
         return {}
-    weight, eps = getattr(norm, "weight", None), getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+    weight = getattr(norm, "weight", None)
+    eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
     is_in_groups = getattr(norm, "group_size", None)
     if weight is None or eps is None or weight.ndim != 1 or is_in_groups:
         return {}
     # Gemma scales by 1 + weight. The module's answer to a row of ones tells which kind it is.
-    offset = (type(norm).forward(norm, torch.ones_like(weight)).float() - weight).median().round()
+    answer = type(norm).forward(norm, torch.ones_like(weight))
+    offset = (answer.float() - weight).median().round()
     gain = weight.float() + offset
     return {norm: lambda x: _RMSNorm.apply(x.flatten(0, -2), gain, eps, fuse).view(x.shape)}

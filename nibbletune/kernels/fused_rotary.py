@@ -20,7 +20,8 @@ _NAME = "apply_rotary_pos_emb"
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     """Turn each pair (x[i], x[i + half]) of a head. The end of a head that is wider than `cos` stays as it is."""
-    half, rest = cos.shape[-1] // 2, x.shape[-1] - cos.shape[-1]
+    half = cos.shape[-1] // 2
+    rest = x.shape[-1] - cos.shape[-1]
     y = x * (F.pad(cos, (0, rest), value=1) if rest else cos)
     sin = sin[..., :half]
     y[..., :half].addcmul_(x[..., half : 2 * half], sin, value=-direction)
@@ -29,7 +30,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 
 
 class _Rotation(torch.autograd.Function):
-    """On a pack, with its tokens first, which is how they lie in memory."""
+    """The autograd step, on a pack with its tokens first, which is how they lie in memory."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, fuse: Fuse) -> Tensor:
@@ -49,20 +50,26 @@ def _rotate_pack(fuse: Fuse, query: Tensor, key: Tensor, cos: Tensor, sin: Tenso
 
 @functools.cache
 def _is_llamas(apply: Function) -> bool:
-    """Other families give this name to functions that pair other elements, or take other arguments."""
-    heads, angles = torch.arange(24.0).view(1, 1, 3, 8), torch.arange(12.0).view(1, 3, 4).repeat(1, 1, 2)
+    """Whether a function gives our result. Other families' pair other elements, or take other arguments."""
+    heads = torch.arange(24.0).view(1, 1, 3, 8)
+    angles = torch.arange(12.0).view(1, 3, 4).repeat(1, 1, 2)
     arguments = heads, heads, angles.cos(), angles.sin()
     try:
-        return torch.allclose(torch.stack(apply(*arguments)), torch.stack(_rotate_pack(eager, *arguments)), atol=1e-4)
+        theirs = torch.stack(apply(*arguments))
+        ours = torch.stack(_rotate_pack(eager, *arguments))
+        return torch.allclose(theirs, ours, atol=1e-4)
     except (TypeError, ValueError, RuntimeError, IndexError):
         return False
 
 
 def forwards(attention: nn.Module, fuse: Fuse) -> dict[nn.Module, Function]:
-    own = inspect.unwrap(type(attention).forward)
-    if not (inspect.isfunction(own) and _NAME in own.__code__.co_names and _is_llamas(own.__globals__.get(_NAME))):
+    """A copy of a module's forward that calls our rotation, if the original calls Llama's."""
+    original = inspect.unwrap(type(attention).forward)
+    if not inspect.isfunction(original) or _NAME not in original.__code__.co_names:
         return {}
-    names = own.__globals__ | {_NAME: functools.partial(_rotate_pack, fuse)}
-    copy = types.FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
-    copy.__kwdefaults__ = own.__kwdefaults__
+    if not _is_llamas(original.__globals__.get(_NAME)):
+        return {}
+    names = original.__globals__ | {_NAME: functools.partial(_rotate_pack, fuse)}
+    copy = types.FunctionType(original.__code__, names, original.__name__, original.__defaults__, original.__closure__)
+    copy.__kwdefaults__ = original.__kwdefaults__
     return {attention: types.MethodType(copy, attention)}

@@ -22,6 +22,9 @@ from nibbletune.model.tables import NarrowHead
 
 TILE_ELEMENTS = {"cpu": 2**20, "cuda": 2**25}
 TRIAL_LOGITS = np.linspace(-200, 200, 9, dtype=np.float32)[None, None]  # Wide enough to show any cap or scale.
+_LEAST_TILE_WIDTH = 256
+_TILE_MULTIPLE = 64
+_BELOW_ANY_LOGIT = -1e30  # Finite, since the difference of two infinities is NaN.
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,12 @@ class LogitTransform:
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
     def __call__(self, logits: Tensor) -> Tensor:
-        logits = logits.float() if self.scale == 1 else logits.float() * self.scale
-        return (logits / self.cap).tanh() * self.cap if self.cap else logits
+        logits = logits.float()
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.cap:
+            logits = (logits / self.cap).tanh() * self.cap
+        return logits
 
 
 class _OtherLogits(torch.autograd.Function):
@@ -49,76 +56,112 @@ class _OtherLogits(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, head: Any, labels: Tensor, left_out: list[int], transform: LogitTransform
     ) -> tuple[Tensor, Tensor]:
-        count, vocabulary = len(hidden), len(head.weight)
-        width = max(256, min(vocabulary // 4, TILE_ELEMENTS[hidden.device.type] // max(1, count)) // 64 * 64)
-        top, total = hidden.new_full((count, 1), -1e30, dtype=torch.float32), hidden.new_zeros(count, 1).float()
+        count = len(hidden)
+        vocabulary = len(head.weight)
+        width = _tile_width(hidden, vocabulary)
+        # Over the tiles so far: the largest logit, the sum of exp(logit - top), and the head's rows so weighted.
+        top = hidden.new_full((count, 1), _BELOW_ANY_LOGIT, dtype=torch.float32)
+        total = hidden.new_zeros(count, 1).float()
         mean_row = torch.zeros_like(hidden, dtype=torch.float32)
         for start in range(0, vocabulary, width):
             rows = head.weight[start : start + width].to(hidden.dtype)
-            logits = transform(F.linear(hidden, rows, None if head.bias is None else head.bias[start : start + width]))
-            slope = 1 - (logits / transform.cap).square() if transform.cap else None
-            place = (labels - start)[:, None]
-            inside = place.clamp(0, len(rows) - 1)
-            logits.scatter_add_(1, inside, torch.where(place == inside, -torch.inf, 0.0))
-            for token in left_out:
-                if start <= token < start + width:
-                    logits[:, token - start] = -torch.inf
-            previous, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
-            weights, shrink = logits.sub_(top).exp_(), (previous - top).exp()
+            bias = None if head.bias is None else head.bias[start : start + width]
+            logits = transform(F.linear(hidden, rows, bias))
+            cap_slope = 1 - (logits / transform.cap).square() if transform.cap else None
+            _leave_out(logits, start, labels, left_out)
+
+            previous_top = top
+            top = torch.maximum(top, logits.amax(1, keepdim=True))
+            weights = logits.sub_(top).exp_()
+            shrink = (previous_top - top).exp()
             total = total * shrink + weights.sum(1, keepdim=True)
             if ctx.needs_input_grad[0]:
-                weights = weights if slope is None else weights.mul_(slope)
+                if cap_slope is not None:
+                    weights.mul_(cap_slope)
                 mean_row.mul_(shrink).add_(weights.to(rows.dtype) @ rows)
         ctx.save_for_backward(mean_row.mul_(transform.scale / total))
-        ctx.mark_non_differentiable(largest := top[:, 0].clone())
+        largest = top[:, 0].clone()
+        ctx.mark_non_differentiable(largest)
         return (top + total.log())[:, 0], largest
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return grad[:, None] * ctx.saved_tensors[0], None, None, None, None
+        (mean_row,) = ctx.saved_tensors
+        return grad[:, None] * mean_row, None, None, None, None
+
+
+def _tile_width(hidden: Tensor, vocabulary: int) -> int:
+    """How many of the head's rows to take at once."""
+    fitting = TILE_ELEMENTS[hidden.device.type] // max(1, len(hidden))
+    width = min(vocabulary // 4, fitting)
+    return max(_LEAST_TILE_WIDTH, width // _TILE_MULTIPLE * _TILE_MULTIPLE)
+
+
+def _leave_out(logits: Tensor, start: int, labels: Tensor, tokens: list[int]) -> None:
+    """Set each row's label and these tokens to minus infinity, in a tile that begins at the token `start`."""
+    width = logits.shape[1]
+    column = (labels - start)[:, None]
+    inside = column.clamp(0, width - 1)  # A label in another tile adds zero.
+    logits.scatter_add_(1, inside, torch.where(column == inside, -torch.inf, 0.0))
+    for token in tokens:
+        if start <= token < start + width:
+            logits[:, token - start] = -torch.inf
 
 
 def label_logprobs(
     hidden: Tensor, head: Any, labels: Any, transform: LogitTransform, tile_tokens: int
 ) -> tuple[Tensor, Tensor]:
     """Each label's log-probability, and whether it was the likeliest token."""
-    count, labels = tiles.count(len(hidden), tile_tokens), on_device_of(hidden, labels)
+    labels = on_device_of(hidden, labels)
+    count = tiles.count(len(hidden), tile_tokens)
     if count == 1:
         return _label_logprobs(hidden, head, labels, transform)
     sizes = [len(piece) for piece in labels.tensor_split(count)]  # `split` has one backward step for all pieces.
     pieces = zip(hidden.split(sizes), labels.split(sizes), strict=True)
-    values, is_likeliest = zip(*(_label_logprobs(own, head, ids, transform) for own, ids in pieces), strict=True)
+    results = [_label_logprobs(piece, head, piece_labels, transform) for piece, piece_labels in pieces]
+    values, is_likeliest = zip(*results, strict=True)
     return torch.cat(values), torch.cat(is_likeliest)
 
 
 def _label_logprobs(hidden: Tensor, head: Any, labels: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
-    frozen, ids, rows = _plain_head(head)
+    frozen, trained_ids, rows = _plain_head(head)
     hidden = hidden.float() if isinstance(frozen, NarrowHead) else hidden.to(frozen.weight.dtype)
-    others, top = _OtherLogits.apply(hidden, frozen, labels, ids, transform)
-    own = (hidden.float() * frozen.weight[labels]).sum(1)
-    own = transform(own if frozen.bias is None else own + frozen.bias[labels])
-    if rows is not None:
-        logits = chosen_logits(hidden, head, ids, transform)
-        is_label = labels[:, None] == on_device_of(labels, ids)
-        own = torch.where(is_label.any(1), (logits * is_label).sum(1), own)
+    others, top = _OtherLogits.apply(hidden, frozen, labels, trained_ids, transform)
+    label_logit = (hidden.float() * frozen.weight[labels]).sum(1)
+    if frozen.bias is not None:
+        label_logit = label_logit + frozen.bias[labels]
+    label_logit = transform(label_logit)
+
+    if rows is not None:  # The trained rows were left out. Each is a token's label, or one more of its others.
+        logits = chosen_logits(hidden, head, trained_ids, transform)
+        is_label = labels[:, None] == on_device_of(labels, trained_ids)
+        label_logit = torch.where(is_label.any(1), (logits * is_label).sum(1), label_logit)
         logits = logits.masked_fill(is_label, -torch.inf)
-        others, top = torch.cat([others[:, None], logits], 1).logsumexp(1), torch.maximum(top, logits.amax(1))
-    return -F.softplus(others - own), own > top
+        others = torch.cat([others[:, None], logits], 1).logsumexp(1)
+        top = torch.maximum(top, logits.amax(1))
+    return -F.softplus(others - label_logit), label_logit > top
 
 
 def chosen_logits(hidden: Tensor, head: Any, tokens: list[int], transform: LogitTransform) -> Tensor:
-    frozen, ids, rows = _plain_head(head)
-    weight = torch.stack(
-        [rows[ids.index(t)] if rows is not None and t in ids else frozen.weight[t].float() for t in tokens]
-    )
+    """The logits of only these tokens, in float32."""
+    frozen, trained_ids, rows = _plain_head(head)
+
+    def row_of(token: int) -> Tensor:
+        if rows is not None and token in trained_ids:
+            return rows[trained_ids.index(token)]
+        return frozen.weight[token].float()
+
+    weight = torch.stack([row_of(token) for token in tokens])
     logits = hidden.float() @ weight.T
-    return transform(logits if frozen.bias is None else logits + frozen.bias[on_device_of(hidden, tokens)])
+    if frozen.bias is not None:
+        logits = logits + frozen.bias[on_device_of(hidden, tokens)]
+    return transform(logits)
 
 
 def _plain_head(head: Any) -> tuple[Any, list[int], Tensor | None]:
+    """`trained_rows` of a head, after checking that the rest of it is a frozen linear layer."""
     frozen, ids, rows = trained_rows(head)
-    if not (is_plain_linear(frozen) or isinstance(frozen, NarrowHead)) or any(
-        parameter.requires_grad for parameter in frozen.parameters()
-    ):
+    is_linear = is_plain_linear(frozen) or isinstance(frozen, NarrowHead)
+    if not is_linear or any(parameter.requires_grad for parameter in frozen.parameters()):
         raise NotImplementedError("the head is not a frozen linear layer")
     return frozen, ids, rows

@@ -19,6 +19,7 @@ from nibbletune.data.packing import Batch
 from nibbletune.devices.copies import on_device_of
 from nibbletune.formats.layers import is_plain_linear
 from nibbletune.kernels.attention import Layout
+from nibbletune.kernels.outputs import in_form_of, main_output
 from nibbletune.model.adapters import LoraLayer
 
 
@@ -32,9 +33,11 @@ class _Rows(NamedTuple):
     after: int | None
 
     def spread(self, packed: Tensor) -> Tensor:
+        """These tokens as padded rows."""
         return packed[0].index_select(0, self.grid.flatten()).unflatten(0, self.grid.shape)
 
     def gather(self, padded: Tensor) -> Tensor:
+        """Padded rows as these tokens, each once."""
         return padded.flatten(0, 1).index_select(0, self.cells)[None]
 
 
@@ -46,6 +49,7 @@ class _Carry:
         self.states: dict[int, Tensor] = {}
 
     def branched(self, rows: int) -> "_Carry":
+        """This one row's state, for so many rows that go on from it."""
         carry = _Carry()
         carry.tails = {index: tail.expand(rows, *tail.shape[1:]) for index, tail in self.tails.items()}
         carry.states = {index: state.expand(rows, *state.shape[1:]) for index, state in self.states.items()}
@@ -70,75 +74,97 @@ class _Carry:
 
 
 class Mixers:
+    """A model's mixers, and the pack that they are running on."""
+
     def __init__(self, modules: list[nn.Module], delta_nets: list[nn.Module]) -> None:
-        self.modules, self.delta_nets = modules, set(delta_nets)
+        self.modules = modules
+        self.delta_nets = set(delta_nets)
         self._prepared: dict[tuple[torch.device, bool, bool], tuple[list[_Rows], Tensor]] = {}
 
     def forwards(self) -> dict[nn.Module, Callable[..., Any]]:
-        outermost = [own for own in self.modules if not any(_is_inside(own, other) for other in self.modules)]
-        return {module: partial(self._forward, module) for module in outermost}
+        outermost = [mixer for mixer in self.modules if not any(_is_inside(mixer, other) for other in self.modules)]
+        return {mixer: partial(self._forward, mixer) for mixer in outermost}
 
     def begin(self, batch: Batch) -> None:
-        """It holds until the next pass, since recomputed layers need it in the backward pass."""
-        self._batch, self._prepared = batch, {}
+        """Take up a pack. It holds until the next, since recomputed layers need it in the backward pass."""
+        self._batch = batch
+        self._prepared = {}
 
     def _forward(self, module: nn.Module, *arguments: Any, **named: Any) -> Any:
         hidden = arguments[0] if arguments else named["hidden_states"]
         if len(self._batch.starts) == 1 and not isinstance(named.get("attention_mask"), Layout):
             return type(module).forward(module, *arguments, **named)
-        # How an indexer breaks a tie depends on the length of its row.
-        batches, order = self._rows(hidden, pads=not hasattr(module, "indexer"), carries=module in self.delta_nets)
-        trunks, outputs = {rows.after: _Carry() for rows in batches if rows.after is not None}, []
+        pads = not hasattr(module, "indexer")  # How an indexer breaks a tie depends on the length of its row.
+        batches, order = self._unpacked(hidden, pads, carries=module in self.delta_nets)
+
+        # A batch that is a shared prompt leaves its state here, for the batches that go on from it.
+        prompt_states = {rows.after: _Carry() for rows in batches if rows.after is not None}
+        outputs = []
         for index, rows in enumerate(batches):
-            carry = trunks.get(index) if rows.after is None else trunks[rows.after].branched(len(rows.grid))
-            outputs.append(_run_padded(module, rows, hidden, arguments, named | ({"cache": carry} if carry else {})))
-        own = [
-            (output if isinstance(output, Tensor) else output[0]).flatten(0, 1).index_select(0, rows.own_cells)
+            if rows.after is None:
+                carry = prompt_states.get(index)
+            else:
+                carry = prompt_states[rows.after].branched(len(rows.grid))
+            with_cache = named | {"cache": carry} if carry else named
+            outputs.append(_run_padded(module, rows, hidden, arguments, with_cache))
+
+        pieces = [
+            main_output(output).flatten(0, 1).index_select(0, rows.own_cells)
             for rows, output in zip(batches, outputs, strict=True)
         ]
-        packed = torch.cat(own).index_select(0, order)[None]
-        return packed if isinstance(outputs[0], Tensor) else (packed, *[None] * (len(outputs[0]) - 1))
+        packed = torch.cat(pieces).index_select(0, order)[None]
+        return in_form_of(outputs[0], packed)
 
-    def _rows(self, like: Tensor, pads: bool, carries: bool) -> tuple[list[_Rows], Tensor]:
-        if (key := (like.device, pads, carries)) not in self._prepared:
+    def _unpacked(self, like: Tensor, pads: bool, carries: bool) -> tuple[list[_Rows], Tensor]:
+        """`packing.unpack` on the device of `like`, made once a pack."""
+        key = (like.device, pads, carries)
+        if key not in self._prepared:
             batches, order = packing.unpack(self._batch, pads, carries)
             upload = partial(on_device_of, like)
             uploaded = [
                 _Rows(upload(tokens), upload(grid), upload(cells), upload(own_cells), after)
                 for tokens, grid, cells, own_cells, after in batches
             ]
-            self._prepared[key] = uploaded, on_device_of(like, order)
+            self._prepared[key] = uploaded, upload(order)
         return self._prepared[key]
 
 
 def _run_padded(module: nn.Module, rows: _Rows, hidden: Tensor, arguments: Any, named: dict[str, Any]) -> Any:
+    """Run a mixer's own forward on padded rows, while its linear layers see each token once."""
     packed = hidden.index_select(1, rows.tokens)
     padded = rows.spread(packed)
 
     def as_padded(value: Tensor) -> Tensor:
         if value is hidden:
             return padded
-        return rows.spread(value.index_select(1, rows.tokens)) if value.shape[:2] == hidden.shape[:2] else value
+        is_per_token = value.shape[:2] == hidden.shape[:2]
+        return rows.spread(value.index_select(1, rows.tokens)) if is_per_token else value
 
     def on_pack(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         (x,) = inputs
-        return (packed if x is padded else rows.gather(x) if x.shape[:-1] == rows.grid.shape else x,)
+        if x is padded:
+            return (packed,)
+        if x.shape[:-1] == rows.grid.shape:
+            return (rows.gather(x),)
+        return inputs
 
     def back_to_rows(layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
         return rows.spread(output) if output.shape[:-1] == packed.shape[:-1] else output
 
     mask = _padded_mask(named.get("attention_mask"), padded, hidden.shape[1])
     arguments, named = tree_map_only(Tensor, as_padded, (arguments, named))
+    if mask is not None:
+        named = named | {"attention_mask": mask}
     with ExitStack() as hooks:
         for child in module.children():
             if isinstance(child, LoraLayer) or is_plain_linear(child):
                 hooks.enter_context(child.register_forward_pre_hook(on_pack))
                 hooks.enter_context(child.register_forward_hook(back_to_rows))
-        return type(module).forward(module, *arguments, **named | ({} if mask is None else {"attention_mask": mask}))
+        return type(module).forward(module, *arguments, **named)
 
 
 def _padded_mask(mask: Any, padded: Tensor, pack_size: int) -> Tensor | None:
-    """The padding is on the right, where no real token sees it."""
+    """The mask for padded rows, or None to leave the given one. No real token sees the padding, on the right."""
     count, width = padded.shape[:2]
     if isinstance(mask, Layout):
         return padded.new_full((width, width), torch.finfo(padded.dtype).min).triu(1).expand(count, 1, -1, -1)

@@ -1,4 +1,4 @@
-"""A token-wise module over pieces of a long pass, so that nothing as wide as an MLP is held for all its tokens.
+"""A token-wise module over tiles of a long micro-batch, so that nothing as wide as an MLP is held for all its tokens.
 
 Only the input is saved. The backward pass runs each tile again, which a recomputed layer would have done anyway.
 """
@@ -12,13 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-TILE_TOKENS = {"cpu": 3072, "cuda": 5120}  # At most. A pass of the usual size, with a shared prompt, stays whole.
+from nibbletune.kernels.outputs import in_form_of, main_output
+
+# At most. A micro-batch of the usual size, with a shared prompt, stays whole.
+TILE_TOKENS = {"cpu": 3072, "cuda": 5120}
 
 # The module that is running a tile again. Its own output is never read, and it may leave that unfinished.
 repeating: ContextVar[nn.Module | None] = ContextVar("repeating", default=None)
 
 
 class TokenWise(NamedTuple):
+    """A module that treats every token alone, and how to run it."""
+
     module: nn.Module
     forward: Callable[..., Any]
     dtype: torch.dtype
@@ -30,12 +35,14 @@ def count(tokens: int, tile_tokens: int) -> int:
 
 
 def tiled(work: TokenWise, x: Tensor, tiles: int) -> Any:
+    """The module's output, computed in so many tiles."""
     y = _Tiled.apply(x, torch.empty(0, requires_grad=True), work, tiles)
     # Recomputing a layer stops at the last tensor that it saves, which spares it all of this.
     with torch.no_grad():
-        for tile, place in zip(x.tensor_split(tiles, -2), y.detach().tensor_split(tiles, -2), strict=True):
-            place.copy_(_first(output := work.forward(tile)))
-    return y if isinstance(output, Tensor) else (y, *[None] * (len(output) - 1))
+        for x_tile, y_tile in zip(x.tensor_split(tiles, -2), y.detach().tensor_split(tiles, -2), strict=True):
+            output = work.forward(x_tile)
+            y_tile.copy_(main_output(output))
+    return in_form_of(output, y)
 
 
 class _Tiled(torch.autograd.Function):
@@ -43,8 +50,11 @@ class _Tiled(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, anchor: Tensor, work: TokenWise, tiles: int) -> Tensor:
-        ctx.work, ctx.tiles, ctx.gpus = work, tiles, [x.device] if x.is_cuda else []
-        ctx.random_states = torch.get_rng_state(), *map(torch.cuda.get_rng_state, ctx.gpus)
+        ctx.work = work
+        ctx.tiles = tiles
+        ctx.gpus = [x.device] if x.is_cuda else []
+        ctx.cpu_rng_state = torch.get_rng_state()
+        ctx.gpu_rng_states = [torch.cuda.get_rng_state(gpu) for gpu in ctx.gpus]
         ctx.save_for_backward(x)
         return x.new_empty(x.shape, dtype=work.dtype)
 
@@ -53,25 +63,22 @@ class _Tiled(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         dx = x.new_empty(x.shape)
         with torch.random.fork_rng(ctx.gpus):  # Dropout draws the same masks again.
-            torch.set_rng_state(ctx.random_states[0])
-            for gpu, state in zip(ctx.gpus, ctx.random_states[1:], strict=True):
+            torch.set_rng_state(ctx.cpu_rng_state)
+            for gpu, state in zip(ctx.gpus, ctx.gpu_rng_states, strict=True):
                 torch.cuda.set_rng_state(state, gpu)
-            for tile, gradient, place in zip(*(each.tensor_split(ctx.tiles, -2) for each in (x, dy, dx)), strict=True):
-                place.copy_(_backward(ctx.work, tile.detach().requires_grad_(), gradient))
+            in_tiles = [tensor.tensor_split(ctx.tiles, -2) for tensor in (x, dy, dx)]
+            for x_tile, dy_tile, dx_tile in zip(*in_tiles, strict=True):
+                dx_tile.copy_(_backward(ctx.work, x_tile.detach().requires_grad_(), dy_tile))
         return dx, None, None, None
 
 
 def _backward(work: TokenWise, tile: Tensor, gradient: Tensor) -> Any:
+    """Run one tile again, and return the gradient at its input."""
     token = repeating.set(work.module)
     try:
         with torch.enable_grad(), work.autocast():
-            output = _first(work.forward(tile))
+            output = main_output(work.forward(tile))
     finally:
         repeating.reset(token)
     output.backward(gradient)
     return tile.grad
-
-
-def _first(output: Any) -> Tensor:
-    """Some mixtures also return their router's scores."""
-    return output if isinstance(output, Tensor) else output[0]
