@@ -1,4 +1,4 @@
-"""Two ways to measure how far the fast path's loss and gradient are from the stock path's.
+"""Two ways to measure how far the fast path's loss and gradient are from those of transformers' own code.
 
 In half precision, rounding alone moves a deep model's gradient by a tenth or more, which hides real faults. So the
 model is compared whole, and then layer by layer, where rounding does not compound and each tensor can be judged.
@@ -19,31 +19,39 @@ from nibbletune.formats.layers import dense_weight
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError, blaming_the_model
 from nibbletune.kernels.fast_path import Optimization
+from nibbletune.kernels.outputs import main_output
 from nibbletune.model import adapters
 from nibbletune.model.adapters import NAME
 
 Figures = dict[str, Tensor]  # The loss and gradients, under their names for people.
 
-_LOSS, _GRADIENT = "loss", "gradient"
+FAILED_ELSEWHERE = "it failed on another rank"
+_LOSS = "loss"
+_GRADIENT = "gradient"
+_LOSS_SCALES = (1.0, 2.0**-8)  # The first that gives a finite gradient is used.
 _LOSS_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
-_TIMES_NOISE = 4
-_ALL_AT_ONCE = 2**20
+_TIMES_NOISE = 4  # An error beyond its tolerance still passes within this multiple of the noise.
+_NOISE_TRIES = 3
+_SWAMPING_NOISE = 0.5
+_ALL_AT_ONCE = 2**20  # A token budget.
 _SHORT_WINDOW = 16
 _ADAPTER_STRENGTH = 0.5  # The norm of a layer's update over that of its weight.
 
 
 class WholeModel:
-    """The model as it is about to be trained."""
+    """Compares the model as it is about to be trained. The reference is measured once, without the fast path."""
 
     gradient_tolerances = {torch.float32: 1e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}  # noqa: RUF012
 
     def __init__(self, policy: Policy, groups: list[Group]) -> None:
-        self.policy, self.groups, self.dtype = policy, groups, policy.model.precision.dtype
-        for loss_scale in (1.0, 2.0**-8):
+        self.policy = policy
+        self.groups = groups
+        self.dtype = policy.model.precision.dtype
+        for loss_scale in _LOSS_SCALES:
             self.loss_scale = loss_scale
             with policy.fast_path.using(()), blaming_the_model(f"{policy.model.source.name} does not run on text"):
-                self.stock = self._measure()
-            if all(figure.isfinite().all() for figure in self.stock.values()):
+                self.reference = self._measure()
+            if all(figure.isfinite().all() for figure in self.reference.values()):
                 return
         raise UsageError(
             f"{policy.model.source.name} gives no finite loss and gradient in {self.dtype}."
@@ -51,16 +59,13 @@ class WholeModel:
         )
 
     def errors(self) -> dict[str, float]:
-        """The relative errors of the parts that are now on."""
-        return {
-            name: float((figure - self.stock[name]).norm() / self.stock[name].norm().clamp(min=1e-30))
-            for name, figure in self._measure().items()
-        }
+        """Each figure's relative error, with the optimizations that are on."""
+        return {name: _relative_error(figure, self.reference[name]) for name, figure in self._measure().items()}
 
     def fault(self, errors: dict[str, float], on_any_rank: Callable[[bool], bool]) -> str | None:
-        """The first error that rounding cannot explain. Measuring the noise takes passes, so it takes all ranks."""
-        limits = dict.fromkeys(errors, self.gradient_tolerances[self.dtype]) | {_LOSS: _LOSS_TOLERANCES[self.dtype]}
-        suspects = [name for name, error in errors.items() if not error <= limits[name]]  # NaN is no error's equal.
+        """The first error that rounding cannot explain. Measuring the noise runs the model, so it takes all ranks."""
+        # With "not <=", an error that is NaN fails.
+        suspects = [name for name, error in errors.items() if not error <= self._tolerance(name)]
         if not on_any_rank(bool(suspects)):
             return None
         noise = self.noise
@@ -68,12 +73,12 @@ class WholeModel:
         if not on_any_rank(bool(wrong)):
             return None
         if not wrong:
-            return "it failed on another rank"
-        return f"its {wrong[0]} is {errors[wrong[0]]:.1e} from the stock path's"
+            return FAILED_ELSEWHERE
+        return f"its {wrong[0]} is {errors[wrong[0]]:.1e} from transformers' own"
 
     @cached_property
     def noise(self) -> dict[str, float]:
-        """How far the stock path is from itself when its input moves by a rounding error. On Pythia that is far."""
+        """How far the reference is from itself when its input moves by a rounding error. On Pythia that is far."""
         generator = torch.Generator().manual_seed(0)
 
         def nudge(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
@@ -81,10 +86,14 @@ class WholeModel:
             return output * factors.to(output)
 
         with self.policy.fast_path.using(()), self.policy.module.get_input_embeddings().register_forward_hook(nudge):
-            tries = [self.errors() for _ in range(3)]
-        if all(errors.get(_GRADIENT, 0) > 0.5 for errors in tries):
+            tries = [self.errors() for _ in range(_NOISE_TRIES)]
+        if all(errors.get(_GRADIENT, 0) > _SWAMPING_NOISE for errors in tries):
             console.notice(f"rounding swamps this model's gradient in {self.dtype}. Try --bf16 False --fp16 False.")
-        return {name: max(errors[name] for errors in tries) for name in self.stock}
+        return {name: max(errors[name] for errors in tries) for name in self.reference}
+
+    def _tolerance(self, name: str) -> float:
+        tolerances = _LOSS_TOLERANCES if name == _LOSS else self.gradient_tolerances
+        return tolerances[self.dtype]
 
     def _measure(self) -> Figures:
         loss, gradients = self._backward(adapters.parameters(self.policy.module))
@@ -93,12 +102,12 @@ class WholeModel:
         return {_LOSS: torch.tensor([loss, evaluated]), _GRADIENT: torch.cat(list(gradients.values()))}
 
     def _batches(self) -> list[Batch]:
-        at_most = (
-            None if Optimization.PACKING in self.policy.fast_path.enabled else 1
-        )  # The stock path's logits are large.
+        packs = Optimization.PACKING in self.policy.fast_path.enabled
+        at_most = None if packs else 1  # Without the fast path, the logits are large.
         return self.policy.batches(self.groups, _ALL_AT_ONCE, at_most)
 
     def _backward(self, parameters: dict[str, Any]) -> tuple[float, Figures]:
+        """The loss, and the gradients of these parameters."""
         for parameter in parameters.values():
             parameter.grad = torch.zeros_like(parameter)
         total = 0.0
@@ -113,7 +122,7 @@ class WholeModel:
 
 
 class LayerByLayer(WholeModel):
-    """Every layer gets the first one's input, and the head gets the mean of their outputs.
+    """Compares the layers side by side: each gets the first one's input, and the head gets the mean of their outputs.
 
     The adapter is made strong enough to be missed, and any window short enough to hide something.
     """
@@ -122,7 +131,7 @@ class LayerByLayer(WholeModel):
 
     def __init__(self, policy: Policy, groups: list[Group]) -> None:
         self._layers = policy.model.layers
-        self._strong: dict[Tensor, Tensor] = {}
+        self._strong: dict[Tensor, Tensor] = {}  # The values that stand in for each B.
         self._generator = torch.Generator().manual_seed(0)
         # Zeros that are added to the layers' inputs, to show the gradient there in any layout of the tokens.
         width = policy.model.anatomy.hidden_size
@@ -130,11 +139,12 @@ class LayerByLayer(WholeModel):
         super().__init__(policy, groups)
 
     def _measure(self) -> Figures:
-        # A bias's true gradient may be zero, and has no relative error.
-        factors = {key: p for key, p in adapters.parameters(self.policy.module).items() if ".lora_" in key}
-        watched = {f"gradient for {key.removeprefix(adapters.KEY_PREFIX)}": p for key, p in factors.items()}
+        watched = {"gradient at the layers' inputs": self._offsets}
+        for key, parameter in adapters.parameters(self.policy.module).items():
+            if ".lora_" in key:  # A bias's true gradient may be zero, and has no relative error.
+                watched[f"gradient for {key.removeprefix(adapters.KEY_PREFIX)}"] = parameter
         with _short_windows(self.policy.module), self._side_by_side():
-            loss, gradients = self._backward({"gradient at the layers' inputs": self._offsets} | watched)
+            loss, gradients = self._backward(watched)
         return {_LOSS: torch.tensor(loss)} | gradients
 
     @contextmanager
@@ -143,14 +153,14 @@ class LayerByLayer(WholeModel):
 
         def enter(index: int, layer: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
             self._strengthen(layer)
-            hidden = inputs[index] = arguments[0]
+            hidden = arguments[0]
+            inputs[index] = hidden  # The mean of the outputs before it.
             offset = self._offsets[index].to(hidden) if hidden.shape[-1] == self._offsets.shape[1] else 0
             # FSDP tells that a layer's backward pass has ended by the gradient of its true input.
             return (inputs[0].to(hidden.device) + offset + 0 * hidden, *arguments[1:])
 
         def leave(index: int, layer: nn.Module, arguments: object, output: Any) -> Any:
-            own = output if isinstance(output, Tensor) else output[0]
-            mean = (inputs[index] * index + own) / (index + 1)
+            mean = (inputs[index] * index + main_output(output)) / (index + 1)
             return mean if isinstance(output, Tensor) else (mean, *output[1:])
 
         with ExitStack() as undo:
@@ -163,16 +173,28 @@ class LayerByLayer(WholeModel):
 
     @torch.no_grad()
     def _strengthen(self, layer: nn.Module) -> None:
-        """Called as a layer starts, when FSDP has gathered its weights."""
+        """Give a layer's adapters their strong B. Called as the layer starts, when FSDP has gathered its weights."""
         for adapted in _adapted(layer):
-            if (up := _up(adapted)) not in self._strong:
-                down, random = adapted.lora_A[NAME].weight, torch.randn(up.shape, generator=self._generator)
-                update = adapted.scaling[NAME] * down.norm() * len(up) ** 0.5
-                if group := adapters.qalora_group(adapted):
-                    update *= down.shape[1] / group**0.5
-                size = _ADAPTER_STRENGTH * _frozen_norm(adapted) / update
-                self._strong[up] = random.to(up.device) * size.nan_to_num(posinf=0)
+            up = _up(adapted)
+            if up not in self._strong:
+                self._strong[up] = self._strong_up(adapted)
             up.data = self._strong[up]
+
+    def _strong_up(self, adapted: Any) -> Tensor:
+        """A random B, scaled so that the update has `_ADAPTER_STRENGTH`."""
+        down = adapted.lora_A[NAME].weight
+        up = _up(adapted)
+        random = torch.randn(up.shape, generator=self._generator)
+        update_norm = adapted.scaling[NAME] * down.norm() * len(up) ** 0.5
+        group = adapters.qalora_group(adapted)
+        if group:
+            update_norm *= down.shape[1] / group**0.5
+        scale = _ADAPTER_STRENGTH * _frozen_norm(adapted) / update_norm
+        return random.to(up.device) * scale.nan_to_num(posinf=0)
+
+
+def _relative_error(figure: Tensor, reference: Tensor) -> float:
+    return float((figure - reference).norm() / reference.norm().clamp(min=1e-30))
 
 
 def _adapted(layer: nn.Module) -> list[Any]:
@@ -180,6 +202,7 @@ def _adapted(layer: nn.Module) -> list[Any]:
 
 
 def _frozen_norm(adapted: Any) -> Tensor:
+    """The norm of an adapted weight. For a stack of experts, it is estimated from the first."""
     if not isinstance(adapted, adapters.ParamWrapper):
         return dense_weight(adapted.base_layer).norm(dtype=torch.float32)
     experts = adapted.get_base_layer().runner
@@ -193,12 +216,13 @@ def _up(adapted: Any) -> Tensor:
 
 @contextmanager
 def _short_windows(model: nn.Module) -> Iterator[None]:
-    """A real window is thousands of tokens, and the stock path could not take a text that long."""
+    """Shorten the attention windows. A real one is thousands of tokens, too long a text for the reference."""
     with ExitStack() as undo:
         for module in model.modules():
             for owner in (module, getattr(module, "config", None)):
                 for name in ("sliding_window", "attention_chunk_size"):
-                    if isinstance(size := getattr(owner, name, None), int) and size > _SHORT_WINDOW:
+                    size = getattr(owner, name, None)
+                    if isinstance(size, int) and size > _SHORT_WINDOW:
                         undo.callback(setattr, owner, name, size)
                         setattr(owner, name, _SHORT_WINDOW)
         yield

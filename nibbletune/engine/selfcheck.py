@@ -1,10 +1,11 @@
-"""Before step 1, the fast path is compared with the stock path on the real model and device.
+"""Before step 1, the fast path is compared with transformers' own code on the real model and device.
 
-A part that disagrees or raises is turned off. That is how an architecture or a GPU that we never saw stays correct.
+An optimization that disagrees or raises is turned off. That is how an architecture or a GPU that we never saw stays
+correct.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.devices import fusion
 from nibbletune.devices.copies import FAULTY_COPIES
-from nibbletune.engine.comparisons import LayerByLayer, WholeModel
+from nibbletune.engine.comparisons import FAILED_ELSEWHERE, LayerByLayer, WholeModel
 from nibbletune.engine.policy import Policy
 from nibbletune.formats.layers import QuantizedLinear, dequantize_with
 from nibbletune.io import bars, console
@@ -28,8 +29,11 @@ _TEXT = (
     "and cheese, mended two nets, and watched the weather turn. When the rain came they were already on their way "
     "home, with enough fish to pay for the fuel and a little more."
 )
-_SHORT_LENGTH, _LONG_LENGTH = 22, 144
-_TILE_TOKENS = 48
+_SHORT_LENGTH = 22
+_LONG_LENGTH = 144
+_PROMPT_TOKENS = 6  # Of each sequence, which are not trained.
+_TILE_TOKENS = 48  # So that these short texts take several tiles.
+_LEAK_LOSS_SCALE = 2.0**-4
 PACK_TOKENS = 3 * _LONG_LENGTH  # At most. They span several blocks of attention, and several tiles of a GPU's kernels.
 
 
@@ -42,51 +46,86 @@ def enable_what_passes(
     recover: Callable[[], None],
     for_plan: Collection[Optimization] = (),
 ) -> None:
-    """Turn on every part that runs and passes on every rank. `recover` cleans up after a pass that raised.
+    """Turn on every optimization that runs and passes on every rank.
 
-    `for_plan` are the parts that only some memory plans have a use for.
+    `recover` cleans up after a micro-batch that raised. `for_plan` are the optimizations that only some memory plans
+    have a use for.
     """
     text_ids = tokenizer(_TEXT).input_ids
     context = policy.model.source.context_length or _LONG_LENGTH
-    short, long = (_groups(text_ids, min(length, context)) for length in (_SHORT_LENGTH, _LONG_LENGTH))
+    short = _groups(text_ids, min(_SHORT_LENGTH, context))
+    long = _groups(text_ids, min(_LONG_LENGTH, context))
+    comparisons = [_whole_model(policy, plan, short, on_any_rank), LayerByLayer(policy, long)]
+    check = _Check(policy, comparisons, short, on_any_rank, recover)
+    candidates = [*_candidates(policy, on_any_rank), *for_plan]
+
     fast_path = policy.fast_path
-    comparisons = _whole_model(policy, plan, short, on_any_rank), LayerByLayer(policy, long)
+    usual_tile_tokens = fast_path.tile_tokens
+    fast_path.tile_tokens = _TILE_TOKENS
+    passed = check.one_by_one(candidates) if check.fault(candidates) else candidates
+    fast_path.tile_tokens = usual_tile_tokens
 
-    def fault_of(parts: Collection[Optimization]) -> str | None:
+    useful = [
+        optimization
+        for optimization in passed
+        if optimization not in GPU_ONLY or on_any_rank(optimization in fast_path.ran)
+    ]
+    fast_path.use(useful)
+
+
+@dataclass
+class _Check:
+    """Tries sets of optimizations, on all ranks together."""
+
+    policy: Policy
+    comparisons: list[WholeModel]
+    leak_groups: list[Group]
+    on_any_rank: Callable[[bool], bool]
+    recover: Callable[[], None]
+
+    def fault(self, optimizations: Collection[Optimization]) -> str | None:
+        """Turn these on, and say what is wrong with them, if anything."""
+        policy = self.policy
         try:
-            fast_path.use(parts)
-            errors = [comparison.errors() for comparison in comparisons]
-            leak = _leak(policy, short) if Optimization.PACKING in parts else None
-            transform = _unknown_transform(policy) if Optimization.LOSS in parts else None
+            policy.fast_path.use(optimizations)
+            all_errors = [comparison.errors() for comparison in self.comparisons]
+            leak = _leak(policy, self.leak_groups) if Optimization.PACKING in optimizations else None
+            transform = _unknown_transform(policy) if Optimization.LOSS in optimizations else None
             fault = leak or transform
-        except Exception as error:  # Whatever an unknown model raises, the answer is to do without the part.
+        except Exception as error:  # Whatever an unknown model raises, the answer is to do without the optimization.
             fault = brief(error)
-            recover()
-        if on_any_rank(fault is not None):
-            return fault or "it failed on another rank"
-        faults = (comparison.fault(own, on_any_rank) for comparison, own in zip(comparisons, errors, strict=True))
-        return next(filter(None, faults), None)
+            self.recover()
+        if self.on_any_rank(fault is not None):
+            return fault or FAILED_ELSEWHERE
+        for comparison, errors in zip(self.comparisons, all_errors, strict=True):
+            fault = comparison.fault(errors, self.on_any_rank)
+            if fault:
+                return fault
+        return None
 
-    candidates = parts = [*_that_can_compile(policy, on_any_rank), *for_plan]
-    tile_tokens, fast_path.tile_tokens = fast_path.tile_tokens, _TILE_TOKENS
-    if fault_of(candidates):
-        parts = []
-        for part in candidates:
-            if part in NEED_PACKING and Optimization.PACKING not in parts:
+    def one_by_one(self, candidates: list[Optimization]) -> list[Optimization]:
+        """The candidates that pass, each tried together with those that passed before it."""
+        passed: list[Optimization] = []
+        for optimization in candidates:
+            if optimization in NEED_PACKING and Optimization.PACKING not in passed:
                 continue
-            fast_path.ran.discard(part)
-            if fault := fault_of([*parts, part]):
-                console.notice(f"the fast path runs without {part} on this model: {fault.rstrip('.')}.")
+            self.policy.fast_path.ran.discard(optimization)
+            fault = self.fault([*passed, optimization])
+            if fault:
+                console.notice(f"the fast path runs without {optimization} on this model: {fault.rstrip('.')}.")
             else:
-                parts.append(part)
-    fast_path.tile_tokens = tile_tokens
-    fast_path.use([part for part in parts if part not in GPU_ONLY or on_any_rank(part in fast_path.ran)])
+                passed.append(optimization)
+        return passed
 
 
 def _whole_model(
     policy: Policy, plan: MemoryPlan, groups: list[Group], on_any_rank: Callable[[bool], bool]
 ) -> WholeModel:
-    """Its reference keeps the layers' inputs on the device. Unlike a part, the plan cannot do without the host's."""
+    """The comparison of the whole model, whose reference keeps the layers' inputs on the device.
+
+    A plan that keeps them in host memory cannot do without that, as it could without an optimization. So a fault there
+    ends the run.
+    """
     policy.apply_plan(replace(plan, host_inputs=False))
     comparison = WholeModel(policy, groups)
     if plan.host_inputs:
@@ -97,24 +136,36 @@ def _whole_model(
     return comparison
 
 
-def _that_can_compile(policy: Policy, on_any_rank: Callable[[bool], bool]) -> list[Optimization]:
-    """The candidates. A missing compiler is found outside any pass, where FSDP's other ranks would be left waiting."""
-    candidates, fault = policy.fast_path.candidates(), None
+def _candidates(policy: Policy, on_any_rank: Callable[[bool], bool]) -> list[Optimization]:
+    """The fast path's candidates, without the compiled ones if some rank cannot compile.
+
+    A missing compiler is found here. Inside a micro-batch, it would leave FSDP's other ranks waiting.
+    """
+    candidates = policy.fast_path.candidates()
     if Optimization.COMPILED not in candidates:
         return candidates
+    fault = _compiler_fault(policy)
+    if not on_any_rank(fault is not None):
+        return candidates
+    console.notice(f"the fast path runs without {Optimization.COMPILED}: {fault or 'they fail on another rank'}.")
+    need_a_compiler = (Optimization.COMPILED, Optimization.FLEX)
+    return [optimization for optimization in candidates if optimization not in need_a_compiler]
+
+
+def _compiler_fault(policy: Policy) -> str | None:
     try:
         ones = torch.ones(2, 16, device=policy.device, dtype=policy.model.precision.dtype)
         fusion.compiled(fused_norm.normalize)(ones, ones[0], 1.0)
     except Exception as error:  # Most often the C compiler that Triton needs is missing.
-        fault = brief(error).rstrip(".")
-    if not on_any_rank(fault is not None):
-        return candidates
-    console.notice(f"the fast path runs without {Optimization.COMPILED}: {fault or 'they fail on another rank'}.")
-    return [part for part in candidates if part not in (Optimization.COMPILED, Optimization.FLEX)]
+        return brief(error).rstrip(".")
+    return None
 
 
 def compile_dequantizing(policy: Policy) -> None:
-    """For generation, which has no other use for the fast path. One layer of each kind and shape is checked."""
+    """Have the quantized layers decode with compiled kernels, if one layer of each kind and shape agrees with eager.
+
+    This is for generation, which has no other use for the fast path.
+    """
     model = policy.model
     host_layers = policy.offloader.host_layers
     kinds = {
@@ -127,7 +178,8 @@ def compile_dequantizing(policy: Policy) -> None:
         for index, linear in kinds.values():
             if index < len(host_layers):
                 host_layers.fetch(index)
-            expected, linear.fuse = linear.weight, fusion.compiled
+            expected = linear.weight
+            linear.fuse = fusion.compiled
             torch.testing.assert_close(linear.weight, expected)
     except Exception as error:
         console.notice(f"generating without {Optimization.COMPILED}: {brief(error).rstrip('.')}.")
@@ -137,24 +189,32 @@ def compile_dequantizing(policy: Policy) -> None:
 
 
 def _groups(text_ids: list[int], length: int) -> list[Group]:
-    """Two with a prefix in common, part of it trained, and one that stands apart."""
+    """Three examples: two with a prefix in common, part of it trained, and one that stands apart."""
     first, second, third = np.resize(np.array(text_ids, np.int32), (3, length))
     shared = max(10, length // 4)
-    sequences = first, np.concatenate([first[:shared], second[: shared - 1 : -1]]), third[: length * 2 // 3][::-1]
-    return [Group(TokenSequence(sequence.copy(), np.arange(len(sequence)) >= 6)) for sequence in sequences]
+    with_same_prefix = np.concatenate([first[:shared], second[shared:][::-1]])
+    apart = third[: length * 2 // 3][::-1]
+    groups = []
+    for ids in (first, with_same_prefix, apart):
+        is_trained = np.arange(len(ids)) >= _PROMPT_TOKENS
+        groups.append(Group(TokenSequence(ids.copy(), is_trained)))
+    return groups
 
 
 @torch.no_grad()
 def _unknown_transform(policy: Policy) -> str | None:
+    """A fault if the model does something else to trial logits than the tiled loss would."""
     _, returned = policy.replacing_head(policy.filler(), lambda hidden, head: None)
-    is_known = torch.allclose(
-        returned.float().cpu(), policy.logit_transform(torch.tensor(loss.TRIAL_LOGITS)), rtol=1e-2
-    )
+    expected = policy.logit_transform(torch.tensor(loss.TRIAL_LOGITS))
+    is_known = torch.allclose(returned.float().cpu(), expected, rtol=1e-2)
     return None if is_known else "the model changes its logits in a way that we do not know"
 
 
 def _leak(policy: Policy, groups: list[Group]) -> str | None:
-    """The last example's loss must have a gradient of exactly zero at the tokens of the others, in any precision."""
+    """A fault if packed examples see each other.
+
+    The last example's loss must have a gradient of exactly zero at the tokens of the others, in any precision.
+    """
     (batch,) = policy.batches(groups, PACK_TOKENS)
     embedded: list[Tensor] = []
 
@@ -164,8 +224,10 @@ def _leak(policy: Policy, groups: list[Group]) -> str | None:
 
     with policy.module.get_input_embeddings().register_forward_hook(watch):
         logprobs = policy.logprobs(batch).values
-    logprobs[torch.from_numpy(batch.group_of_label == batch.group_of_label[-1])].mean().mul(2.0**-4).backward()
+    in_last_example = torch.from_numpy(batch.group_of_label == batch.group_of_label[-1])
+    logprobs[in_last_example].mean().mul(_LEAK_LOSS_SCALE).backward()
     policy.module.zero_grad()
     assert batch.reach is not None and embedded[0].grad is not None
-    foreign = torch.from_numpy(batch.reach <= batch.starts[-1])
-    return "packed examples would see each other" if embedded[0].grad[0].cpu()[foreign].any() else None
+    gradient_by_token = embedded[0].grad[0].cpu()
+    in_other_examples = torch.from_numpy(batch.reach <= batch.starts[-1])
+    return "packed examples would see each other" if gradient_by_token[in_other_examples].any() else None

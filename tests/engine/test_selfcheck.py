@@ -142,14 +142,14 @@ def test_a_fault_in_a_gpus_attention_turns_that_kernel_off(models, monkeypatch, 
         if torch.cuda.get_device_capability() < (8, 0):
             pytest.skip("this card has no such kernel")
         assert Optimization.PACKING in checked(base, dtype, default_device()).fast_path.enabled
-    assert re.search(f"runs without {part} .* from the stock path's", capsys.readouterr().err)
+    assert re.search(f"runs without {part} .* from transformers' own", capsys.readouterr().err)
 
 
 def test_a_compiled_kernel_with_wrong_values_is_turned_off(base, gpu, capsys):
     # Not by monkeypatch, which would put the pretend card's own patch back after that has gone.
     with mock.patch.object(fusion, "compiled", lambda f: (lambda *a: 2 * f(*a)) if f is fused_mlp.gating else f):
         assert Optimization.MLP in checked(base, torch.bfloat16, default_device()).fast_path.enabled
-    assert re.search("runs without compiled kernels .* from the stock path's", capsys.readouterr().err)
+    assert re.search("runs without compiled kernels .* from transformers' own", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
