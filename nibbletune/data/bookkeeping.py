@@ -26,7 +26,8 @@ _TAGS = re.compile(
     r"|generator|reviewer|remarks?|country)"
     r"|(?!target|tgt|to_|output)(.*_)?(lang|language|locale)"
 )
-_MOST_WORDS_IN_A_TAG, _MOST_WORDS_IN_A_TASK = 8, 3
+_MOST_WORDS_IN_A_TAG = 8
+_MOST_WORDS_IN_A_TASK = 3
 _UNSPACED = "\u0e00-\u0eff\u2e80-\u9fff"  # Thai, Lao, Chinese and Japanese, whose words have about two characters.
 _WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
 _DATE_WORDS = re.compile(
@@ -44,8 +45,9 @@ _FIGURE = re.compile(
 
 @lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
-    """createdAt and "Created at" are both created_at."""
-    return re.sub(r"\W+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.strip())).lower()
+    """The name in snake case: createdAt and "Created at" are both created_at."""
+    words_apart = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.strip())
+    return re.sub(r"\W+", "_", words_apart).lower()
 
 
 @lru_cache(maxsize=1024)
@@ -56,11 +58,12 @@ def is_record(name: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def is_structure(key: str) -> bool:
-    """Of a field inside a column."""
+    """Whether a field inside a column only says how a message or a tool is put together."""
     return bool(_STRUCTURE.fullmatch(plain_name(key)))
 
 
 def is_tag(name: str, text: str) -> bool:
+    """Whether the text is a few words that only file the row, such as its category."""
     if not _TAGS.fullmatch(plain_name(name)):
         return False
     most = _MOST_WORDS_IN_A_TASK if plain_name(name) == "task" else _MOST_WORDS_IN_A_TAG
@@ -70,7 +73,7 @@ def is_tag(name: str, text: str) -> bool:
 
 
 def is_figure(text: str) -> bool:
-    """A number, a date, a truth value, or the lack of one, as a table's cell spells it."""
+    """Whether it is a number, a date, a truth value, or the lack of one, as a table's cell spells it."""
     plain = unicodedata.normalize("NFKC", text)
     if re.search(r"\d", plain):
         plain = _DATE_WORDS.sub("", plain)

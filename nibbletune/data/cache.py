@@ -9,17 +9,19 @@ import numpy as np
 from filelock import FileLock
 from xxhash import xxh3_128
 
-from nibbletune.data.groups import REJECTED, TokenSequence
+from nibbletune.data.groups import REJECTED, Group, TokenSequence
+from nibbletune.data.origin import Origin
 from nibbletune.data.packing import common_prefix
 from nibbletune.data.readers.sources import Source
-from nibbletune.data.tokenization import Origin, RowStats, Tokenization
+from nibbletune.data.row_stats import RowStats
+from nibbletune.data.tokenization import Example, Tokenization
 from nibbletune.io import bars, console, files
 from nibbletune.io.errors import UsageError
 
 # One record a group. A long document gives several with one row number.
 INDEX = np.dtype(
     [
-        ("start", "<i8"),
+        ("start", "<i8"),  # Where its tokens lie in the files `ids` and `marks`.
         ("end", "<i8"),
         ("longest", "<i4"),  # Of its sequences.
         ("tokens", "<i4"),  # What its sequences begin with alike is counted once.
@@ -29,37 +31,48 @@ INDEX = np.dtype(
         ("row", "<i8"),
         ("origin", "<i8"),  # Where its line of the file `origins` begins.
         ("thinking", "i1"),  # The template's switch: 1, -1, or 0 for none.
-        ("hash", "<u8"),
+        ("hash", "<u8"),  # Of its ids, its marks and its sides.
         ("prompt", "<u8"),  # A hash of its row's prompt.
     ]
 )
-_ANSWER, _NEXT_SEQUENCE = 1, 2  # The bits of a token's mark.
+# The bits of a token's mark.
+_ANSWER = 1
+_NEXT_SEQUENCE = 2
 
 
 class TokenCache:
+    """One source's examples on disk: their tokens end to end, a mark for each token, and an index of the groups."""
+
     def __init__(self, source: Source, folder: Path) -> None:
-        self.source, self.name = source, source.name
+        self.source = source
+        self.name = source.name
         self.index = np.memmap(folder / "index", INDEX, "r")
         self.ids = np.memmap(folder / "ids", np.int32, "r")
         self.marks = np.memmap(folder / "marks", np.uint8, "r")
         self._origins = np.memmap(folder / "origins", np.uint8, "r")
-        self.stats = RowStats.of(json.loads((folder / "stats.json").read_bytes()))
+        self.stats = RowStats.from_json(json.loads((folder / "stats.json").read_bytes()))
 
     def sequences(self, index: int) -> list[TokenSequence]:
-        """A group's, with the answers marked."""
+        """A group's sequences, with the answers marked as trained."""
         window = slice(self.index[index]["start"], self.index[index]["end"])
-        ids, marks = np.array(self.ids[window]), np.array(self.marks[window])
+        ids = np.array(self.ids[window])
+        marks = np.array(self.marks[window])
+        is_answer = (marks & _ANSWER) > 0
         starts = np.flatnonzero(marks & _NEXT_SEQUENCE)
-        return list(map(TokenSequence, np.split(ids, starts), np.split(marks & _ANSWER > 0, starts)))
+        return list(map(TokenSequence, np.split(ids, starts), np.split(is_answer, starts)))
 
     def origin(self, index: int) -> Origin:
+        start = self.index[index]["origin"]
         end = self.index[index + 1]["origin"] if index + 1 < len(self.index) else None
-        return Origin(*json.loads(self._origins[self.index[index]["origin"] : end].tobytes()))
+        return Origin(*json.loads(self._origins[start:end].tobytes()))
 
 
-def tokenize(source: Source, how: Tokenization, cache_dir: str | None) -> TokenCache:
-    """The ranks of a node share the cache: one of them fills it while the others wait on its lock."""
-    folder = files.cache_folder(cache_dir) / files.digest(source.fingerprint(), how.fingerprint())
+def tokenize(source: Source, tokenization: Tokenization, cache_dir: str | None) -> TokenCache:
+    """The source's cache, which is filled first if it is missing or damaged.
+
+    The ranks of a node share it: one of them fills it while the others wait on its lock.
+    """
+    folder = files.cache_folder(cache_dir) / files.digest(source.fingerprint(), tokenization.fingerprint())
     with FileLock(folder.with_suffix(".lock")):
         if _is_whole(folder):
             cache = TokenCache(source, folder)
@@ -71,7 +84,7 @@ def tokenize(source: Source, how: Tokenization, cache_dir: str | None) -> TokenC
             files.remove(folder)
         with files.staged(folder) as staging:
             staging.mkdir()
-            _write(staging, source, how)
+            _write(staging, source, tokenization)
             (staging / "checksum").write_text(_checksum(staging))
     return TokenCache(source, folder)
 
@@ -84,14 +97,14 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _checksum(folder: Path) -> str:
-    """Every launch reads the whole cache for this, so the hash is a fast one."""
-    return files.digest(
-        [files.checksum(folder / name, xxh3_128) for name in ("index", "ids", "marks", "origins", "stats.json")]
-    )
+    """A digest of the cache's files. Every launch reads them whole for this, so the hash is a fast one."""
+    names = ("index", "ids", "marks", "origins", "stats.json")
+    return files.digest([files.checksum(folder / name, xxh3_128) for name in names])
 
 
-def _write(folder: Path, source: Source, how: Tokenization) -> None:
-    stats, start = RowStats(), 0
+def _write(folder: Path, source: Source, tokenization: Tokenization) -> None:
+    stats = RowStats()
+    tokens_written = 0
     with (
         (folder / "index").open("wb") as index_file,
         (folder / "ids").open("wb") as ids_file,
@@ -99,33 +112,48 @@ def _write(folder: Path, source: Source, how: Tokenization) -> None:
         (folder / "origins").open("wb") as origins_file,
         bars.phase("Tokenizing") as update,
     ):
-        for origin, prompt_hash, thinking, group in how.examples(source, stats):
-            sequences, rejected = group.sequences, group.sides.count(REJECTED)
-            lengths = [len(sequence.ids) for sequence in sequences]
-            ids = np.concatenate([sequence.ids for sequence in sequences])
-            marks = np.concatenate([sequence.trained for sequence in sequences]).astype(np.uint8)
-            for boundary in itertools.accumulate(lengths[:-1]):
-                marks[boundary] |= _NEXT_SEQUENCE
-            shared = sum(common_prefix(first.ids, second.ids) for first, second in itertools.pairwise(sequences))
-            identity = hashlib.blake2b(ids.tobytes() + marks.tobytes() + b"rejected" * rejected, digest_size=8).digest()
-            sizes = max(lengths), len(ids) - shared, group.label_count, len(sequences), rejected
-            record = (
-                start,
-                start + len(ids),
-                *sizes,
-                origin.row,
-                origins_file.tell(),
-                thinking,
-                int.from_bytes(identity, "little"),
-                prompt_hash,
-            )
-            index_file.write(np.array(record, INDEX).tobytes())
+        for example in tokenization.examples(source, stats):
+            ids, marks = _ids_and_marks(example.group)
+            record = _index_record(example, ids, marks, start=tokens_written, origin_start=origins_file.tell())
+            index_file.write(record.tobytes())
             ids_file.write(ids.tobytes())
             marks_file.write(marks.tobytes())
-            origins_file.write(json.dumps(origin).encode() + b"\n")
-            update(detail=f"{origin.row + 1:,} rows")
-            start += len(ids)
+            origins_file.write(json.dumps(example.origin).encode() + b"\n")
+            update(detail=f"{example.origin.row + 1:,} rows")
+            tokens_written += len(ids)
             stats.largest_id = max(stats.largest_id, int(ids.max()))
-    if not start:
-        raise UsageError(f"{source.name} has nothing to train on: {stats.why_empty(how.options.cutoff_len)}.")
+    if not tokens_written:
+        reason = stats.why_empty(tokenization.options.cutoff_len, tokenization.columns_flag)
+        raise UsageError(f"{source.name} has nothing to train on: {reason}.")
     (folder / "stats.json").write_text(json.dumps(vars(stats)))
+
+
+def _ids_and_marks(group: Group) -> tuple[np.ndarray, np.ndarray]:
+    """The group's sequences end to end."""
+    ids = np.concatenate([sequence.ids for sequence in group.sequences])
+    marks = np.concatenate([sequence.trained for sequence in group.sequences]).astype(np.uint8)  # True is _ANSWER.
+    for boundary in itertools.accumulate(len(sequence.ids) for sequence in group.sequences[:-1]):
+        marks[boundary] |= _NEXT_SEQUENCE
+    return ids, marks
+
+
+def _index_record(example: Example, ids: np.ndarray, marks: np.ndarray, start: int, origin_start: int) -> np.ndarray:
+    sequences = example.group.sequences
+    rejected = example.group.sides.count(REJECTED)
+    shared = sum(common_prefix(first.ids, second.ids) for first, second in itertools.pairwise(sequences))
+    digest = hashlib.blake2b(ids.tobytes() + marks.tobytes() + b"rejected" * rejected, digest_size=8).digest()
+
+    record = np.zeros((), INDEX)
+    record["start"] = start
+    record["end"] = start + len(ids)
+    record["longest"] = max(len(sequence.ids) for sequence in sequences)
+    record["tokens"] = len(ids) - shared
+    record["answer_tokens"] = example.group.label_count
+    record["sequences"] = len(sequences)
+    record["rejected"] = rejected
+    record["row"] = example.origin.row
+    record["origin"] = origin_start
+    record["thinking"] = example.thinking
+    record["hash"] = int.from_bytes(digest, "little")
+    record["prompt"] = example.prompt_hash
+    return record

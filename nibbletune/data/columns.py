@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from nibbletune.data.roles import RoleNames
 from nibbletune.io.errors import UsageError
 
+COLUMNS_FLAG = "--columns"
+
 CHOSEN = ("chosen", "preferred_output", "chosen_response", "chosen_messages")
 ANSWER_TURNS = ("output_messages", "response_messages", "completion_messages")
 QUESTIONS = ("question", "query", "problem")
@@ -35,35 +37,43 @@ _PART_OF = {name: part for part, names in NAMES.items() for name in names}
 KNOWN = frozenset(_PART_OF) - {"answers"}
 _SINGLE_PARTS = (*NAMES, "reasoning", "solution", "answer_index", "answer_number", "rejected", "label", "media")
 _REPEATABLE_PARTS = ("input", "choices", "unused")
+_ALL_PARTS = tuple(dict.fromkeys((*_SINGLE_PARTS, *_REPEATABLE_PARTS, *RoleNames.SETTINGS)))
 _ALL_OTHERS = "*"
 
 
 class Columns:
     """What --columns says. All names are in lower case."""
 
-    def __init__(self, pairs: Sequence[str]) -> None:
+    def __init__(self, pairs: Sequence[str], flag: str = COLUMNS_FLAG) -> None:
+        """`flag` is the one that gave the pairs, for messages. A second data set has another."""
         self.pairs = tuple(pairs)
+        self.flag = flag
         self.named: dict[str, str] = {}  # From a part to its column, or to "" if it is turned off.
         self.lists: dict[str, list[str]] = {part: [] for part in _REPEATABLE_PARTS}
         self.roles = RoleNames()
         for pair in pairs:
-            part, equals, name = (word.strip().lower() for word in pair.partition("="))
-            part = part if part in _SINGLE_PARTS else _PART_OF.get(part, part)
-            if not equals or part not in (*_SINGLE_PARTS, *_REPEATABLE_PARTS, *RoleNames.SETTINGS):
-                parts = ", ".join(dict.fromkeys((*_SINGLE_PARTS, *_REPEATABLE_PARTS, *RoleNames.SETTINGS)))
-                raise UsageError(f"--columns takes PART=COLUMN pairs, not {pair!r}. The parts: {parts}.")
-            if part in RoleNames.SETTINGS:
-                self.roles.set(part, name)
-            elif part == "unused" or (name and part == "choices") or (name and part == "input" and part in self.named):
-                self.lists[part].append(name)
-            else:
-                self.named[part] = name
+            self._add(pair)
         self.required = [name for name in (*self.named.values(), *self.lists["input"], *self.lists["choices"]) if name]
+
+    def _add(self, pair: str) -> None:
+        part, equals, name = (word.strip().lower() for word in pair.partition("="))
+        if part not in _SINGLE_PARTS:
+            part = _PART_OF.get(part, part)  # A part also goes by its columns' names, as in `instruction=`.
+        if not equals or part not in _ALL_PARTS:
+            raise UsageError(f"{self.flag} takes PART=COLUMN pairs, not {pair!r}. The parts: {', '.join(_ALL_PARTS)}.")
+
+        is_further_input = part == "input" and "input" in self.named
+        if part in RoleNames.SETTINGS:
+            self.roles.set(part, name)
+        elif part == "unused" or (name and (part == "choices" or is_further_input)):
+            self.lists[part].append(name)
+        else:
+            self.named[part] = name
 
     def allows_unused(self, name: str) -> bool:
         """Whether the user has said that a column, or a field inside one, may be left out."""
         return name in self.lists["unused"] or _ALL_OTHERS in self.lists["unused"]
 
     def flag_with(self, *pairs: str) -> str:
-        """The whole flag to type, since a second one would not add to a file's."""
-        return f"--columns {shlex.quote(','.join((*self.pairs, *pairs)))}"
+        """The flag to type, with these pairs added. It is given whole, since a second one would not add to a file's."""
+        return f"{self.flag} {shlex.quote(','.join((*self.pairs, *pairs)))}"

@@ -32,6 +32,8 @@ _SURVEYED_ROWS = 1000
 
 
 class Text(NamedTuple):
+    """One text of a row."""
+
     path: tuple[str, ...]  # Its column, and the keys that lead to it from there.
     value: str
 
@@ -45,13 +47,15 @@ class Rendered:
         self._position = 0
 
     def has_exactly(self, text: str) -> bool:
-        """Texts mostly come in their order. Going on from the last one keeps a long chat's time linear."""
-        found = self._text.find(text, self._position)
-        if found >= 0:
-            self._position = found
-        return found >= 0 or text in self._text
+        # Texts mostly come in their order. Going on from the last one keeps a long chat's time linear.
+        position = self._text.find(text, self._position)
+        if position < 0:
+            return text in self._text
+        self._position = position
+        return True
 
     def has_words_of(self, text: str) -> bool:
+        """Whether it has the text but for spaces, punctuation, escapes and markup."""
         return all(
             _letters(part) in self._letters or _letters(json.dumps(part)) in self._letters
             for part in self._markup.split(text)
@@ -74,7 +78,7 @@ class UnusedSurvey:
         self._values: dict[str, set[int]] = defaultdict(set)
         self._questions: dict[str, str] = {}
 
-    def add(self, where: str, prompt_hash: int, passed_over: list[Text], schema: Schema) -> None:
+    def add(self, place: str, prompt_hash: int, passed_over: list[Text], schema: Schema) -> None:
         self._rows += 1
         if self._rows > _SURVEYED_ROWS:
             return
@@ -83,7 +87,7 @@ class UnusedSurvey:
             column = text.path[0]
             self._values[column].add(hash(text.value))
             if column not in self._questions:
-                self._questions[column] = f"{where}: {_about_a_column(text, schema)}"
+                self._questions[column] = f"{place}: {_about_a_column(text, schema)}"
 
     def ask_if_unclear(self) -> None:
         for column, values in self._values.items():
@@ -98,7 +102,8 @@ def check(row: dict[str, Any], schema: Schema, rendered: Rendered) -> list[Text]
         if column in schema.exempt or bookkeeping.is_record(column) or schema.may_leave_out(column):
             continue
         if column not in schema.unused:
-            if lost := next(_lost_texts((column,), cell, schema, rendered), None):
+            lost = next(_lost_texts((column,), cell, schema, rendered), None)
+            if lost:
                 raise BadRow(_about_a_field(lost, schema))
         elif _is_passed_over(column, cell, row, schema, rendered):
             passed_over.append(Text((column,), as_text(cell)))
@@ -106,7 +111,7 @@ def check(row: dict[str, Any], schema: Schema, rendered: Rendered) -> list[Text]
 
 
 def _is_passed_over(column: str, cell: Any, row: dict[str, Any], schema: Schema, rendered: Rendered) -> bool:
-    """False if an unused cell only repeats what is trained. Raises if it is no bookkeeping."""
+    """Whether an unused cell is bookkeeping. False if it only repeats what is trained; raises if it is neither."""
     if isinstance(cell, Unreadable) or rendered.has_exactly(as_text(cell).strip()):
         return False
     if isinstance(cell, str) and bookkeeping.is_figure(cell):
@@ -115,11 +120,16 @@ def _is_passed_over(column: str, cell: Any, row: dict[str, Any], schema: Schema,
     for text in lost:
         if not _only_lays_out(text.value, row, schema):
             raise UnclearColumn(_about_a_column(text, schema))
-    return not lost and not all(map(rendered.has_words_of, [*_strings(cell)] or [as_text(cell)]))
+    if lost:
+        return False
+    texts = list(_strings(cell)) or [as_text(cell)]
+    return not all(rendered.has_words_of(text) for text in texts)
 
 
 def _lost_texts(path: tuple[str, ...], value: Any, schema: Schema, rendered: Rendered) -> Iterator[Text]:
-    name, is_field = path[-1], len(path) > 1
+    """The texts in a value, at any depth, that are neither rendered nor bookkeeping."""
+    name = path[-1]
+    is_field = len(path) > 1
     if bookkeeping.is_record(name) or schema.may_leave_out(name) or (is_field and bookkeeping.is_structure(name)):
         return
     if isinstance(value, dict):
@@ -134,7 +144,8 @@ def _lost_texts(path: tuple[str, ...], value: Any, schema: Schema, rendered: Ren
     elif isinstance(value, str) and not rendered.has_exactly(value.strip()):
         if bookkeeping.is_tag(name, value) or bookkeeping.is_tag(path[0], value):
             return
-        if (stored := _stored_structure(value)) is not None:
+        stored = _stored_structure(value)
+        if stored is not None:
             yield from _lost_texts(path, stored, schema, rendered)
         elif not rendered.has_words_of(value):
             yield Text(path, value)
@@ -150,18 +161,23 @@ def _stored_structure(text: str) -> Any:
 
 def _only_lays_out(text: str, row: dict[str, Any], schema: Schema) -> bool:
     """Whether a text is just the row's other columns in a prompt's layout, as Alpaca's `text` is."""
+    used_cells = [row[column] for column in row if column not in schema.unused]
     rest = text
-    for own in sorted(_strings([row[column] for column in row if column not in schema.unused]), key=len, reverse=True):
-        rest = re.sub(rf"(?<!\w){re.escape(own.strip())}(?!\w)", " ", rest) if own.strip() else rest
-    words = set(re.findall(r"\w+", re.sub(r"<[^<>\s]*>", " ", rest).lower()))
+    for used_text in sorted(_strings(used_cells), key=len, reverse=True):
+        if used_text.strip():
+            rest = re.sub(rf"(?<!\w){re.escape(used_text.strip())}(?!\w)", " ", rest)
+    without_tags = re.sub(r"<[^<>\s]*>", " ", rest)
+    words = set(re.findall(r"\w+", without_tags.lower()))
     return rest != text and words <= _LAYOUT_WORDS
 
 
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _strings(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
             yield from _strings(item)
 
 
@@ -170,16 +186,23 @@ def _letters(text: str) -> str:
 
 
 def _about_a_column(lost: Text, schema: Schema) -> str:
-    column, flag = lost.path[0], schema.asked.flag_with
-    unused = f"{flag(f'unused={column}')} to leave it out"
+    """The message for a column that is not used at all."""
+    column = lost.path[0]
+    flag_with = schema.asked.flag_with
     name = column.strip().lower()
-    part = "reasoning" if columns.REASONING.fullmatch(name) else "solution" if name == "solution" else "input"
-    used = f"{flag(f'{part}={column}')} to put it into the {'prompt' if part == 'input' else 'answer'}"
-    remedy = f"{used}, or {unused}" if schema.has_prompt else unused
+    if columns.REASONING.fullmatch(name):
+        use_it = f"{flag_with(f'reasoning={column}')} to put it into the answer"
+    elif name == "solution":
+        use_it = f"{flag_with(f'solution={column}')} to put it into the answer"
+    else:
+        use_it = f"{flag_with(f'input={column}')} to put it into the prompt"
+    leave_it = f"{flag_with(f'unused={column}')} to leave it out"
+    remedy = f"{use_it}, or {leave_it}" if schema.has_prompt else leave_it
     return f"the column {column!r} would not be trained: {_shortened(lost.value)}. Pass {remedy}"
 
 
 def _about_a_field(lost: Text, schema: Schema) -> str:
+    """The message for a text that is lost from a column that is used."""
     flag = schema.asked.flag_with(f"unused={lost.path[-1]}")
     return (
         f"{_shortened(lost.value)}, in {'.'.join(lost.path)}, would not be trained: this layout or the chat template "
@@ -188,4 +211,5 @@ def _about_a_field(lost: Text, schema: Schema) -> str:
 
 
 def _shortened(text: str) -> str:
-    return repr(text[:_SHOWN_CHARACTERS]) + "..." * (len(text) > _SHOWN_CHARACTERS)
+    shown = repr(text[:_SHOWN_CHARACTERS])
+    return f"{shown}..." if len(text) > _SHOWN_CHARACTERS else shown

@@ -5,7 +5,7 @@ import itertools
 import json
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,22 +13,30 @@ from nibbletune.data import requests, splitting
 from nibbletune.data.cache import TokenCache
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.groups import REJECTED, SIDES, Group, TokenSequence
+from nibbletune.data.notes import Note
+from nibbletune.data.origin import Origin
 from nibbletune.data.packing import common_prefix
 from nibbletune.data.requests import Request
-from nibbletune.data.tokenization import Origin
 from nibbletune.io import files
 from nibbletune.io.errors import UsageError
 from nibbletune.runs.record import Conventions
 
-IGNORED = -100
+IGNORED = -100  # The label of a token that is not trained, as transformers has it.
+_TRIES_FOR_ANOTHER_PROMPT = 16
 
 
 class Selection(NamedTuple):
+    """Some of a cache's groups."""
+
     cache: TokenCache
     indices: np.ndarray
 
+    @classmethod
+    def all_of(cls, cache: TokenCache) -> "Selection":
+        return cls(cache, np.arange(len(cache.index)))
+
     def at_most(self, count: int | None, seed: int, conventions: Conventions) -> "Selection":
-        """Of whole rows, so that the parts of one document stay together."""
+        """The groups of at most `count` rows. Rows are counted so that the parts of one document stay together."""
         if not count:
             return self
         rows = self.cache.index["row"][self.indices]
@@ -43,9 +51,13 @@ class Dataset:
     def __init__(
         self, selections: list[Selection], train_on_inputs: bool, compares: bool, first_index: int = 0
     ) -> None:
-        self.selections, self.train_on_inputs, self.compares = selections, train_on_inputs, compares
-        self.caches, self.first_index = [selection.cache for selection in selections], first_index
-        self.lengths, self._rejected = self.column("longest"), self.column("rejected")
+        self.selections = selections
+        self.train_on_inputs = train_on_inputs
+        self.compares = compares
+        self.first_index = first_index  # The `index` of its first group, among all the groups of the run.
+        self.caches = [selection.cache for selection in selections]
+        self.lengths = self.column("longest")
+        self._rejected = self.column("rejected")
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -53,21 +65,18 @@ class Dataset:
     def __getitem__(self, index: int) -> Group:
         sequences = self._with_answer_marks(index)
         if self.train_on_inputs:
-            # What sequences share is trained in the first. So is the token at which they part: it has one right value.
-            shared = [0, *(common_prefix(first.ids, second.ids) + 1 for first, second in itertools.pairwise(sequences))]
-            sequences = [
-                sequence._replace(trained=sequence.trained | (np.arange(len(sequence.ids)) >= count))
-                for sequence, count in zip(sequences, shared, strict=True)
-            ]
+            sequences = _with_inputs_trained(sequences)
         rejected = int(self._rejected[index])
         return Group(*sequences, is_separable=not self.compares, rejected=rejected, index=self.first_index + int(index))
 
     def with_side(self, side: int) -> np.ndarray:
         """The places of the groups that have a chosen answer, or a rejected one."""
-        return np.flatnonzero(self._rejected if side == REJECTED else self._rejected < self.column("sequences"))
+        if side == REJECTED:
+            return np.flatnonzero(self._rejected)
+        return np.flatnonzero(self._rejected < self.column("sequences"))
 
     def chosen(self, index: int) -> list[TokenSequence]:
-        """With only their answers marked."""
+        """A group's sequences on the chosen side, with only their answers marked as trained."""
         sequences = self._with_answer_marks(index)
         return sequences[: len(sequences) - self._rejected[index]]
 
@@ -75,12 +84,12 @@ class Dataset:
         return self.chosen(index)[-1]
 
     def origin(self, index: int) -> Origin:
-        cache, own = self._locate(index)
-        return cache.origin(own)
+        cache, index_in_cache = self._locate(index)
+        return cache.origin(index_in_cache)
 
     def _with_answer_marks(self, index: int) -> list[TokenSequence]:
-        cache, own = self._locate(index)
-        return cache.sequences(own)
+        cache, index_in_cache = self._locate(index)
+        return cache.sequences(index_in_cache)
 
     def _locate(self, index: int) -> tuple[TokenCache, int]:
         for cache, indices in self.selections:
@@ -90,49 +99,76 @@ class Dataset:
         raise IndexError(index)
 
     def column(self, name: str) -> np.ndarray:
+        """One field of the cache's `INDEX`, for each group."""
         return np.concatenate([cache.index[name][indices] for cache, indices in self.selections])
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.column("hash").data).hexdigest()
 
     def trained_tokens(self) -> int:
-        return int((self.column("tokens") - 1 if self.train_on_inputs else self.column("answer_tokens")).sum())
+        if self.train_on_inputs:
+            return int((self.column("tokens") - 1).sum())  # Nothing predicts the first token.
+        return int(self.column("answer_tokens").sum())
 
     def dump(self, path: Path) -> None:
+        """Write each sequence as a line of JSON, for --dump_examples."""
         if any(cache.source.holds(str(path)) for cache in self.caches):
             raise UsageError(f"--dump_examples would overwrite the data in {path}. Choose another.")
         with files.written_whole(path) as file:
             for index, row in enumerate(self.column("row")):
                 group = self[index]
-                for (ids, trained, _), side in zip(group.sequences, group.sides, strict=True):
+                for sequence, side in zip(group.sequences, group.sides, strict=True):
                     line = {
-                        "input_ids": ids.tolist(),
-                        "labels": np.where(trained, ids, IGNORED).tolist(),
+                        "input_ids": sequence.ids.tolist(),
+                        "labels": np.where(sequence.trained, sequence.ids, IGNORED).tolist(),
                         "row": int(row),
                     }
-                    print(json.dumps(line | ({"side": SIDES[side]} if self.compares else {})), file=file)
+                    if self.compares:
+                        line["side"] = SIDES[side]
+                    print(json.dumps(line), file=file)
+
+
+def _with_inputs_trained(sequences: list[TokenSequence]) -> list[TokenSequence]:
+    """What sequences share is trained in the first. So is the token at which they part: it has one right value."""
+    starts = [0, *(common_prefix(first.ids, second.ids) + 1 for first, second in itertools.pairwise(sequences))]
+    return [
+        sequence._replace(trained=sequence.trained | (np.arange(len(sequence.ids)) >= start))
+        for sequence, start in zip(sequences, starts, strict=True)
+    ]
 
 
 class Data:
+    """A job's training and held-out sets, and in `chat` the format that the trained model is to be prompted in."""
+
     def __init__(self, train_set: Dataset, eval_set: Dataset, default_chat: ChatFormat) -> None:
-        self.train_set, self.eval_set = train_set, eval_set
+        self.train_set = train_set
+        self.eval_set = eval_set
         self.caches = list(dict.fromkeys(train_set.caches + eval_set.caches))
         # A job that trains nothing plans its memory with the rows that it evaluates.
         self.is_all_evaluated = train_set.selections is eval_set.selections
         self.variables = sum((cache.stats.variables for cache in train_set.caches), Counter[str]())
-        # A row may bring its own layout and variables, or need none. The model is prompted as most of its rows were.
+        self.chat = self._usual_format(default_chat)
+
+    def _usual_format(self, default_chat: ChatFormat) -> ChatFormat:
+        """The format of most rows. A row may bring its own layout and variables, or need none."""
+        defaults = default_chat.settings
         prompt_type, _ = self.caches[0].stats.prompt_types.most_common(1)[0]
-        prompted = sum(cache.stats.prompt_types.total() - cache.stats.counts["whole"] for cache in train_set.caches)
-        usual = dict(json.loads(setting) for setting, count in self.variables.items() if count > prompted / 2)
-        if (switches := train_set.column("thinking")).any():
-            usual |= default_chat.renderer(prompt_type).template.switch(bool(switches.sum() > 0))
-        asked = default_chat.settings
-        has_prompts = self.rows_with("whole") < sum(cache.stats.prompt_types.total() for cache in self.caches)
-        self.chat = default_chat.variant(
+        has_prompts = _templated_rows(self.caches) > 0
+        return default_chat.variant(
             prompt_type=prompt_type,
-            system_prompt=asked.system_prompt if has_prompts else None,
-            variables=asked.variables | {name: value for name, value in usual.items() if value is not None},
+            system_prompt=defaults.system_prompt if has_prompts else None,
+            variables=defaults.variables | self._usual_variables(default_chat, prompt_type),
         )
+
+    def _usual_variables(self, default_chat: ChatFormat, prompt_type: str) -> dict[str, Any]:
+        """The template's variables that most training rows agree on."""
+        rows = _templated_rows(self.train_set.caches)
+        usual = dict(json.loads(setting) for setting, count in self.variables.items() if count > rows / 2)
+        switches = self.train_set.column("thinking")
+        if switches.any():
+            mostly_thinks = bool(switches.sum() > 0)
+            usual |= default_chat.renderer(prompt_type).template.switch(mostly_thinks)
+        return {name: value for name, value in usual.items() if value is not None}
 
     def __len__(self) -> int:
         return len(self.train_set) + len(self.eval_set)
@@ -140,11 +176,15 @@ class Data:
     def unrelated_to(self, group: Group) -> Group:
         """A group of the same set with another prompt, if a few tries find one. It is always the same group."""
         dataset = self.train_set if group.index < len(self.train_set) else self.eval_set
-        others = (dataset[index] for index in np.random.default_rng(group.index).integers(len(dataset), size=16))
-        return next((other for other in others if not np.array_equal(other.prompt(), group.prompt())), group)
+        for index in np.random.default_rng(group.index).integers(len(dataset), size=_TRIES_FOR_ANOTHER_PROMPT):
+            other = dataset[index]
+            if not np.array_equal(other.prompt(), group.prompt()):
+                return other
+        return group
 
-    def rows_with(self, feature: str) -> int:
-        return sum(cache.stats.counts[feature] for cache in self.caches)
+    def rows_with(self, note: str) -> int:
+        """How many rows of all sources have this `Note`."""
+        return sum(cache.stats.counts[note] for cache in self.caches)
 
     def held_out_in_training(self) -> int:
         """How many held-out examples have a prompt that is trained."""
@@ -155,15 +195,20 @@ class Data:
 
     def answer_tokens(self) -> int | None:
         """A length that nine in ten rows' answers stay within. None if most rows are texts, or many are cut."""
-        is_texts = self.chat.settings.prompt_type == "raw" and self.rows_with("whole")
-        if is_texts or self.rows_with("cut") > self.rows_with("read") / 10:
+        is_texts = self.chat.settings.prompt_type == "raw" and self.rows_with(Note.WHOLE)
+        if is_texts or self.rows_with(Note.CUT) > self.rows_with(Note.READ) / 10:
             return None
         return int(np.quantile(self.train_set.column("answer_tokens"), 0.9, method="higher"))
 
     def requests(self) -> list[Request]:
         """Some of the prompts, with the ids that a server has to build for them."""
-        chosen = [Request(**each) for cache in self.train_set.caches for each in cache.stats.requests]
+        chosen = [Request(**fields) for cache in self.train_set.caches for fields in cache.stats.requests]
         return requests.tokenized(chosen, self.chat)
 
     def fingerprint(self) -> str:
         return files.digest([self.train_set.fingerprint(), self.eval_set.fingerprint()])
+
+
+def _templated_rows(caches: list[TokenCache]) -> int:
+    """How many rows went through a template, and were not trained whole."""
+    return sum(cache.stats.prompt_types.total() - cache.stats.counts[Note.WHOLE] for cache in caches)

@@ -31,8 +31,9 @@ class TokenSequence(NamedTuple):
     extras: Mapping[str, Any] = {}
 
     def last_answer_start(self) -> int:
-        """0 for a text that is trained whole."""
-        return int(np.flatnonzero(self.trained[1:] & ~self.trained[:-1]).max(initial=-1)) + 1
+        """The index of the last answer's first token, or 0 for a text that is trained whole."""
+        precedes_answer = ~self.trained[:-1] & self.trained[1:]
+        return int(np.flatnonzero(precedes_answer).max(initial=-1)) + 1
 
 
 class Group:
@@ -41,19 +42,22 @@ class Group:
     def __init__(
         self, *sequences: TokenSequence, is_separable: bool = False, rejected: int = 0, index: int = 0
     ) -> None:
-        """A group goes into one pass, unless it is too large for that and its sequences' losses just add up.
+        """A group goes into one micro-batch, unless it is too large and `is_separable`: its sequences' losses add up.
 
         The last `rejected` sequences hold an answer to be avoided. `index` numbers a run's groups, held-out ones too.
         """
-        self.sequences, self.is_separable, self.index = sequences, is_separable, index
+        self.sequences = sequences
+        self.is_separable = is_separable
+        self.index = index
         self.sides = [CHOSEN] * (len(sequences) - rejected) + [REJECTED] * rejected
         self.token_count = sum(len(sequence.ids) for sequence in sequences)
         self.label_count = sum(int(sequence.trained[1:].sum()) for sequence in sequences)
 
     def last_of(self, side: int) -> TokenSequence:
-        return [sequence for sequence, own in zip(self.sequences, self.sides, strict=True) if own == side][-1]
+        """The last sequence of the chosen side, or of the rejected one."""
+        return [sequence for sequence, its_side in zip(self.sequences, self.sides, strict=True) if its_side == side][-1]
 
     def prompt(self) -> np.ndarray:
-        """Of its first side's last answer."""
+        """The ids before its first side's last answer."""
         sequence = self.last_of(self.sides[0])
         return sequence.ids[: sequence.last_answer_start()]

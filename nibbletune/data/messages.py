@@ -22,6 +22,7 @@ _ROLES = {
 }
 _ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
 _CONTENT = ("content", "value", "text", "parts")
+_CONTENT_OR_CALLS = {*_CONTENT, "tool_calls", "function_call", "tool_responses"}
 _PAIRS = (("human", "assistant"), ("user", "assistant"), ("human", "gpt"), ("input", "output"))
 # Other tools' ways to mark an answer as context only: the first when false or 0, the second when true.
 TRAINED_MARKS = (
@@ -45,7 +46,7 @@ class Conversation:
     messages: list[Message] = field(default_factory=list)
     tools: list[Any] | None = None
     text: str | None = None
-    context: str = ""
+    context: str = ""  # Earlier text, which is not trained.
     prompt_type: str | None = None  # Overrides the flag.
     variables: dict[str, Any] = field(default_factory=dict)  # For the template.
     has_plain_prompt: bool = False  # It was one text in a column, and not turns.
@@ -60,10 +61,25 @@ class Conversation:
         return bool(self.tools) or any(turn["role"] == "tool" or "tool_calls" in turn for turn in self.messages)
 
 
+class UnknownRole(BadRow):
+    """A turn's role is none that we know. Whoever catches it knows the flag that would say which it is."""
+
+    def __init__(self, turn_number: int, spelling: str | None) -> None:
+        super().__init__(f"in turn {turn_number}, the role is {spelling!r}")
+        self.spelling = spelling
+
+    def with_advice(self, columns_flag: str) -> str:
+        return (
+            f"{self}; use system, user, assistant or tool, or say which it is, as in "
+            f"{columns_flag} user_role={self.spelling or 'NAME,role_key=KEY'}"
+        )
+
+
 def is_turns(value: Any) -> bool:
-    """A structured answer may have a `role` too, so a turn also needs something to say."""
-    said = {*_CONTENT, "tool_calls", "function_call", "tool_responses"}
-    return isinstance(value, list) and bool(value) and all(_role_of(t) and _fields(t).keys() & said for t in value)
+    """Whether it is a list of turns. A structured answer may have a `role` too, so a turn also needs some content."""
+    if not isinstance(value, list) or not value:
+        return False
+    return all(_role_of(item) and _fields(item).keys() & _CONTENT_OR_CALLS for item in value)
 
 
 def stored_turns(cell: Any) -> list[Any] | None:
@@ -80,20 +96,19 @@ def stored_turns(cell: Any) -> list[Any] | None:
 
 
 def turns(value: Any) -> list[Message]:
+    """A list of turns in any tool's spelling, or its JSON, as chat templates expect it."""
     value = decoded(value, "the conversation")
     if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
         raise BadRow('the conversation must be a list of turns, such as {"role": "user", "content": "..."}')
     messages: list[Message] = []
     for number, raw in enumerate(value, 1):
-        try:
-            new = [turn for fields in _unpaired(_fields(raw)) for turn in _turns(fields)]
-        except BadRow as fault:
-            raise BadRow(f"in turn {number}, {fault}") from None
+        new_turns = _turns_of_entry(raw, number)
         # ms-swift gives each call a turn of its own, after the text that goes with it.
         if _role_of(raw) == "tool_call" and messages and messages[-1]["role"] == "assistant":
-            last, call = messages[-1], new.pop()
+            last = messages[-1]
+            call = new_turns.pop()
             messages[-1] = call | last | {"tool_calls": last.get("tool_calls", []) + call["tool_calls"]}
-        messages += new
+        messages += new_turns
     return _with_results_in_order(messages)
 
 
@@ -112,6 +127,11 @@ def is_empty(turn: Message) -> bool:
     return not (turn["content"].strip() or "tool_calls" in turn or "reasoning_content" in turn)
 
 
+def is_context_only(turn: Message) -> bool:
+    """Whether it is an answer that is marked as not to be trained."""
+    return turn.get("weight") == 0
+
+
 def template_variables(value: Any) -> dict[str, Any]:
     variables = decoded(value, "chat_template_kwargs") if as_text(value) else {}
     if not isinstance(variables, dict) or not all(name.isidentifier() for name in variables):
@@ -120,11 +140,12 @@ def template_variables(value: Any) -> dict[str, Any]:
 
 
 def is_false(value: Any) -> bool:
-    """Also as a table spells it."""
+    """Whether it means false, also as a table spells that."""
     return bool(re.fullmatch(r"false|no|bad|(0|-1)(\.0*)?", as_text(value).strip().lower()))
 
 
 def _fields(turn: dict[str, Any]) -> dict[str, Any]:
+    """A turn's fields that have a value, with their keys in lower case."""
     return {key.strip().lower(): value for key, value in turn.items() if value is not None}
 
 
@@ -134,71 +155,99 @@ def _role_of(turn: Any) -> str | None:
     return None if role is None else str(role).strip().lower()
 
 
+def _turns_of_entry(entry: dict[str, Any], number: int) -> list[Message]:
+    """The turns that one entry of a conversation stands for. Usually that is one."""
+    messages = []
+    for fields in _unpaired(_fields(entry)):
+        spelling = _role_of(fields)
+        if spelling is None or spelling not in _ROLE_OF:
+            raise UnknownRole(number, spelling)
+        try:
+            messages += _turn_and_results(fields, spelling)
+        except BadRow as fault:
+            raise BadRow(f"in turn {number}, {fault}") from None
+    return messages
+
+
 def _unpaired(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """One entry may hold both sides of an exchange."""
-    pair = next((pair for pair in _PAIRS if fields.keys() >= set(pair)), None)
-    if _role_of(fields) or not pair:
+    """The fields of each turn in an entry, which may hold both sides of an exchange."""
+    pairs = [pair for pair in _PAIRS if fields.keys() >= set(pair)]
+    if _role_of(fields) or not pairs:
         yield fields
         return
+    question_key, answer_key = pairs[0]
     if fields.get("system"):
         yield {"role": "system", "content": fields["system"]}
-    yield {"role": "user", "content": fields[pair[0]]}
-    yield fields | {"role": "assistant", "content": fields[pair[1]]}
+    yield {"role": "user", "content": fields[question_key]}
+    yield fields | {"role": "assistant", "content": fields[answer_key]}
 
 
-def _turns(fields: dict[str, Any]) -> list[Message]:
-    """One turn, with any tool results that it carries as turns of their own."""
-    if (spelling := _role_of(fields)) not in _ROLE_OF:
-        raise BadRow(
-            f"the role is {spelling!r}; use system, user, assistant or tool, or say which it is, as in "
-            f"--columns user_role={spelling or 'NAME,role_key=KEY'}"
-        )
-    if media := [key for key, value in fields.items() if MEDIA.fullmatch(key) and has_media(value)]:
-        raise BadRow(f"it has {media[0]}, {parts.NO_MEDIA}")
-    body = next((fields[key] for key in _CONTENT if key in fields), None)
+def _turn_and_results(fields: dict[str, Any], spelling: str) -> list[Message]:
+    """One turn, with any tool results that it carries as turns of their own. `spelling` is that of its role."""
+    for key, value in fields.items():
+        if MEDIA.fullmatch(key) and has_media(value):
+            raise BadRow(f"it has {key}, {parts.NO_MEDIA}")
+    body = parts.first_of(fields, *_CONTENT)
     calls = fields.get("tool_calls") or fields.get("function_call")
-    if spelling in ("function_call", "tool_call"):
-        body, calls = None, calls or body
+    if spelling in ("function_call", "tool_call"):  # The content of such a turn is its call.
+        calls = calls or body
+        body = None
     calls = decoded(calls or [], "the call")
     results = tool_use.read_results(fields.get("tool_responses"))
     if body is None and not calls and not results:
         raise BadRow("there is no content")
 
     content = parts.read(body)
-    turn: Message = {"role": _ROLE_OF[str(spelling)], "content": content.text}
-    if turn["role"] == "assistant":
-        reasoning = fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking")
-        if (reasoning := as_text(reasoning) or content.reasoning).strip():
+    turn = _turn(fields, _ROLE_OF[spelling], body, content, calls if isinstance(calls, list) else [calls])
+    if results and "tool_calls" in turn:  # Gemma's turn holds the calls, their results, and then the answer.
+        messages = [turn | {"content": ""}, *results]
+        if content.text:
+            messages.append({key: turn[key] for key in turn if key not in ("tool_calls", "reasoning_content")})
+        return messages
+    results += content.results
+    if results and is_empty(turn):
+        return results
+    return [*results, turn]
+
+
+def _turn(fields: dict[str, Any], role: str, body: Any, content: parts.Content, calls: list[Any]) -> Message:
+    """The turn with our keys. `content` is what was read from `body`."""
+    turn: Message = {"role": role, "content": content.text}
+    if role == "assistant":
+        reasoning_field = fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking")
+        reasoning = as_text(reasoning_field) or content.reasoning
+        if reasoning.strip():
             turn["reasoning_content"] = reasoning
         if not _is_trained(fields, body):
             turn["weight"] = 0
-    if calls := [*(calls if isinstance(calls, list) else [calls]), *content.calls]:
-        turn["tool_calls"] = [tool_use.read_call(call) for call in calls]
-    if turn["role"] == "tool" and (call_id := fields.get("call_id") or fields.get("tool_use_id") or fields.get("id")):
+    if calls or content.calls:
+        turn["tool_calls"] = [tool_use.read_call(call) for call in (*calls, *content.calls)]
+    call_id = fields.get("call_id") or fields.get("tool_use_id") or fields.get("id")
+    if role == "tool" and call_id:
         turn["tool_call_id"] = call_id
-    turn |= {key: fields[key] for key in ("name", "tool_call_id") if key in fields}
-    if results and "tool_calls" in turn:  # Gemma's turn holds the calls, their results, and then the answer.
-        answer = {key: value for key, value in turn.items() if key not in ("tool_calls", "reasoning_content")}
-        return [turn | {"content": ""}, *results, *([answer] if content.text else [])]
-    results += content.results
-    return results + ([turn] if not results or not is_empty(turn) else [])
+    return turn | {key: fields[key] for key in ("name", "tool_call_id") if key in fields}
 
 
 def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """The turns, with tool results in the order of the calls before them."""
     ordered: list[Message] = []
-    for are_results, run in itertools.groupby(messages, lambda turn: turn["role"] == "tool"):
+    for are_results, neighbours in itertools.groupby(messages, lambda turn: turn["role"] == "tool"):
         calls = ordered[-1].get("tool_calls") if are_results and ordered else None
-        own = list(run)
-        ordered += tool_use.in_order_of(calls, own) if calls else own
+        if calls:
+            ordered += tool_use.in_order_of(calls, list(neighbours))
+        else:
+            ordered += neighbours
     return ordered
 
 
 def _is_trained(fields: dict[str, Any], body: Any) -> bool:
-    def is_marked(item: dict[str, Any]) -> bool:
-        masked = any(key in item and not is_false(item[key]) for key in _MASKED_MARKS)
-        return masked or any(is_false(item.get(key)) for key in TRAINED_MARKS)
-
-    marks = {is_marked(part) for part in body} if parts.is_parts(body) else set()
-    if len(marks) > 1 or fields.get("train_detail"):
+    """Whether an answer is trained. The turn may be marked otherwise, or all the parts of its content."""
+    parts_masked = {_is_masked(part) for part in body} if parts.is_parts(body) else set()
+    if len(parts_masked) > 1 or fields.get("train_detail"):
         raise BadRow("only a part of the answer is marked for training; mark it all or not at all")
-    return not is_marked(fields) and marks != {True}
+    return not _is_masked(fields) and True not in parts_masked
+
+
+def _is_masked(fields: dict[str, Any]) -> bool:
+    has_mask = any(key in fields and not is_false(fields[key]) for key in _MASKED_MARKS)
+    return has_mask or any(is_false(fields.get(key)) for key in TRAINED_MARKS)

@@ -1,4 +1,4 @@
-"""Groups laid out for one forward pass: packed into one row, or padded as the stock path has them.
+"""Groups laid out as micro-batches: packed into one row, or padded as transformers' own code has them.
 
 A pack is a prefix tree, written depth first. The sequences are sorted, and each lays down only the tokens after those
 that it shares with the one before. Token j is then visible to token i exactly when j <= i < reach[j].
@@ -15,6 +15,7 @@ from nibbletune.data.groups import Group
 
 _MIN_SHARED_TOKENS = 8
 _SHORT_SEQUENCE = 512
+_MOST_TOKENS_PER_SHARED = 4  # A longer sequence shares its prefix only if the rest is at most this many times as long.
 _FREE_PADDING = 64  # Recurrent layers work in chunks of about this size anyway.
 
 
@@ -58,6 +59,8 @@ class Rows(NamedTuple):
 
 
 class _Member(NamedTuple):
+    """One sequence of one group."""
+
     group: int
     sequence: int
     ids: np.ndarray
@@ -65,140 +68,184 @@ class _Member(NamedTuple):
     shared: int = 0  # Tokens in common with the member before it.
 
 
+_Unit = list[_Member]  # Sequences that stay in one micro-batch.
+
+
+class _Path(NamedTuple):
+    """One sequence's way through a pack."""
+
+    tokens: np.ndarray  # Where its tokens are in the pack, the shared ones too.
+    own_start: int  # Where those begin that it laid down itself.
+
+
 def pack(groups: list[Group], budget: int, at_most: int | None = None, share: bool = True) -> list[Batch]:
-    """Packs of about equal size, none over `budget` tokens unless one group is."""
+    """Packs of about equal size, none over `budget` tokens unless one group is, and none of over `at_most` groups."""
 
-    def size(members: list[_Member]) -> int:
-        shared = (_worth_sharing(first.ids, second.ids) for first, second in itertools.pairwise(members) if share)
-        return sum(len(member.ids) for member in members) - sum(shared)
+    def fits(unit: _Unit) -> bool:
+        size = sum(len(member.ids) for member in unit)
+        if share:
+            size -= sum(_worth_sharing(first.ids, second.ids) for first, second in itertools.pairwise(unit))
+        return size <= budget
 
-    ordered = _members(groups, lambda members: size(members) <= budget)
-    ordered.sort(key=lambda members: _spelling(members[0]))
+    units = _units(groups, fits)
+    units.sort(key=lambda unit: _prefix_order(unit[0]))
     if share:
-        _mark_shared(ordered)
+        _mark_shared(units)
     # A small last pack would waste a pass over the weights, so take the lowest limit that needs no more packs.
-    choices = [_fill(ordered, budget * eighths // 8, at_most) for eighths in range(4, 9)]
-    return [_lay_out(groups, members) for members in next(packs for packs in choices if len(packs) == len(choices[-1]))]
+    fillings = [_fill(units, budget * eighths // 8, at_most) for eighths in range(4, 9)]
+    at_full_budget = fillings[-1]
+    packs = next(filling for filling in fillings if len(filling) == len(at_full_budget))
+    return [_lay_out(groups, members) for members in packs]
 
 
 def pad(groups: list[Group], budget: int, at_most: int | None = None) -> list[Batch]:
-    def longest(members: list[_Member]) -> int:
-        return max(len(member.ids) for member in members)
+    """Batches with a row for each sequence, the longest first. The limits are `pack`'s, and padding counts."""
 
-    waiting, batches = _members(groups, lambda members: len(members) * longest(members) <= budget), []
+    def longest(unit: _Unit) -> int:
+        return max(len(member.ids) for member in unit)
+
+    waiting = _units(groups, fits=lambda unit: len(unit) * longest(unit) <= budget)
     waiting.sort(key=longest, reverse=True)
+    batches = []
     while waiting:
-        rows, count = waiting.pop(0), 1
+        rows = waiting.pop(0)
         width = longest(rows)
-        while waiting and count != at_most and (len(rows) + len(waiting[0])) * width <= budget:
-            rows, count = rows + waiting.pop(0), count + 1
+        unit_count = 1
+        while waiting and unit_count != at_most and (len(rows) + len(waiting[0])) * width <= budget:
+            rows = rows + waiting.pop(0)
+            unit_count += 1
         input_ids, mask = np.zeros((2, len(rows), width), np.int64)
         for row, member in enumerate(rows):
-            input_ids[row, : len(member.ids)], mask[row, : len(member.ids)] = member.ids, 1
+            input_ids[row, : len(member.ids)] = member.ids
+            mask[row, : len(member.ids)] = 1
         paths = [row * width + np.arange(width) for row in range(len(rows))]
         batches.append(Batch(groups, input_ids, *_labels(rows, paths), attention_mask=mask))
     return batches
 
 
 def unpack(batch: Batch, pads: bool = True, carries: bool = False) -> tuple[list[Rows], np.ndarray]:
-    """Padded batches, and the order that puts all their own cells back into the pack.
+    """A pack as padded batches, and the order that puts all their own cells back into the pack.
 
     With `carries`, what a tree's sequences all begin with is a batch of its own, and theirs leave it out.
     """
     assert batch.reach is not None
-    reach, spans = batch.reach, itertools.pairwise((*batch.starts, len(batch.reach)))
-    paths = [(np.flatnonzero(reach[:end] > start), start) for start, end in spans]
+    reach = batch.reach
+    bounds = itertools.pairwise((*batch.starts, len(reach)))
+    paths = [_Path(np.flatnonzero(reach[:end] > start), start) for start, end in bounds]
+
     batches: list[Rows] = []
-    whole = []
-    for root, members in itertools.groupby(paths, key=lambda member: member[0][0]):
-        tree = list(members)
+    whole_paths = []
+    for root, paths_from_root in itertools.groupby(paths, key=lambda path: path.tokens[0]):
+        tree = list(paths_from_root)
         if not carries or len(tree) == 1:
-            whole += tree
+            whole_paths += tree
             continue
-        trunk = tree[0][0][reach[tree[0][0]] == reach[root]]
-        branches = [(path[len(trunk) :], start) for path, start in tree if len(path) > len(trunk)]
-        batches += _padded([(trunk, root)], pads)
+        first = tree[0].tokens
+        trunk = first[reach[first] == reach[root]]
+        branches = [_Path(tokens[len(trunk) :], own_start) for tokens, own_start in tree if len(tokens) > len(trunk)]
+        batches += _padded([_Path(trunk, root)], pads)
         batches += _padded(branches, pads, after=len(batches) - 1)
-    batches += _padded(whole, pads)
-    return batches, np.concatenate([rows.tokens[rows.grid.flat[rows.own_cells]] for rows in batches]).argsort()
+    batches += _padded(whole_paths, pads)
+
+    places_in_pack = np.concatenate([rows.tokens[rows.grid.flat[rows.own_cells]] for rows in batches])
+    return batches, places_in_pack.argsort()
 
 
-def _padded(paths: list[tuple[np.ndarray, int]], pads: bool, after: int | None = None) -> list[Rows]:
-    """Paths of about equal length go together. Each comes with the start of its own tokens."""
-    waiting, batches = sorted(paths, key=lambda member: -len(member[0])), []
+def _padded(paths: list[_Path], pads: bool, after: int | None = None) -> list[Rows]:
+    """The paths as batches. Those of about equal length go together, or with `pads` off, those of equal length."""
+    waiting = sorted(paths, key=lambda path: -len(path.tokens))
+    batches = []
     while waiting:
-        width = len(waiting[0][0])
+        width = len(waiting[0].tokens)
         shortest = min(width * 3 // 4, width - _FREE_PADDING) if pads else width
-        count = sum(len(path) >= shortest for path, _ in waiting)
+        count = sum(len(path.tokens) >= shortest for path in waiting)
         taken, waiting = waiting[:count], waiting[count:]
         width = max(width, 2)  # A single token would be taken for a step of generation.
-        places = np.stack([np.pad(path, (0, width - len(path)), "edge") for path, _ in taken])
+        places = np.stack([np.pad(path.tokens, (0, width - len(path.tokens)), "edge") for path in taken])
         tokens, cells, grid = np.unique(places, return_index=True, return_inverse=True)
-        own = [row * width + np.flatnonzero(path >= start) for row, (path, start) in enumerate(taken)]
-        batches.append(Rows(tokens, grid.reshape(places.shape), cells, np.concatenate(own), after))
+        own_cells = [row * width + np.flatnonzero(path.tokens >= path.own_start) for row, path in enumerate(taken)]
+        batches.append(Rows(tokens, grid.reshape(places.shape), cells, np.concatenate(own_cells), after))
     return batches
 
 
 def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    """How many tokens the two begin with alike."""
     length = min(len(first), len(second))
     different = np.flatnonzero(first[:length] != second[:length])
     return int(different[0]) if len(different) else length
 
 
-def _members(groups: list[Group], fits: Callable[[list[_Member]], bool]) -> list[list[_Member]]:
-    """The sequences that stay together."""
-    units = []
+def _units(groups: list[Group], fits: Callable[[_Unit], bool]) -> list[_Unit]:
+    """A unit for each group, or one for each sequence of a group that does not fit and may be separated."""
+    units: list[_Unit] = []
     for index, group in enumerate(groups):
         members = [
             _Member(index, place, sequence.ids, sequence.trained) for place, sequence in enumerate(group.sequences)
         ]
-        members.sort(key=_spelling)
-        units += [[member] for member in members] if group.is_separable and not fits(members) else [members]
+        members.sort(key=_prefix_order)
+        if group.is_separable and not fits(members):
+            units += [[member] for member in members]
+        else:
+            units.append(members)
     return units
 
 
-def _spelling(member: _Member) -> bytes:
-    """In this order, sequences with a prefix in common are neighbours."""
+def _prefix_order(member: _Member) -> bytes:
+    """A sort key under which sequences with a prefix in common are neighbours."""
     return member.ids.astype(">u4").tobytes()
 
 
-def _mark_shared(ordered: list[list[_Member]]) -> None:
+def _mark_shared(units: list[_Unit]) -> None:
     previous = np.empty(0, np.int32)
-    for members in ordered:
-        for place, member in enumerate(members):
-            members[place] = member._replace(shared=_worth_sharing(previous, member.ids))
+    for unit in units:
+        for place, member in enumerate(unit):
+            unit[place] = member._replace(shared=_worth_sharing(previous, member.ids))
             previous = member.ids
 
 
-def _worth_sharing(before: np.ndarray, ids: np.ndarray) -> int:
-    """Sharing needs an explicit mask, which on a long sequence costs more than a short prefix saves."""
-    common = min(common_prefix(before, ids), len(ids) - 1)
+def _worth_sharing(previous: np.ndarray, ids: np.ndarray) -> int:
+    """How many tokens to share with the previous sequence.
+
+    Sharing needs an explicit mask, which on a long sequence costs more than a short prefix saves.
+    """
+    common = min(common_prefix(previous, ids), len(ids) - 1)
     rest = len(ids) - common
-    return common if common >= _MIN_SHARED_TOKENS and (rest <= _SHORT_SEQUENCE or common * 4 >= rest) else 0
+    pays_for_the_mask = rest <= _SHORT_SEQUENCE or rest <= common * _MOST_TOKENS_PER_SHARED
+    return common if common >= _MIN_SHARED_TOKENS and pays_for_the_mask else 0
 
 
-def _fill(ordered: list[list[_Member]], limit: int, at_most: int | None) -> list[list[_Member]]:
+def _fill(units: list[_Unit], limit: int, at_most: int | None) -> list[list[_Member]]:
+    """Each pack's members. The units go in in order, and one that does not fit begins the next pack."""
     packs: list[list[_Member]] = []
-    size = count = 0
-    for first, *others in ordered:
-        own = sum(len(member.ids) - member.shared for member in (first, *others))
-        if packs and size + own <= limit and count != at_most:
-            packs[-1] += [first, *others]
-            size, count = size + own, count + 1
+    size = 0
+    unit_count = 0
+    for unit in units:
+        new_tokens = sum(len(member.ids) - member.shared for member in unit)
+        if packs and size + new_tokens <= limit and unit_count != at_most:
+            packs[-1] += unit
+            size += new_tokens
+            unit_count += 1
         else:
-            packs.append([first._replace(shared=0), *others])
-            size, count = own + first.shared, 1
+            first, *others = unit
+            packs.append([first._replace(shared=0), *others])  # A pack's first sequence has none to share with.
+            size = new_tokens + first.shared
+            unit_count = 1
     return packs
 
 
 def _lay_out(groups: list[Group], members: list[_Member]) -> Batch:
     size = sum(len(member.ids) - member.shared for member in members)
     input_ids, positions, reach = np.empty((3, size), np.int64)
-    path, paths, starts, start = np.empty(0, np.int64), [], [], 0
-    for _, _, ids, _, shared in members:
-        end = start + len(ids) - shared
-        path = np.concatenate([path[:shared], np.arange(start, end)])
-        input_ids[start:end], positions[start:end], reach[path] = ids[shared:], np.arange(shared, len(ids)), end
+    paths = []
+    starts = []
+    path = np.empty(0, np.int64)
+    start = 0
+    for member in members:
+        end = start + len(member.ids) - member.shared
+        path = np.concatenate([path[: member.shared], np.arange(start, end)])
+        input_ids[start:end] = member.ids[member.shared :]
+        positions[start:end] = np.arange(member.shared, len(member.ids))
+        reach[path] = end
         paths.append(path)
         starts.append(start)
         start = end
@@ -207,11 +254,10 @@ def _lay_out(groups: list[Group], members: list[_Member]) -> Batch:
 
 
 def _labels(members: list[_Member], paths: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """`paths` say where in the batch each member's tokens lie."""
+    """The four fields of a `Batch` that describe its labels. `paths` say where in it each member's tokens lie."""
     counts = [member.trained[1:].sum() for member in members]
-    return (
-        np.concatenate([path[np.flatnonzero(member.trained[1:])] for member, path in zip(members, paths, strict=True)]),
-        np.concatenate([member.ids[1:][member.trained[1:]] for member in members]).astype(np.int64),
-        np.repeat([member.group for member in members], counts),
-        np.repeat([member.sequence for member in members], counts),
-    )
+    label_at = [path[np.flatnonzero(member.trained[1:])] for member, path in zip(members, paths, strict=True)]
+    labels = [member.ids[1:][member.trained[1:]] for member in members]
+    group_of_label = np.repeat([member.group for member in members], counts)
+    sequence_of_label = np.repeat([member.sequence for member in members], counts)
+    return np.concatenate(label_at), np.concatenate(labels).astype(np.int64), group_of_label, sequence_of_label

@@ -10,7 +10,7 @@ NO_MEDIA = "and only text can be trained"
 # Gemini and Bedrock give a part no type, but one of these keys.
 _KEYS = ("text", "json", "reasoningcontent", "functioncall", "tooluse", "functionresponse", "toolresult")
 _MEDIA_KEYS = ("image", "imageurl", "audio", "video", "document", "inlinedata", "filedata")
-_BESIDE = {"thought", "thoughtsignature", "videometadata"}
+_ACCOMPANYING_KEYS = {"thought", "thoughtsignature", "videometadata"}  # A part may have these beside that one.
 
 
 class Unreadable(str):
@@ -19,6 +19,8 @@ class Unreadable(str):
 
 @dataclass
 class Content:
+    """What a turn's parts hold, by kind."""
+
     text: str = ""
     reasoning: str = ""
     calls: list[Any] = field(default_factory=list)
@@ -35,6 +37,7 @@ def as_text(value: Any) -> str:
 
 
 def has_media(value: Any) -> bool:
+    """Whether a cell for images, audio or video holds anything."""
     if isinstance(value, list):
         return any(map(has_media, value))
     return bool(value) and value == value and value != "[]"  # NaN and "[]" are a table's empty cells.
@@ -47,41 +50,50 @@ def is_parts(value: Any) -> bool:
 
 
 def is_prompt_in_parts(value: Any) -> bool:
-    """Outside a turn, a list of objects with a `type` may as well be the user's own JSON."""
+    """A stricter `is_parts`: outside a turn, a list of objects with a `type` may as well be the user's own JSON."""
     return is_parts(value) and any(part.get("type") in ("text", "image", "image_url") for part in value)
 
 
 def read(value: Any) -> Content:
-    """Anything but a list of parts is text, such as an answer that is JSON."""
+    """A turn's content. Anything but a list of parts is text, such as an answer that is JSON."""
     if not is_parts(value):
         return Content(as_text(value))
     content = Content()
-    for part in map(_fields, value):
-        kind = _kind(part)
-        body = next((part[key] for key in (kind, "text", "value", "content") if key in part), None)
-        inner = _fields(body) if isinstance(body, dict) and "type" not in part else part
-        if kind in ("reasoning", "thinking", "reasoningcontent") or part.get("thought"):
-            nested = inner.get("reasoningtext")
-            content.reasoning += read(nested.get("text") if isinstance(nested, dict) else body).text
-        elif kind in ("text", "inputtext", "outputtext", "json"):
-            content.text += as_text(body)
-        elif kind == "toolcall":
-            content.calls.append(part if body is None else body)
-        elif kind in ("tooluse", "functioncall"):
-            call = {"name": inner.get("name"), "arguments": _first(inner, "input", "args", "arguments")}
-            content.calls.append(call | _given(id=_first(inner, "id", "tooluseid")))
-        elif kind in ("toolresult", "functionresponse"):
-            result = {"role": "tool", "content": read(_first(inner, "content", "response")).text}
-            content.results.append(
-                result | _given(name=inner.get("name"), tool_call_id=_first(inner, "tooluseid", "id"))
-            )
-        elif "cachepoint" not in part:
-            raise BadRow(f"it has a part of type {part.get('type', ', '.join(part))!r}, {NO_MEDIA}")
+    for part in value:
+        _add_part(content, _fields(part))
     return content
 
 
+def first_of(fields: dict[str, Any], *keys: str) -> Any:
+    """The value of the first of these keys that is there, or None."""
+    return next((fields[key] for key in keys if key in fields), None)
+
+
+def _add_part(content: Content, part: dict[str, Any]) -> None:
+    kind = _kind(part)
+    body = first_of(part, kind, "text", "value", "content")
+    # A part with a type has its details beside that. One without has them inside its one key.
+    details = _fields(body) if isinstance(body, dict) and "type" not in part else part
+    if kind in ("reasoning", "thinking", "reasoningcontent") or part.get("thought"):
+        nested = details.get("reasoningtext")
+        content.reasoning += read(nested.get("text") if isinstance(nested, dict) else body).text
+    elif kind in ("text", "inputtext", "outputtext", "json"):
+        content.text += as_text(body)
+    elif kind == "toolcall":
+        content.calls.append(part if body is None else body)
+    elif kind in ("tooluse", "functioncall"):
+        call = {"name": details.get("name"), "arguments": first_of(details, "input", "args", "arguments")}
+        content.calls.append(call | _given(id=first_of(details, "id", "tooluseid")))
+    elif kind in ("toolresult", "functionresponse"):
+        result = {"role": "tool", "content": read(first_of(details, "content", "response")).text}
+        result |= _given(name=details.get("name"), tool_call_id=first_of(details, "tooluseid", "id"))
+        content.results.append(result)
+    elif "cachepoint" not in part:
+        raise BadRow(f"it has a part of type {part.get('type', ', '.join(part))!r}, {NO_MEDIA}")
+
+
 def _fields(part: dict[str, Any]) -> dict[str, Any]:
-    """The same keys whether they are written in camel case or with underscores."""
+    """A part's fields, with the same keys whether they are written in camel case or with underscores."""
     return {_plain(key): value for key, value in part.items() if value is not None}
 
 
@@ -90,14 +102,13 @@ def _plain(name: Any) -> str:
 
 
 def _kind(part: dict[str, Any]) -> str:
+    """Its type, or the one key that stands for that. Empty if it is no part."""
     if "type" in part:
         return _plain(part["type"])
-    keys = part.keys() - _BESIDE
-    return min(keys) if len(keys) == 1 and keys <= {*_KEYS, *_MEDIA_KEYS} else ""
-
-
-def _first(fields: dict[str, Any], *keys: str) -> Any:
-    return next((fields[key] for key in keys if key in fields), None)
+    keys = list(part.keys() - _ACCOMPANYING_KEYS)
+    if len(keys) == 1 and keys[0] in (*_KEYS, *_MEDIA_KEYS):
+        return keys[0]
+    return ""
 
 
 def _given(**fields: Any) -> dict[str, Any]:

@@ -23,6 +23,8 @@ _CLIENTS_KEYS = ("role", "content", "reasoning_content", "tool_calls", "tool_cal
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt, as a client sends it to a chat API."""
+
     messages: list[Message]
     tools: list[Any] | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # For the template.
@@ -31,7 +33,7 @@ class Request:
 
     @classmethod
     def of(cls, row: Conversation, variables: dict[str, Any], origin: str) -> "Request":
-        """For the row's last answer. Its text is composed (NFC) and its numbers whole, as llama.cpp needs them."""
+        """The request for the row's last answer, with composed text (NFC) and whole numbers, as llama.cpp needs."""
         tools = [_as_a_server_keeps(tool) for tool in row.tools] if row.tools else None
         content = json_text.write([list(map(_as_sent, row.messages[:-1])), tools, variables])
         composed = unicodedata.normalize("NFC", content)
@@ -42,7 +44,7 @@ class Request:
         return Conversation(self.messages, self.tools, variables=self.variables)
 
     def tokenized(self, chat: ChatFormat) -> "Request":
-        """With its ids, and with every variable that they depend on."""
+        """The request with its ids, and with every variable that they depend on."""
         row = self.conversation()
         row.variables = chat.renderer_of(row).variables_of(row)
         return replace(self, variables=row.variables, ids=chat.encoder.encode(chat.prompt_text(row)))
@@ -54,11 +56,11 @@ def is_wanted(row: Conversation, chosen: list[dict[str, Any]]) -> bool:
     if len(chosen) >= _MOST_REQUESTS or row.is_verbatim or not prompt or prompt[-1]["role"] not in ("user", "tool"):
         return False
     kind = _kind(prompt, row.tools)
-    return sum(_kind(each["messages"], each["tools"]) == kind for each in chosen) < _OF_EACH_KIND
+    return sum(_kind(request["messages"], request["tools"]) == kind for request in chosen) < _OF_EACH_KIND
 
 
 def tokenized(requests: list[Request], chat: ChatFormat) -> list[Request]:
-    """Those that this format can ask. A row may have been trained in a layout of its own."""
+    """The requests that this format can ask, with their ids. A row may have been trained in a layout of its own."""
     kept = []
     for request in requests:
         try:
@@ -78,7 +80,7 @@ def has_unusual_tools(row: Conversation) -> bool:
 
 
 def save(requests: list[Request], cache_dir: str | None) -> str:
-    """Returns the key to load them by."""
+    """Put them into the cache. Returns the key to load them by."""
     content = json.dumps(list(map(asdict, requests)))
     key = files.digest(content)
     files.write_text(_path(cache_dir, key), content)
@@ -86,9 +88,9 @@ def save(requests: list[Request], cache_dir: str | None) -> str:
 
 
 def load(cache_dir: str | None, key: str) -> list[Request]:
-    """Empty if this cache does not have them whole."""
+    """The requests that were saved under this key: none if this cache does not have them whole."""
     try:
-        return [Request(**each) for each in json.loads(_path(cache_dir, key).read_bytes())]
+        return [Request(**fields) for fields in json.loads(_path(cache_dir, key).read_bytes())]
     except (OSError, ValueError, TypeError):
         return []
 
@@ -106,7 +108,7 @@ def _key_order(tool: dict[str, Any]) -> list[str]:
 
 
 def _as_sent(turn: Message) -> Message:
-    """A chat API has no field for Alpaca's input, so that follows the instruction."""
+    """The turn as a client sends it. A chat API has no field for Alpaca's input, so that follows the instruction."""
     sent = {key: turn[key] for key in _CLIENTS_KEYS if key in turn}
     if "input" in turn:
         sent["content"] += f"\n\n{turn['input']}"
@@ -114,9 +116,13 @@ def _as_sent(turn: Message) -> Message:
 
 
 def _as_a_server_keeps(tool: dict[str, Any]) -> dict[str, Any]:
-    """Servers parse a tool into these fields, in this order."""
+    """The tool with only the fields that servers parse it into, in their order."""
     function = tool["function"]
     if not isinstance(function, dict):
         return tool
-    kept = {"name": function.get("name"), "description": function.get("description") or ""}
-    return {"type": "function", "function": kept | {"parameters": function.get("parameters") or {}}}
+    kept = {
+        "name": function.get("name"),
+        "description": function.get("description") or "",
+        "parameters": function.get("parameters") or {},
+    }
+    return {"type": "function", "function": kept}

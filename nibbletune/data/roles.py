@@ -13,11 +13,13 @@ _KEY_OF_SETTING = {"role_key": "role", "content_key": "content"}
 
 
 class RoleNames:
+    """What pairs of --columns such as `user_role=customer` and `role_key=speaker` say."""
+
     SETTINGS: ClassVar = (*_ROLE_OF_SETTING, *_KEY_OF_SETTING)
 
     def __init__(self) -> None:
         self.roles: dict[str, str] = {}  # From the data's name to ours.
-        self.keys: dict[str, str] = {}
+        self.keys: dict[str, str] = {}  # The same.
 
     def __bool__(self) -> bool:
         return bool(self.roles or self.keys)
@@ -36,8 +38,9 @@ class RoleNames:
             return cell
         turn = dict(cell)
         for key in cell:
-            if ours := self.keys.get(key.strip().lower()):
-                turn[ours] = turn.pop(key)
+            our_key = self.keys.get(key.strip().lower())
+            if our_key:
+                turn[our_key] = turn.pop(key)
         for key, role in turn.items():
             if key.strip().lower() in ("role", "from"):
                 turn[key] = self.roles.get(str(role).strip().lower(), role)

@@ -1,13 +1,13 @@
 """What a row's columns mean, told from their names or from --columns."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from nibbletune.data import bookkeeping, columns
-from nibbletune.data.columns import Columns
+from nibbletune.data.columns import COLUMNS_FLAG, Columns
 from nibbletune.data.messages import MEDIA, TRAINED_MARKS, TURN_MARKS
 from nibbletune.io.errors import WrongColumns
 
@@ -17,14 +17,21 @@ _SETTINGS = ("prompt_type", "chat_template_kwargs", "label", "answer_index", "an
 _VERDICTS = ("kto_tag", "desirable", "is_desirable", "thumbs_up")
 _POSSIBLE_VERDICTS = ("label", *TRAINED_MARKS)
 _CLASSES = ("category", "label", "intent", "class", "sentiment")
-_SHOWN_COLUMNS, _SHOWN_CHARACTERS = 20, 60
+_PART_PATTERNS = {  # The parts whose columns are known by a pattern.
+    "media": MEDIA,
+    "choices": columns.CHOICES,
+    "reasoning": columns.REASONING,
+    "rejected": columns.REJECTED,
+}
+_SHOWN_COLUMNS = 20
+_SHOWN_CHARACTERS = 60
 
 
 @dataclass(frozen=True)
 class Schema:
     """The meaning of one set of columns, which it spells as the rows do."""
 
-    asked: Columns
+    asked: Columns  # What --columns says.
     columns: dict[str, str]  # From a part to its column.
     inputs: tuple[str, ...]  # Further texts that go with the prompt, such as a passage.
     choices: tuple[str, ...]
@@ -36,10 +43,11 @@ class Schema:
 
     @cached_property
     def description(self) -> str:
-        pairs = [*self.columns.items(), *(("input", name) for name in self.inputs)]
+        pairs = list(self.columns.items())
+        pairs += [("input", name) for name in self.inputs]
         pairs += [("choices", name) for name in self.choices]
         used = ", ".join(f"{part}={column}" for part, column in pairs)
-        return used + (f" (unused: {', '.join(self.unused)})" if self.unused else "")
+        return f"{used} (unused: {', '.join(self.unused)})" if self.unused else used
 
     @property
     def has_prompt(self) -> bool:
@@ -47,53 +55,68 @@ class Schema:
 
     @property
     def is_like_kto(self) -> bool:
-        """TRL's and LLaMA-Factory's layouts for labelled answers."""
+        """Whether it is one of TRL's and LLaMA-Factory's layouts for labelled answers."""
         return "messages" in self.columns or self.columns.get("response", "").strip().lower() == "completion"
 
     def may_leave_out(self, key: str) -> bool:
-        """Of a column, or a field inside one."""
+        """Whether a column, or a field inside one, may be missing from the example."""
         name = key.strip().lower()
         return name in TURN_MARKS or self.asked.allows_unused(name) or self.asked.roles.keys.get(name) == "role"
 
 
 class SchemaFinder:
-    """With `answered` off, a row needs only its prompt. With `compares` off, a rejected answer is unused."""
+    """Finds the schema of each set of columns, once.
 
-    def __init__(self, pairs: Sequence[str], answered: bool, compares: bool) -> None:
-        self.asked, self.answered, self.compares = Columns(pairs), answered, compares
+    With `answered` off, a row needs only its prompt. With `compares` off, a rejected answer is unused.
+    Its methods take column names in lower case. The `free` ones are those that --columns says nothing about.
+    """
+
+    def __init__(self, pairs: Sequence[str], answered: bool, compares: bool, flag: str = COLUMNS_FLAG) -> None:
+        self.asked = Columns(pairs, flag)
+        self.answered = answered
+        self.compares = compares
         self.known_columns = {*columns.KNOWN, *self.asked.required}
-        self._found: dict[tuple[str, ...], Schema] = {}
+        self._schemas: dict[tuple[str, ...], Schema] = {}
 
     def of(self, row: dict[str, Any]) -> Schema:
         names = tuple(row)
-        if names not in self._found:
-            self._found[names] = self._detect(row)
-        return self._found[names]
+        if names not in self._schemas:
+            self._schemas[names] = self._detect(row)
+        return self._schemas[names]
 
     def _detect(self, row: dict[str, Any]) -> Schema:
-        asked, named = self.asked, self.asked.named
+        asked = self.asked
+        named = asked.named
         spelling = {column.strip().lower(): column for column in row}
-        if missing := [name for name in asked.required if name not in spelling]:
-            raise WrongColumns(f"--columns names {missing[0]!r}, which is missing. The columns are: {_samples(row)}")
-        free = [name for name in spelling if name not in (*asked.required, *asked.lists["unused"])]
-        found = self._find_parts(free)
-        if not (main_parts := self._main_parts(found, [*free, *asked.required])):
-            raise WrongColumns(f"cannot tell what to train on. The columns are: {_samples(row)}. {_advice(free)}")
+        for name in asked.required:
+            if name not in spelling:
+                raise WrongColumns(f"{asked.flag} names {name!r}, which is missing. The columns are: {_samples(row)}")
 
-        parts = {part: found[part] for part in (*main_parts, *_MODIFIERS) if part in found}
-        rejected = named.get("rejected", _rejected_column(free, found.get("response", "")))
+        free = [name for name in spelling if name not in (*asked.required, *asked.lists["unused"])]
+        candidates = self._candidates(free)
+        main_parts = self._main_parts(candidates, [*free, *asked.required])
+        if not main_parts:
+            advice = _advice(free, asked.flag)
+            raise WrongColumns(f"cannot tell what to train on. The columns are: {_samples(row)}. {advice}")
+        parts = {part: candidates[part] for part in (*main_parts, *_MODIFIERS) if part in candidates}
+        rejected = named.get("rejected", _rejected_column(free, candidates.get("response", "")))
+        unused_rejected = "" if self.compares else rejected
         verdict = self._verdict_column(free, parts)
+
         free = [name for name in free if name not in parts.values()]
-        further = self._answers_further_parts(parts, free, bool(rejected))
-        further |= {"rejected": rejected if self.compares else "", "label": verdict}
-        parts |= {part: name for part, name in further.items() if name}
+        parts |= self._further_parts_of_answer(parts, free, has_pairs=bool(rejected))
+        if rejected and self.compares:
+            parts["rejected"] = rejected
+        if verdict:
+            parts["label"] = verdict
         inputs = self._inputs(parts, free)
         choices = self._choices(parts, free)
         media = [named["media"]] if "media" in named else [name for name in free if MEDIA.fullmatch(name)]
 
         used = {spelling[name] for name in (*parts.values(), *inputs, *choices)}
         exempt = self._turned_off(free) | {parts[part] for part in _SETTINGS if part in parts}
-        exempt |= {rejected} if rejected and not self.compares else set()
+        if unused_rejected:
+            exempt.add(unused_rejected)
         return Schema(
             asked,
             columns={part: spelling[name] for part, name in parts.items()},
@@ -103,45 +126,58 @@ class SchemaFinder:
             unused=tuple(column for column in row if column not in used),
             exempt=frozenset(spelling[name] for name in exempt),
             label_is_verdict="label" in named or verdict in _VERDICTS,
-            unused_rejected=spelling[rejected] if rejected and not self.compares else "",
+            unused_rejected=spelling[unused_rejected] if unused_rejected else "",
         )
 
-    def _find_parts(self, free: list[str]) -> dict[str, str]:
-        """A column for each part that has one. `free` are those that --columns says nothing about."""
+    def _candidates(self, free: list[str]) -> dict[str, str]:
+        """A column for each part that has one, by its name or by --columns."""
         named = self.asked.named
-        found = {part: name for part, names in columns.NAMES.items() for name in reversed(names) if name in free}
+        by_name = {part: _first_present(names, free) for part, names in columns.NAMES.items()}
         if named.keys() & {"prompt", "response", "text"} and "messages" not in named:
-            found.pop("messages", None)
-        if pointer := named.get("answer_index") or named.get("answer_number"):
-            found["response"] = pointer
-        found = {part: name for part, name in (found | named).items() if name}
+            del by_name["messages"]
+        pointer = named.get("answer_index") or named.get("answer_number")
+        if pointer:
+            by_name["response"] = pointer
+        candidates = {part: name for part, name in (by_name | named).items() if name}
         # In h2ogpt's rows, `context` is earlier text before an `output` that is trained whole.
-        if "context" in found and not _has_prompt(found) and found.get("response", "output") != "output":
-            found["prompt"] = found.pop("context")
-        return found
+        if "context" in candidates and not _has_prompt(candidates) and candidates.get("response", "output") != "output":
+            candidates["prompt"] = candidates.pop("context")
+        return candidates
 
-    def _main_parts(self, found: dict[str, str], names: list[str]) -> list[str]:
-        """Empty if the columns are ambiguous."""
-        if "messages" in found:
-            return ["messages", "prompt", "response", *["input"] * ("input" in self.asked.named)]
-        if "text" in self.asked.named:
+    def _main_parts(self, candidates: dict[str, str], names: list[str]) -> list[str]:
+        """The parts that make up the example's prompt and answer, or its text. Empty if the columns are ambiguous."""
+        named = self.asked.named
+        if "messages" in candidates:
+            parts = ["messages", "prompt", "response"]
+            return [*parts, "input"] if "input" in named else parts
+        if "text" in named:
             return ["text"]
-        if _has_prompt(found) and ("response" in found or not self.answered):
+        if _has_prompt(candidates) and ("response" in candidates or not self.answered):
             return ["prompt", "input", "response"]
-        parts = [part for part in _WHOLE if part in found][:1]
-        explained = [found.get(part) for part in (*parts, *_MODIFIERS, "rejected")]
-        others = [name for name in names if name not in explained and not _is_beside_the_point(name)]
-        is_lone_answer = parts == ["response"] and (others or found["response"] not in ("output", *columns.CHOSEN))
-        return [] if is_lone_answer or (others and self.answered) else parts
 
-    def _answers_further_parts(self, parts: dict[str, str], free: list[str], has_pairs: bool) -> dict[str, str]:
+        # What is left is one column to train whole, provided that no other might be its prompt or its answer.
+        whole = _first_present(_WHOLE, candidates)
+        if not whole:
+            return []
+        explained = [candidates.get(part) for part in (whole, *_MODIFIERS, "rejected")]
+        has_others = any(name not in explained and not _is_beside_the_point(name) for name in names)
+        if whole == "response" and (has_others or candidates["response"] not in ("output", *columns.CHOSEN)):
+            return []  # An answer that lacks its prompt.
+        if has_others and self.answered:
+            return []
+        return [whole]
+
+    def _further_parts_of_answer(self, parts: dict[str, str], free: list[str], has_pairs: bool) -> dict[str, str]:
         """What leads up to the answer. Beside a pair it is of neither side, and one who names the answer means that."""
-        named, found = self.asked.named, {}
+        named = self.asked.named
+        further = {}
         if _has_prompt(parts) and not has_pairs and "response" not in named:
-            found["reasoning"] = next(filter(columns.REASONING.fullmatch, free), "")
-            found["solution"] = "solution" if "solution" in free and "messages" not in parts else ""
-        further = ("reasoning", "solution", "answer_index", "answer_number")
-        return found | {part: named[part] for part in further if part in named}
+            further["reasoning"] = next(filter(columns.REASONING.fullmatch, free), "")
+            further["solution"] = "solution" if "solution" in free and "messages" not in parts else ""
+        for part in ("reasoning", "solution", "answer_index", "answer_number"):
+            if part in named:
+                further[part] = named[part]
+        return {part: name for part, name in further.items() if name}
 
     def _inputs(self, parts: dict[str, str], free: list[str]) -> list[str]:
         if not _has_prompt(parts):
@@ -151,32 +187,44 @@ class SchemaFinder:
         return [*questions[:1], *passages, *self.asked.lists["input"]]
 
     def _choices(self, parts: dict[str, str], free: list[str]) -> list[str]:
+        """The columns of a question's choices: one that lists them all, or one for each."""
         if self.asked.lists["choices"] or "choices" in self.asked.named or not _has_prompt(parts):
             return self.asked.lists["choices"]
         names = sorted(filter(columns.CHOICES.fullmatch, free))
-        if lists := [name for name in names if name in ("choices", "options")]:
-            return lists[:1]
+        list_column = _first_present(("choices", "options"), names)
+        if list_column:
+            return [list_column]
         # answer_1 and answer_2 may be two right answers. With letters, they are choices.
         names = [name for name in names if not (name.startswith("answer") and name[-1].isdigit())]
         return names if len(names) > 1 else []
 
     def _verdict_column(self, free: list[str], parts: dict[str, str]) -> str:
-        candidates = [name for name in (*_VERDICTS, *_POSSIBLE_VERDICTS) if name in free and "text" not in parts]
-        return self.asked.named.get("label", candidates[0] if candidates else "")
+        """The column that may say whether the answer is good, or an empty name."""
+        if "label" in self.asked.named:
+            return self.asked.named["label"]
+        if "text" in parts:
+            return ""
+        return _first_present((*_VERDICTS, *_POSSIBLE_VERDICTS), free)
 
     def _turned_off(self, free: list[str]) -> set[str]:
         """The columns that the user has left out: as with `system=`, or by naming one text to train whole."""
         named = self.asked.named
         if named.get("text"):
             return set(free)
-        patterns = {"media": MEDIA, "choices": columns.CHOICES, "reasoning": columns.REASONING}
-        patterns |= {"rejected": columns.REJECTED}
         names = columns.NAMES | {"label": (*_VERDICTS, *_POSSIBLE_VERDICTS)}
-        left_out = set()
-        for part in (part for part, column in named.items() if not column):
-            left_out |= set(free) & set(names.get(part, (part,)))
-            left_out |= set(filter(patterns[part].fullmatch, free)) if part in patterns else set()
+        left_out: set[str] = set()
+        for part, column in named.items():
+            if column:
+                continue
+            left_out.update(name for name in free if name in names.get(part, (part,)))
+            if part in _PART_PATTERNS:
+                left_out.update(filter(_PART_PATTERNS[part].fullmatch, free))
         return left_out
+
+
+def _first_present(wanted: Sequence[str], present: Collection[str]) -> str:
+    """The first of the wanted names that is present, or an empty one."""
+    return next((name for name in wanted if name in present), "")
 
 
 def _has_prompt(parts: dict[str, str]) -> bool:
@@ -184,27 +232,39 @@ def _has_prompt(parts: dict[str, str]) -> bool:
 
 
 def _is_beside_the_point(name: str) -> bool:
+    """Whether a column can be neither the prompt nor the answer: it is a rejected answer, or an identifier."""
     return bool(columns.REJECTED.fullmatch(name) or bookkeeping.IDENTIFIERS.fullmatch(bookkeeping.plain_name(name)))
 
 
 def _rejected_column(names: list[str], chosen: str) -> str:
-    """Of several, the one that is named like the chosen answer's."""
+    """The rejected answer's column, or an empty name. Of several, the one that is named like the chosen answer's."""
+    rejected = [name for name in names if columns.REJECTED.fullmatch(name)]
     twin = chosen.replace("chosen", "rejected")
-    return min(filter(columns.REJECTED.fullmatch, names), key=lambda name: name != twin, default="")
+    if twin in rejected:
+        return twin
+    return rejected[0] if rejected else ""
 
 
 def _samples(row: dict[str, Any]) -> str:
+    """The row's columns and the beginning of each one's value, for a message."""
+    if not row:
+        return "none"
+
     def sample(value: Any) -> str:
         text = repr(value[:_SHOWN_CHARACTERS] if isinstance(value, str) else value)
         return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
 
     shown = list(row)[:_SHOWN_COLUMNS]
-    return f"{', '.join(shown)} ({'; '.join(f'{name}: {sample(row[name])}' for name in shown)})" if row else "none"
+    samples = "; ".join(f"{name}: {sample(row[name])}" for name in shown)
+    return f"{', '.join(shown)} ({samples})"
 
 
-def _advice(names: list[str]) -> str:
-    """A guess would be copied, and a wrong one trains the wrong thing. Only a text beside its class is sure enough."""
+def _advice(names: list[str], flag: str) -> str:
+    """How to name the columns.
+
+    A guess would be copied, and a wrong one trains the wrong thing. Only a text beside its class is sure enough.
+    """
     classes = [name for name in names if name in _CLASSES]
     is_classified = "text" in names and len(classes) == 1
     pair = shlex.quote(f"prompt=text,response={classes[0]}") if is_classified else "prompt=COLUMN,response=COLUMN"
-    return f"Say which is which, as in --columns {pair}, or train on one column whole with --columns text=COLUMN"
+    return f"Say which is which, as in {flag} {pair}, or train on one column whole with {flag} text=COLUMN"

@@ -30,13 +30,15 @@ class DatasetSteps:
         self.total = options.max_steps or self.in_epochs(options.num_epochs)
 
     def in_epochs(self, epochs: float) -> int:
+        """The number of steps in so many epochs. A float's rounding error must not add one."""
         return max(1, math.ceil(round(epochs * self.per_epoch, 6)))
 
     def __getitem__(self, step: int) -> list[Group]:
-        """An epoch's last step may be smaller."""
-        epoch, place = divmod(step - 1, self.per_epoch)
-        chosen = _order(self.seed, epoch, len(self.dataset))[place * self.batch_size : (place + 1) * self.batch_size]
-        return [self.dataset[index] for index in chosen]
+        """The step's groups. An epoch's last step may have fewer."""
+        epoch, step_in_epoch = divmod(step - 1, self.per_epoch)
+        order = _order(self.seed, epoch, len(self.dataset))
+        start = step_in_epoch * self.batch_size
+        return [self.dataset[index] for index in order[start : start + self.batch_size]]
 
 
 @lru_cache(maxsize=1)
@@ -45,7 +47,7 @@ def _order(seed: int, epoch: int, count: int) -> np.ndarray:
 
 
 def split_over_ranks(groups: list[Group], ranks: int) -> list[list[Group]]:
-    """Longest first, each to the rank that has the fewest tokens so far."""
+    """Each rank's share of the groups. The longest go first, each to the rank that has the fewest tokens so far."""
     shares: list[list[Group]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
     for group in sorted(groups, key=lambda group: -group.token_count):

@@ -11,134 +11,189 @@ import numpy as np
 from nibbletune.config.options import PromptOptions
 from nibbletune.data.cache import TokenCache
 from nibbletune.data.chat import generation_prompt
-from nibbletune.data.dataset import Data
+from nibbletune.data.dataset import Data, Dataset
 from nibbletune.data.groups import CHOSEN, REJECTED, SIDES, TokenSequence
+from nibbletune.data.notes import Note
 from nibbletune.io import console
 
-_FATES = {
-    "cut": "cut",
-    "split": "split into several examples",
-    "too_long": "dropped as too long",
-    "no_answer": "dropped for having no answer",
-    "bad_answer": "dropped for an answer labelled as bad",
-    "equal": "dropped for having two equal answers",
-    "bad": "skipped as broken",
-    "unanswered_end": "ended at their last answer",
-    "untrained_turns": "have answers marked as context only",
-    "trimmed": "have answers whose outer white space the template trims",
-    "unprompted": "open with a greeting that is context only",
-    "empty_turns": "have empty answers that are context only",
-    "context_reasoning": "have reasoning in context turns, which the template leaves out of every prompt",
-    "quotes_tokens": "quote control tokens, which stay text",
-    "ends_in_stop": "have answers that end in a stop token, which is trained once",
-    "verbatim": "bring their own control tokens and are trained as written",
+_FATES = {  # Each follows a count of rows, in the source's line of the summary.
+    Note.CUT: "cut",
+    Note.SPLIT: "split into several examples",
+    Note.TOO_LONG: "dropped as too long",
+    Note.NO_ANSWER: "dropped for having no answer",
+    Note.BAD_ANSWER: "dropped for an answer labelled as bad",
+    Note.EQUAL: "dropped for having two equal answers",
+    Note.BAD: "skipped as broken",
+    Note.UNANSWERED_END: "ended at their last answer",
+    Note.UNTRAINED_TURNS: "have answers marked as context only",
+    Note.TRIMMED: "have answers whose outer white space the template trims",
+    Note.UNPROMPTED: "open with a greeting that is context only",
+    Note.EMPTY_TURNS: "have empty answers that are context only",
+    Note.CONTEXT_REASONING: "have reasoning in context turns, which the template leaves out of every prompt",
+    Note.QUOTES_TOKENS: "quote control tokens, which stay text",
+    Note.ENDS_IN_STOP: "have answers that end in a stop token, which is trained once",
+    Note.VERBATIM: "bring their own control tokens and are trained as written",
 }
-# It knows these by name, whatever a file says of them.
-_LLAMA_CPPS_OWN = re.compile(r"<(EOT|PRE|SUF|MID|PAD|REPO|end_of_turn|\|(end|im_end|eo[tm]_id|return|call|fim_\w+)\|)>")
 _NOTICES = {
-    "unusual_tools": "in {rows}, llama.cpp would write a tool otherwise: "
-    "it keeps only name, description and parameters, in that order.",
-    "rewritten": "the template rewrites earlier turns, so in {rows} each answer is trained in a sequence of its own, "
-    "with the context that it will have.",
-    "respaced": "in a prompt, this tokenizer puts a space after each added token. So in {rows}, an answer that follows "
-    "one with such a token is trained in a sequence of its own, with the prompt that a server builds.",
-    "completed": "in {rows}, the template drops reasoning or does not follow its own generation prompt. "
-    "The prompt is kept, and completed to a well-formed answer.",
-    "loses_text": "in {rows}, the template leaves out or changes text of an answer. --dry_run shows what is trained.",
-    "loses_calls": "in {rows}, the template leaves out calls. --dry_run shows what is trained.",
-    "bad_answer": "the label column marks the answers of {rows} as bad, so they are not trained. "
-    "--objective kto would learn to avoid them. If the column means something else, pass --columns label=",
-    "unused_rejected": "only the chosen answers of {rows} are trained. "
-    "--objective dpo would also learn to prefer them to the rejected ones.",
+    Note.UNUSUAL_TOOLS: (
+        "in {rows}, llama.cpp would write a tool otherwise: it keeps only name, description and parameters, in that "
+        "order."
+    ),
+    Note.REWRITTEN: (
+        "the template rewrites earlier turns, so in {rows} each answer is trained in a sequence of its own, with the "
+        "context that it will have."
+    ),
+    Note.RESPACED: (
+        "in a prompt, this tokenizer puts a space after each added token. So in {rows}, an answer that follows one "
+        "with such a token is trained in a sequence of its own, with the prompt that a server builds."
+    ),
+    Note.COMPLETED: (
+        "in {rows}, the template drops reasoning or does not follow its own generation prompt. The prompt is kept, and "
+        "completed to a well-formed answer."
+    ),
+    Note.LOSES_TEXT: (
+        "in {rows}, the template leaves out or changes text of an answer. --dry_run shows what is trained."
+    ),
+    Note.LOSES_CALLS: "in {rows}, the template leaves out calls. --dry_run shows what is trained.",
+    Note.BAD_ANSWER: (
+        "the label column marks the answers of {rows} as bad, so they are not trained. --objective kto would learn to "
+        "avoid them. If the column means something else, pass --columns label="
+    ),
+    Note.UNUSED_REJECTED: (
+        "only the chosen answers of {rows} are trained. --objective dpo would also learn to prefer them to the "
+        "rejected ones."
+    ),
 }
+# llama.cpp takes these for control tokens by their names, whatever a file says of them.
+_LLAMA_CPP_CONTROL_TOKENS = re.compile(
+    r"<(EOT|PRE|SUF|MID|PAD|REPO|end_of_turn|\|(end|im_end|eo[tm]_id|return|call|fim_\w+)\|)>"
+)
 _SHOWN_CHARACTERS = 600
+_SHOWN_SCHEMAS = 6
+_HISTOGRAM_BINS = 8
+_HISTOGRAM_WIDTH = 40
 
 
 def short(data: Data) -> dict[str, str]:
-    train_set, eval_set = data.train_set, data.eval_set
-    names = dict(zip(train_set.caches, ("data", "mixed-in data"), strict=False))
-    rows = {names.get(cache, "held-out data"): f"{cache.name}: {_fates(cache)}" for cache in data.caches}
-    rows["columns"] = "; ".join(
-        schema + (f" ({console.counted(count, 'row')})" if len(cache.stats.schemas) > 1 else "")
-        for cache in train_set.caches
-        for schema, count in cache.stats.schemas.most_common(6)
-    )
-    hashes, tokens = train_set.column("hash"), int(train_set.column("tokens").sum())
-    rows["examples"] = (
-        f"{len(train_set):,} to train on ({len(hashes) - len(np.unique(hashes)):,} duplicated), "
-        f"{len(eval_set):,} held out ({data.held_out_in_training():,} of them also in training)"
-    )
-    if data.is_all_evaluated:
-        rows["examples"] = f"{len(eval_set):,} to evaluate"
+    """The data's lines in a run's summary, by their headings."""
+    train_set = data.train_set
+    headings = dict(zip(train_set.caches, ("data", "mixed-in data"), strict=False))
+    lines = {headings.get(cache, "held-out data"): f"{cache.name}: {_fates(cache)}" for cache in data.caches}
+    lines["columns"] = _columns(train_set)
+    lines["examples"] = _examples(data)
     if train_set.compares:
-        chosen, rejected = (len(train_set.with_side(side)) for side in (CHOSEN, REJECTED))
-        pairs = console.counted(chosen + rejected - len(train_set), "pair")
-        rows["answers"] = f"{chosen:,} chosen and {rejected:,} rejected, {pairs} among them"
-    rows["tokens"] = f"{tokens:,}, of which {min(1, train_set.trained_tokens() / tokens):.0%} are trained"
-    return rows
+        lines["answers"] = _sides(train_set)
+    tokens = int(train_set.column("tokens").sum())
+    lines["tokens"] = f"{tokens:,}, of which {min(1, train_set.trained_tokens() / tokens):.0%} are trained"
+    return lines
+
+
+def _fates(cache: TokenCache) -> str:
+    counts = cache.stats.counts
+    fates = [f"{counts[note]:,} {wording}" for note, wording in _FATES.items() if counts[note]]
+    return ", ".join([f"{console.counted(counts[Note.READ], 'row')} read", *(fates or ["0 cut, 0 dropped"])])
+
+
+def _columns(train_set: Dataset) -> str:
+    descriptions = []
+    for cache in train_set.caches:
+        has_several = len(cache.stats.schemas) > 1
+        for schema, count in cache.stats.schemas.most_common(_SHOWN_SCHEMAS):
+            descriptions.append(f"{schema} ({console.counted(count, 'row')})" if has_several else schema)
+    return "; ".join(descriptions)
+
+
+def _examples(data: Data) -> str:
+    if data.is_all_evaluated:
+        return f"{len(data.eval_set):,} to evaluate"
+    hashes = data.train_set.column("hash")
+    duplicated = len(hashes) - len(np.unique(hashes))
+    return (
+        f"{len(data.train_set):,} to train on ({duplicated:,} duplicated), "
+        f"{len(data.eval_set):,} held out ({data.held_out_in_training():,} of them also in training)"
+    )
+
+
+def _sides(train_set: Dataset) -> str:
+    chosen = len(train_set.with_side(CHOSEN))
+    rejected = len(train_set.with_side(REJECTED))
+    pairs = console.counted(chosen + rejected - len(train_set), "pair")
+    return f"{chosen:,} chosen and {rejected:,} rejected, {pairs} among them"
 
 
 def warn(data: Data, default_type: str, options: PromptOptions) -> None:
+    """Print a notice for all that the user may not expect. `default_type` is the prompt type that the flags gave."""
+    _warn_of_rows(data, default_type, options)
+    _warn_of_template(data, options)
+    for name in ("system_prompt", "source_max_len", "target_max_len"):
+        if getattr(options, name) and data.rows_with(Note.WHOLE):
+            console.notice(f"--{name} has no effect on the rows that are trained whole.")
+
+
+def _warn_of_rows(data: Data, default_type: str, options: PromptOptions) -> None:
     for cache in data.caches:
         for fault in cache.stats.bad_rows:
             console.notice(f"skipped {fault}.")
-        if own := [name for name in cache.stats.prompt_types if name != default_type]:
-            console.notice(f"rows of {cache.name} are laid out as {' and '.join(own)}, not as {default_type}.")
-    for feature, text in _NOTICES.items():
-        if count := data.rows_with(feature):
+        other_types = [name for name in cache.stats.prompt_types if name != default_type]
+        if other_types:
+            console.notice(f"rows of {cache.name} are laid out as {' and '.join(other_types)}, not as {default_type}.")
+    for note, text in _NOTICES.items():
+        count = data.rows_with(note)
+        if count:
             console.notice(text.format(rows=console.counted(count, "row")))
-    if options.train_on_inputs and data.rows_with("untrained_turns"):
+    if options.train_on_inputs and data.rows_with(Note.UNTRAINED_TURNS):
         console.notice("--train_on_inputs also trains the answers that are marked as context only.")
-    renderer, for_tools = data.chat.renderer(), data.chat.renderer(has_tools=True)
-    data.chat.warn_of_unread(dict(map(json.loads, data.variables)) | data.chat.settings.variables)
-    if data.rows_with("tools") and for_tools.template.tools_notice:
-        console.notice(for_tools.template.tools_notice)
-    has_system = data.rows_with("system") or data.rows_with("tools") or options.system_prompt
+
+
+def _warn_of_template(data: Data, options: PromptOptions) -> None:
+    chat = data.chat
+    renderer = chat.renderer()
+    tools_notice = chat.renderer(has_tools=True).template.tools_notice
+    rows_variables = dict(map(json.loads, data.variables))
+    chat.warn_of_unread(rows_variables | chat.settings.variables)
+    if data.rows_with(Note.TOOLS) and tools_notice:
+        console.notice(tools_notice)
+    has_system = data.rows_with(Note.SYSTEM) or data.rows_with(Note.TOOLS) or options.system_prompt
     if renderer.template.folds_system and has_system:
         console.notice("the template has no system role, so system text opens the first user turn.")
     if renderer.template.added_heading:
         console.notice(generation_prompt.NOTICE)
-    for token in filter(_LLAMA_CPPS_OWN.fullmatch, data.chat.visible_tokens):
+    for token in filter(_LLAMA_CPP_CONTROL_TOKENS.fullmatch, chat.visible_tokens):
         console.notice(f"llama.cpp takes {token} for a control token, and will hide it. For GGUF, choose another name.")
     if not renderer.ending.has_stop:
         console.notice("the template ends a turn with no token to stop at, so the last answer also gets the EOS token.")
-    for name in ("system_prompt", "source_max_len", "target_max_len"):
-        if getattr(options, name) and data.rows_with("whole"):
-            console.notice(f"--{name} has no effect on the rows that are trained whole.")
 
 
 def long(data: Data) -> str:
+    """A histogram of the lengths, and the first, the middle and the last example."""
     count = len(data.train_set)
     lines = ["", "Lengths in tokens", *_histogram(data.train_set.lengths)]
     for index in sorted({0, count // 2, count - 1}):
         lines += ["", f"Example {index + 1:,}, with trained text between [[ and ]]"]
         group = data.train_set[index]
         for sequence, side in zip(group.sequences, group.sides, strict=True):
-            lines += [f"--- {SIDES[side]}"] * data.train_set.compares + [_marked(sequence, data.chat.tokenizer)]
+            if data.train_set.compares:
+                lines.append(f"--- {SIDES[side]}")
+            lines.append(_marked(sequence, data.chat.tokenizer))
     return "\n".join(lines)
 
 
-def _fates(cache: TokenCache) -> str:
-    counts = cache.stats.counts
-    fates = [f"{counts[key]:,} {wording}" for key, wording in _FATES.items() if counts[key]]
-    return ", ".join([f"{console.counted(counts['read'], 'row')} read", *(fates or ["0 cut, 0 dropped"])])
-
-
 def _histogram(lengths: np.ndarray) -> Iterator[str]:
-    edges = np.unique(np.linspace(lengths.min(), lengths.max() + 1, 9).astype(int))
+    edges = np.unique(np.linspace(lengths.min(), lengths.max() + 1, _HISTOGRAM_BINS + 1).astype(int))
     counts, _ = np.histogram(lengths, edges)
     for low, high, count in zip(edges, edges[1:], counts, strict=False):
-        yield f"{low:>6} to {high - 1:<6} {count:>9,} {'#' * int(np.ceil(40 * count / counts.max()))}"
+        bar = "#" * int(np.ceil(_HISTOGRAM_WIDTH * count / counts.max()))
+        yield f"{low:>6} to {high - 1:<6} {count:>9,} {bar}"
 
 
 def _marked(sequence: TokenSequence, tokenizer: Any) -> str:
-    parts = []
-    for trained, tokens in itertools.groupby(
-        zip(sequence.ids, sequence.trained, strict=True), key=lambda token: token[1]
-    ):
-        text = tokenizer.decode([int(token) for token, _ in tokens])
+    """The sequence as text, with what is trained between [[ and ]]."""
+    stretches = []
+    tokens = zip(sequence.ids, sequence.trained, strict=True)
+    for is_trained, stretch in itertools.groupby(tokens, key=lambda token: token[1]):
+        text = tokenizer.decode([int(token_id) for token_id, _ in stretch])
         if len(text) > _SHOWN_CHARACTERS:
             half = _SHOWN_CHARACTERS // 2
             text = f"{text[:half]} (... {len(text) - 2 * half:,} characters ...) {text[-half:]}"
-        parts.append(f"[[{text}]]" if trained else text)
-    return "".join(parts)
+        stretches.append(f"[[{text}]]" if is_trained else text)
+    return "".join(stretches)

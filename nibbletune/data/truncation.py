@@ -1,80 +1,105 @@
 """What becomes of a row that is too long. Each such row is counted."""
 
+import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from nibbletune.config.options import PromptOptions
-from nibbletune.data.chat.format import Span
+from nibbletune.data.chat.format import UNLIMITED, Span
 from nibbletune.data.groups import TokenSequence
+from nibbletune.data.notes import Note
+
+
+class _Kept(NamedTuple):
+    """The ids that are kept of one span."""
+
+    ids: list[int] | np.ndarray
+    is_answer: bool
 
 
 def most_kept(options: PromptOptions) -> int:
     """How many tokens at either end of a span can matter."""
-    return max(options.cutoff_len or 2**31, options.source_max_len or 0)
+    return max(options.cutoff_len or UNLIMITED, options.source_max_len or 0)
 
 
 def split(spans: Iterable[Span], options: PromptOptions, notes: set[str]) -> list[TokenSequence]:
     """A whole text in equal parts, so that the last is never too short to learn from."""
-    kept, length = [], 0
+    kept = []
+    length = 0
     for span in spans:
-        kept.append((np.array(span.ids, np.int32), span.is_answer))
+        kept.append(_Kept(np.array(span.ids, np.int32), span.is_answer))
         length += len(span.ids)
-        if options.drop_truncations and length > (options.cutoff_len or length):
-            notes.add("too_long")
+        if options.drop_truncations and options.cutoff_len and length > options.cutoff_len:
+            notes.add(Note.TOO_LONG)
             return []
-    ids, is_answer, _ = _joined(kept)
-    if (parts := -(-length // (options.cutoff_len or length))) > 1:
-        notes.add("split")
-    windows = (slice(length * part // parts, length * (part + 1) // parts) for part in range(parts))
-    return [TokenSequence(ids[window], is_answer[window]) for window in windows if is_answer[window][1:].any()]
+    whole = _joined(kept)
+    count = math.ceil(length / (options.cutoff_len or length))
+    if count > 1:
+        notes.add(Note.SPLIT)
+    windows = [slice(length * index // count, length * (index + 1) // count) for index in range(count)]
+    sequences = [TokenSequence(whole.ids[window], whole.trained[window]) for window in windows]
+    return [sequence for sequence in sequences if sequence.trained[1:].any()]
 
 
 def cut(spans: Iterable[Span], options: PromptOptions, notes: set[str]) -> list[TokenSequence]:
-    """A conversation's sequences: none if no answer is left."""
+    """A conversation's sequences, within the length limits: none if no answer is left."""
     sequences = []
-    for ids, is_answer, _ in map(_joined, _shortened(spans, options, notes)):
+    for kept in _shortened(spans, options, notes):
+        sequence = _joined(kept)
         if options.train_on_inputs:
-            sequences.append(TokenSequence(ids, is_answer))
-        elif is_answer[1:].any():
-            end = np.flatnonzero(is_answer)[-1] + 1
-            sequences.append(TokenSequence(ids[:end], is_answer[:end]))
-    if sequences and not ("cut" in notes and options.drop_truncations):
-        return sequences
-    notes.discard("cut")
-    notes.add("too_long")
-    return []
+            sequences.append(sequence)
+        elif sequence.trained[1:].any():
+            end = np.flatnonzero(sequence.trained)[-1] + 1  # Nothing learns from what follows the last answer.
+            sequences.append(TokenSequence(sequence.ids[:end], sequence.trained[:end]))
+    if not sequences or (Note.CUT in notes and options.drop_truncations):
+        notes.discard(Note.CUT)
+        notes.add(Note.TOO_LONG)
+        return []
+    return sequences
 
 
-def _shortened(
-    spans: Iterable[Span], options: PromptOptions, notes: set[str]
-) -> Iterator[list[tuple[list[int], bool]]]:
-    """A prompt keeps its first token (the BOS) and its end (the cue). A cut answer has no stop token, and is last."""
-    kept: list[tuple[list[int], bool]] = []
-    room, has_ended, is_cut = 0, False, False
-    for whole, is_answer, opens_sequence, _ in spans:
-        if opens_sequence:
-            if any(is_trained for _, is_trained in kept) or (kept and options.train_on_inputs):
+def _shortened(spans: Iterable[Span], options: PromptOptions, notes: set[str]) -> Iterator[list[_Kept]]:
+    """For each sequence, what fits into --cutoff_len. A cut answer has no stop token, so nothing may follow it."""
+    kept: list[_Kept] = []
+    room = 0
+    is_cut = False
+    has_ended = False
+    for span in spans:
+        if span.opens_sequence:
+            if any(earlier.is_answer for earlier in kept) or (kept and options.train_on_inputs):
                 yield kept
                 if is_cut:
-                    notes.add("cut")
-            kept, room, has_ended, is_cut = [], options.cutoff_len or 2**31, False, False
+                    notes.add(Note.CUT)
+            kept = []
+            room = options.cutoff_len or UNLIMITED
+            is_cut = False
+            has_ended = False
         elif has_ended:
             break
-        ids = whole[: options.target_max_len] if is_answer else whole
-        if not is_answer and options.source_max_len and len(ids) > options.source_max_len:
-            ids = ids[:1] + ids[1 - options.source_max_len :]
-        kept.append((ids[:room], is_answer))
-        if len(kept[-1][0]) < len(whole):
-            is_cut, has_ended = True, is_answer or len(ids) > room
-        room -= len(kept[-1][0])
+        ids = _within_span_limit(span, options)
+        fitting = ids[:room]
+        kept.append(_Kept(fitting, span.is_answer))
+        if len(fitting) < len(span.ids):
+            is_cut = True
+            has_ended = span.is_answer or len(ids) > room
+        room -= len(fitting)
     yield kept
     if is_cut:
-        notes.add("cut")
+        notes.add(Note.CUT)
 
 
-def _joined(spans: list[tuple[list[int], bool]] | list[tuple[np.ndarray, bool]]) -> TokenSequence:
-    ids, is_answer = zip(*spans, strict=True)
-    return TokenSequence(
-        np.concatenate([np.asarray(part, np.int32) for part in ids]), np.repeat(is_answer, [len(part) for part in ids])
-    )
+def _within_span_limit(span: Span, options: PromptOptions) -> list[int]:
+    """An answer keeps its beginning. A prompt keeps its first token (the BOS) and its end (the cue)."""
+    if span.is_answer:
+        return span.ids[: options.target_max_len]
+    if options.source_max_len and len(span.ids) > options.source_max_len:
+        return span.ids[:1] + span.ids[1 - options.source_max_len :]
+    return span.ids
+
+
+def _joined(spans: list[_Kept]) -> TokenSequence:
+    ids = np.concatenate([np.asarray(span.ids, np.int32) for span in spans])
+    trained = np.repeat([span.is_answer for span in spans], [len(span.ids) for span in spans])
+    return TokenSequence(ids, trained)

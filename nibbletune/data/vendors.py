@@ -10,17 +10,23 @@ Row = dict[str, Any]
 
 
 def with_instances_apart(rows: Iterable[RowWithPlace], known_columns: Collection[str]) -> Iterator[RowWithPlace]:
-    """Each of a row's `instances` is a row, with the instruction that they share."""
-    for where, row in rows:
-        instances = _objects(row.get("instances")) if isinstance(row, dict) and "instances" not in known_columns else []
-        if isinstance(row, dict) and any(key.lower() in known_columns for instance in instances for key in instance):
-            for number, instance in enumerate(instances, 1):
-                yield f"{where}, instance {number}", _without(row, "instances") | instance
+    """The rows, with each of a row's `instances` as a row, which has the instruction that they share."""
+    for place, row in rows:
+        if isinstance(row, dict) and _has_instances(row, known_columns):
+            for number, instance in enumerate(row["instances"], 1):
+                yield f"{place}, instance {number}", _without(row, "instances") | instance
         else:
-            yield where, row
+            yield place, row
+
+
+def _has_instances(row: Row, known_columns: Collection[str]) -> bool:
+    if "instances" in known_columns:  # --columns names it as a column.
+        return False
+    return any(key.lower() in known_columns for instance in _objects(row.get("instances")) for key in instance)
 
 
 def flattened(row: Row) -> Row:
+    """A row of OpenAI's, Gemini's or Bedrock's with a column for each part. Any other row stays as it is."""
     try:
         return _bedrock(_gemini(_openai(row)))
     except (KeyError, TypeError, AttributeError, ValueError) as error:
@@ -50,8 +56,11 @@ def _gemini(row: Row) -> Row:
         ]
     if row.get("completions"):
         ranked = sorted(row["completions"], key=lambda scored: float(scored["score"]))
-        worst = -1 if float(ranked[0]["score"]) == float(ranked[-1]["score"]) else 0  # A tie is no preference.
-        flat["rejected"], flat["chosen"] = ([{"role": "model"} | ranked[end]["completion"]] for end in (worst, -1))
+        worst, best = ranked[0], ranked[-1]
+        if float(worst["score"]) == float(best["score"]):
+            worst = best  # A tie is no preference.
+        flat["rejected"] = [{"role": "model"} | worst["completion"]]
+        flat["chosen"] = [{"role": "model"} | best["completion"]]
     return flat
 
 
@@ -61,13 +70,17 @@ def _bedrock(row: Row) -> Row:
         tools = [_without(spec, "inputSchema") | {"parameters": spec["inputSchema"]["json"]} for spec in specs]
         row = _without(row, "toolConfig") | {"tools": tools}
     messages = _objects(row.get("messages"))
-    if messages and (candidates := messages[-1].get("candidates")):
-        sides = {each["preferenceLabel"]: [{"role": "assistant", "content": each["content"]}] for each in candidates}
+    if messages and messages[-1].get("candidates"):
+        sides = {
+            candidate["preferenceLabel"]: [{"role": "assistant", "content": candidate["content"]}]
+            for candidate in messages[-1]["candidates"]
+        }
         row = row | {"messages": messages[:-1], "chosen": sides["preferred"], "rejected": sides.get("non-preferred")}
     return row
 
 
 def _objects(value: Any) -> list[Row]:
+    """The value if it is a list of objects, or else an empty list."""
     return value if isinstance(value, list) and all(isinstance(item, dict) for item in value) else []
 
 

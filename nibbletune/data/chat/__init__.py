@@ -1,1 +1,1 @@
-"""From conversations to tokens."""
+"""From conversations to tokens. `format.py` is the way in, and says what the other modules do."""

@@ -13,11 +13,13 @@ from typing import Any
 import tokenizers
 
 # No text can hold these by chance or by design, and no filter of a template changes them.
-_QUOTED, _ALIAS = uuid.uuid4().hex, uuid.uuid4().hex
+_QUOTED = uuid.uuid4().hex
+_ALIAS = uuid.uuid4().hex
 _STAND_IN = re.compile(rf"{_QUOTED}(\d+)x")
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for any of the texts, the longest first. With no texts, it matches nothing."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
@@ -26,13 +28,16 @@ def has_quotes(text: str) -> bool:
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: Any, frame: str, kept: Collection[str]) -> None:
-        """They are the special tokens, and those in `frame`, a rendered chat. Any in `kept` are always tokens."""
-        self.tokenizer, self._added = tokenizer, dict(tokenizer.added_tokens_decoder)
+    """A tokenizer's control tokens: the special ones, and the added ones that its template frames a chat with."""
+
+    def __init__(self, tokenizer: Any, sample_chat: str, kept: Collection[str]) -> None:
+        """`sample_chat` is one that the template has rendered. The tokens in `kept` are never quoted."""
+        self.tokenizer = tokenizer
+        self._added = dict(tokenizer.added_tokens_decoder)
         self._special = {
             token.content: index
             for index, token in self._added.items()
-            if token.special or (token.content.startswith(("<", "[")) and token.content in frame)
+            if token.special or (token.content.startswith(("<", "[")) and token.content in sample_chat)
         }
         self.pattern = any_of(token for token in self._special if token not in kept and token.strip())
 
@@ -42,7 +47,9 @@ class ControlTokens:
             return self.pattern.sub(lambda token: f"{_QUOTED}{self._special[token[0]]}x", value)
         if isinstance(value, dict):
             return {self.quoted(key): self.quoted(item) for key, item in value.items()}
-        return [self.quoted(item) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self.quoted(item) for item in value]
+        return value
 
     def unquoted(self, text: str) -> str:
         return _STAND_IN.sub(lambda stand_in: self._added[int(stand_in[1])].content, text)
@@ -69,16 +76,16 @@ class ControlTokens:
         backend: Any = tokenizers.Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         backend.add_special_tokens(list(self._special))
         backend.encode_special_tokens = True
-        own = {index: self._added[index] for index in self._special.values()}
-        backend.add_tokens(
-            [
-                tokenizers.AddedToken(_alias(index), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
-                for index, token in own.items()
-            ]
-        )
-        return backend, {backend.token_to_id(_alias(index)): index for index in own}
+        originals = {index: self._added[index] for index in self._special.values()}
+        aliases = [
+            tokenizers.AddedToken(_alias(index), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            for index, token in originals.items()
+        ]
+        backend.add_tokens(aliases)
+        return backend, {backend.token_to_id(_alias(index)): index for index in originals}
 
     def _encode_in_parts(self, text: str) -> list[int]:
+        """The ids from a tokenizer with no backend to copy: the stretches between special tokens are encoded apart."""
         ids = []
         for part in re.split(f"({self._any_special.pattern})", text):
             if part in self._special:

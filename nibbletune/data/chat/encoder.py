@@ -10,7 +10,10 @@ from nibbletune.data.readers.text import BAD_BYTE
 from nibbletune.io.errors import BadRow
 
 _MARGIN_TOKENS = 256  # This far from where a text is cut, its tokens are those of the whole.
+_CHARACTERS_PER_TOKEN = 8  # A first guess, on the high side.
+_LONGEST_TOKEN = 64  # In characters.
 _CHUNK_CHARACTERS = 1 << 18
+_LEADING_SPACES = "\u2581\u0120"  # As SentencePiece and byte-level BPE spell a space in a token.
 _UP_TO_LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
@@ -20,9 +23,13 @@ def automatic_bos(tokenizer: Any) -> str:
 
 
 class Encoder:
+    """Tokenizes the pieces of a text one by one. Each method takes the `previous` piece, which is empty at first."""
+
     def __init__(self, tokenizer: Any, control: ControlTokens, visible_tokens: list[str]) -> None:
-        self.tokenizer, self._backend = tokenizer, getattr(tokenizer, "backend_tokenizer", None)
-        self._control, self._visible_tokens = control, visible_tokens
+        self.tokenizer = tokenizer
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._control = control
+        self._visible_tokens = visible_tokens
         if self._backend:
             self._backend.no_truncation()
             self._backend.no_padding()
@@ -33,23 +40,29 @@ class Encoder:
         return any_of({self.tokenizer.eos_token, *special} - set(self._visible_tokens))
 
     def encode(self, text: str, previous: str = "") -> list[int]:
-        """SentencePiece puts a space before every text. Behind an anchor, a piece gets none that is not there."""
+        """A piece's ids. SentencePiece puts a space before every text, so a later piece is encoded behind an anchor."""
         if previous and self.adds_leading_space:
-            control = [match[0] for match in self._special_tokens.finditer(previous[-64:])]
-            anchor = control[-1] if control and previous.endswith(control[-1]) else "\n"
-            anchor_ids, ids = self._ids(anchor), self._ids(anchor + text)
+            anchor = self._anchor_after(previous)
+            anchor_ids = self._ids(anchor)
+            ids = self._ids(anchor + text)
             if ids[: len(anchor_ids)] == anchor_ids:
                 return ids[len(anchor_ids) :]
         return self._ids(text)
 
+    def _anchor_after(self, previous: str) -> str:
+        """The special token that the previous piece ends in, or else a line break."""
+        special = self._special_tokens.findall(previous[-_LONGEST_TOKEN:])
+        return special[-1] if special and previous.endswith(special[-1]) else "\n"
+
     def encode_answer(self, text: str, previous: str = "") -> list[int]:
-        """Some tokenizers put a space after every added token. Trained, it would show in the answer."""
+        """An answer's ids. Some tokenizers put a space after every added token, which would show if it were trained."""
         if not (self._visible_tokens and self.adds_leading_space):
             return self.encode(text, previous)
         ids = []
-        for stretch in filter(None, re.split(f"({any_of(self._visible_tokens).pattern})", text)):
-            ids += self.encode(stretch, previous)
-            previous = stretch
+        for stretch in re.split(f"({any_of(self._visible_tokens).pattern})", text):
+            if stretch:
+                ids += self.encode(stretch, previous)
+                previous = stretch
         return ids
 
     def differs_in_a_prompt(self, answer: str) -> bool:
@@ -61,9 +74,10 @@ class Encoder:
     def ends(self, text: str, previous: str, count: int, is_answer: bool = False) -> list[int]:
         """The first and the last `count` ids or more. Of a much longer text, the middle is never tokenized."""
         encode = self.encode_answer if is_answer else self.encode
-        size = 8 * (count + _MARGIN_TOKENS)
+        size = _CHARACTERS_PER_TOKEN * (count + _MARGIN_TOKENS)
         while 2 * size < len(text):
-            head, tail = encode(text[:size], previous), encode(text[-size:])
+            head = encode(text[:size], previous)
+            tail = encode(text[-size:])
             if min(len(head), len(tail)) > count + _MARGIN_TOKENS:
                 return head + tail
             size *= 2
@@ -76,12 +90,14 @@ class Encoder:
             words = _UP_TO_LAST_WORD.match(text, start, start + _CHUNK_CHARACTERS)
             end = words.end() if words else start + _CHUNK_CHARACTERS
             yield self.encode(text[start:end], previous)
-            start, previous = end, text[start:end]
+            previous = text[start:end]
+            start = end
         yield self.encode(text[start:], previous)
 
     @cached_property
     def adds_leading_space(self) -> bool:
-        return self.tokenizer.convert_ids_to_tokens(self._ids("a"))[0][0] in "\u2581\u0120"
+        first_token = self.tokenizer.convert_ids_to_tokens(self._ids("a"))[0]
+        return first_token[0] in _LEADING_SPACES
 
     def _ids(self, text: str) -> list[int]:
         try:

@@ -17,15 +17,18 @@ Render = Callable[..., str]  # Takes the turns, and as `ask` the value of `add_g
 
 def missing(render: Render, question: Message, answer: Message) -> str:
     """What the template writes before an answer, but not when it is asked for one. Empty for most."""
-    asked, whole = render([question], ask=True), render([question, answer], ask=False)
-    if asked != render([question], ask=False) or not whole.startswith(asked):
+    prompt = render([question], ask=True)
+    whole = render([question, answer], ask=False)
+    if prompt != render([question], ask=False) or not whole.startswith(prompt):
         return ""
-    heading, found, _ = whole[len(asked) :].partition(answer["content"])
-    reasoned = render([question, answer | {"reasoning_content": "Well."}], ask=False)[len(asked) :]
+    heading, has_answer, _ = whole[len(prompt) :].partition(answer["content"])
+    reasoned = render([question, answer | {"reasoning_content": "Well."}], ask=False)[len(prompt) :]
     if reasoned and not reasoned.startswith(heading):  # Whether to reason is left to the model.
         heading = os.path.commonprefix([heading, reasoned])  # noqa: RUF071 - these are texts, not paths.
     heading = heading.partition(reasoning.THINK.opening.strip())[0]
-    return heading.rstrip(" ") if found and heading.strip() else ""  # A space belongs to the word after it.
+    if not has_answer or not heading.strip():
+        return ""
+    return heading.rstrip(" ")  # A space belongs to the word after it.
 
 
 def added(template: str, heading: str) -> str:

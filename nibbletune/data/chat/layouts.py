@@ -20,7 +20,7 @@ _VICUNA_SYSTEM = (
 
 
 def _layout(user: str, cue: str = "", *, after_system: str = "\n", between: str = "\n", lead: str = "") -> str:
-    """`user` is an expression of the turn `m`; `cue` asks for the answer; `lead` is the first text of an answer."""
+    """A template. `user` is an expression of the turn `m`, `cue` asks for the answer, and `lead` begins that."""
     return (
         "{% for m in messages %}"
         f"{{% if m.role == 'system' %}}{{{{ m.content + {literal(after_system)} }}}}"
@@ -33,10 +33,11 @@ def _layout(user: str, cue: str = "", *, after_system: str = "\n", between: str 
 
 
 def _alpaca(before_input: str) -> str:
+    input_heading = before_input + "### Input:\n"
     user = (
         f"(({literal(_WITH_INPUT)} if m.input else {literal(_WITHOUT_INPUT)}) + '\\n\\n' "
         "if loop.first or messages[loop.index0 - 1].role == 'system' else '') + '### Instruction:\\n' + m.content + "
-        f"({literal(before_input + '### Input:' + chr(10))} + m.input if m.input else '') + '\\n\\n'"
+        f"({literal(input_heading)} + m.input if m.input else '') + '\\n\\n'"
     )
     return _layout(user, "### Response:\n", after_system="\n\n", between="\n\n")
 

@@ -16,6 +16,7 @@ def literal(value: Any) -> str:
 
 
 def default_system(text: str | None) -> str:
+    """A preamble that gives this system turn to a chat that has none."""
     if not text:
         return ""
     return (
@@ -26,6 +27,7 @@ def default_system(text: str | None) -> str:
 
 
 def default_variables(variables: dict[str, Any]) -> str:
+    """A preamble that sets each variable that the caller has not."""
     return "".join(
         f"{{% if {name} is not defined %}}{{% set {name} = {literal(value)} %}}{{% endif %}}"
         for name, value in variables.items()
@@ -33,7 +35,7 @@ def default_variables(variables: dict[str, Any]) -> str:
 
 
 def fixed_date(day: datetime.date) -> str:
-    """Stands in for transformers' clock, which cannot be passed as a variable."""
+    """A preamble that stands in for transformers' clock, which cannot be passed as a variable."""
     filled = "".join(f" | replace('%{name}', {literal(day.strftime(f'%{name}'))})" for name in _DATE_DIRECTIVES)
     return f"{{% macro strftime_now(format) %}}{{{{ format{filled} }}}}{{% endmacro %}}{{{{ '' }}}}"
 

@@ -27,13 +27,16 @@ from nibbletune.data.chat.template import (
     ChatTemplate,
     Variables,
 )
-from nibbletune.data.messages import Conversation, Message
+from nibbletune.data.messages import Conversation, Message, is_context_only
+from nibbletune.data.notes import Note
 from nibbletune.io.errors import BadRow
 
 _EXCERPT_ANSWERS = 8
 
 
 class Piece(NamedTuple):
+    """A stretch of rendered text: prompt, or one answer."""
+
     text: str
     is_answer: bool = False
     opens_sequence: bool = False
@@ -43,9 +46,13 @@ class Exchange(NamedTuple):
     """An answer, and the text that leads to it from the answer before."""
 
     place: int  # Among the turns.
-    asked: str
-    written: str
-    opens_sequence: bool  # Then `asked` is the whole prompt.
+    prompt: str
+    answer: str
+    opens_sequence: bool  # Then `prompt` is the whole prompt.
+
+    @property
+    def text(self) -> str:
+        return self.prompt + self.answer
 
 
 class Frame(NamedTuple):
@@ -57,179 +64,200 @@ class Frame(NamedTuple):
     after_answer: str
 
 
+class _Chat(NamedTuple):
+    """All that a template is given."""
+
+    messages: list[Message]
+    tools: list[Any] | None
+    variables: Variables
+
+
 class Renderer:
+    """Cuts a template's text for a conversation into pieces of prompt and answer."""
+
     def __init__(self, template: ChatTemplate, variables: Variables, reads_input: bool) -> None:
-        self.template, self.variables, self.reads_input = template, variables, reads_input
-        self._lead, found, _ = self._trial(ANSWER_TURN, {}).partition(ANSWER)
-        if not found or QUESTION in self._lead or QUESTION not in template.render([USER_TURN], None, {}, ask=True):
+        """`reads_input` says that the template has a place for a turn's `input`, as our own layouts do."""
+        self.template = template
+        self.variables = variables
+        self.reads_input = reads_input
+        self._before_answer, has_answer, _ = self._trial(ANSWER_TURN, {}).partition(ANSWER)
+        is_in_order = has_answer and QUESTION not in self._before_answer
+        if not is_in_order or QUESTION not in template.render([USER_TURN], None, {}, ask=True):
             raise BadRow("the chat template does not write a question and then its answer")
         self._trial(ANSWER_TURN, variables)  # Raises if the template cannot take them.
         self.ending = Ending.of(template)
 
     @cached_property
     def frame(self) -> Frame:
-        before, found, rest = self._trial(REASONED_TURN, self.template.switch(True)).partition(REASONING)
-        return Frame(self._lead, before if found else "", rest.partition(ANSWER)[0], self.ending.before_stop)
+        reasoned = self._trial(REASONED_TURN, self.template.switch(True))
+        before, has_reasoning, after = reasoned.partition(REASONING)
+        return Frame(
+            before_answer=self._before_answer,
+            before_reasoning=before if has_reasoning else "",
+            after_reasoning=after.partition(ANSWER)[0],
+            after_answer=self.ending.before_stop,
+        )
 
     def variables_of(self, row: Conversation) -> Variables:
-        """The thinking switch matches the row, unless --chat_template_kwargs or the row itself sets it."""
+        """The template's variables for a row. The thinking switch matches the row, unless a flag or the row sets it."""
         return self.template.switch(reasoning.is_in(row.messages)) | self.variables | row.variables
 
     def switch_of(self, row: Conversation) -> int:
         """1 if the row has the thinking switch on, -1 if off, and 0 if the template has none."""
         variables = self.variables_of(row).items()
-        is_on, is_off = (self.template.switch(thinks).items() <= variables for thinks in (True, False))
+        is_on = self.template.switch(True).items() <= variables
+        is_off = self.template.switch(False).items() <= variables
         return is_on - is_off
 
     def example(self, row: Conversation, notes: set[str]) -> Iterator[Piece]:
-        """For a conversation that ends in an answer. `notes` gets what the user should be told about it."""
+        """The pieces of a conversation that ends in an answer. `notes` gets what the user should be told about it."""
         if self.template.writes_reasoning or self.template.has_marks:
             for turn in row.messages:
                 if turn["role"] == "assistant" and reasoning.is_unfinished(turn):
                     raise BadRow("an answer's reasoning is never closed, so a server would show no answer")
-        return self._pieces([self._arranged(turn) for turn in row.messages], row.tools, self.variables_of(row), notes)
+        messages = [self._arranged(turn) for turn in row.messages]
+        return self._pieces(_Chat(messages, row.tools, self.variables_of(row)), notes)
 
     def prompt(self, row: Conversation) -> list[Piece]:
         """The pieces that ask for the next answer, cut as they would be in training."""
-        messages = [*(self._arranged(turn) for turn in row.messages), ANSWER_TURN]
-        pieces = list(self._pieces(messages, row.tools, self.variables | row.variables, set()))
-        return last_sequence(pieces[:-1])
+        messages = [self._arranged(turn) for turn in row.messages]
+        answered = _Chat([*messages, ANSWER_TURN], row.tools, self.variables | row.variables)
+        *pieces, _ = self._pieces(answered, set())
+        return last_sequence(pieces)
 
-    def _pieces(self, messages: list[Message], tools: Any, variables: Variables, notes: set[str]) -> Iterator[Piece]:
-        for place, asked, written, opens_sequence in self._exchanges(messages, tools, variables, notes):
-            turn = messages[place]
-            needs_eos = place == len(messages) - 1 and not self.ending.has_stop
-            yield Piece(asked, opens_sequence=opens_sequence)
-            yield Piece(written + self.template.tokenizer.eos_token * needs_eos, is_answer=turn.get("weight") != 0)
+    def _pieces(self, chat: _Chat, notes: set[str]) -> Iterator[Piece]:
+        for place, prompt, answer, opens_sequence in self._exchanges(chat, notes):
+            if place == len(chat.messages) - 1 and not self.ending.has_stop:
+                answer += self.template.tokenizer.eos_token
+            yield Piece(prompt, opens_sequence=opens_sequence)
+            yield Piece(answer, is_answer=not is_context_only(chat.messages[place]))
 
-    def _exchanges(
-        self, messages: list[Message], tools: Any, variables: Variables, notes: set[str]
-    ) -> Iterator[Exchange]:
-        """Lazily, in stretches that double, so that rendering each one's end whole adds up to linear time."""
-        answers = [place for place, turn in enumerate(messages) if turn["role"] == "assistant"]
-        so_far, done, is_steady = "", 0, True
-        while done < len(answers):
+    def _exchanges(self, chat: _Chat, notes: set[str]) -> Iterator[Exchange]:
+        """All the chat's exchanges, lazily.
+
+        They come in stretches that double, so that rendering each one's end whole adds up to linear time.
+        """
+        places = [place for place, turn in enumerate(chat.messages) if turn["role"] == "assistant"]
+        so_far = ""  # The text of the current sequence.
+        done = 0
+        excerpts_agree = True
+        while done < len(places):
             end = max(2 * done, _EXCERPT_ANSWERS)
             stretch = None
-            if done and is_steady:
-                stretch = self._from_excerpts(messages, answers[done - 1 : end], so_far, tools, variables, notes)
-                is_steady = stretch is not None
-            for exchange in stretch or self._one_by_one(messages, answers[done:end], so_far, tools, variables, notes):
-                so_far = "" if exchange.opens_sequence else so_far
-                so_far += exchange.asked + exchange.written
+            if done and excerpts_agree:
+                stretch = self._from_excerpts(chat, places[done - 1 : end], so_far, notes)
+                excerpts_agree = stretch is not None
+            for exchange in stretch or self._one_by_one(chat, places[done:end], so_far, notes):
+                if exchange.opens_sequence:
+                    so_far = ""
+                so_far += exchange.text
                 yield exchange
             done = end
 
-    def _one_by_one(
-        self,
-        messages: list[Message],
-        answers: list[int],
-        so_far: str,
-        tools: Any,
-        variables: Variables,
-        notes: set[str],
-    ) -> Iterator[Exchange]:
+    def _one_by_one(self, chat: _Chat, places: list[int], so_far: str, notes: set[str]) -> Iterator[Exchange]:
         """Each of the answers at these places with all its history. `so_far` is the sequence before the first."""
-        for place in answers:
-            history, turn = messages[:place], messages[place]
+        messages = chat.messages
+        for place in places:
             try:
-                asked, written = self._exchange(history, turn, tools, variables, notes)
+                prompt, answer = self._prompt_and_answer(chat, place, notes)
             except BadRow:
-                if place == len(messages) - 1 or any(earlier["role"] == "user" for earlier in history):
+                if place == len(messages) - 1 or any(earlier["role"] == "user" for earlier in messages[:place]):
                     raise
-                notes.add("unprompted")  # A greeting, under a template that has no prompt for one.
+                notes.add(Note.UNPROMPTED)  # A greeting, under a template that has no prompt for one.
                 continue
-            goes_on = bool(so_far) and asked.startswith(so_far)
-            if so_far and not goes_on:
-                notes.add("rewritten")
-            written = self.ending.close(written, is_call="tool_calls" in turn)
-            yield Exchange(place, asked[len(so_far) :] if goes_on else asked, written, opens_sequence=not goes_on)
-            so_far = asked + written
+            answer = self.ending.close(answer, is_call="tool_calls" in messages[place])
+            if so_far and prompt.startswith(so_far):
+                yield Exchange(place, prompt[len(so_far) :], answer, opens_sequence=False)
+            else:
+                if so_far:
+                    notes.add(Note.REWRITTEN)
+                yield Exchange(place, prompt, answer, opens_sequence=True)
+            so_far = prompt + answer
 
-    def _from_excerpts(
-        self,
-        messages: list[Message],
-        answers: list[int],
-        so_far: str,
-        tools: Any,
-        variables: Variables,
-        notes: set[str],
-    ) -> list[Exchange] | None:
-        """The answers after the first, with which `so_far` ends. None if the template looks further back than that."""
-        roles = [turn["role"] for turn in messages[: answers[0]]]
+    def _from_excerpts(self, chat: _Chat, places: list[int], so_far: str, notes: set[str]) -> list[Exchange] | None:
+        """The answers after the first, with which `so_far` ends. None if the template looks further back than that.
+
+        An excerpt is the chat up to its first question, and then a few answers with the turns between them.
+        """
+        roles = [turn["role"] for turn in chat.messages[: places[0]]]
         if "user" not in roles:
             return None
-        opening = messages[: roles.index("user") + 1]
-        exchanges, found = [], set[str]()
-        for start in range(0, len(answers) - 1, _EXCERPT_ANSWERS):
-            own = answers[start : start + _EXCERPT_ANSWERS + 1]
-            excerpt, shift = opening + messages[own[0] : own[-1] + 1], own[0] - len(opening)
+        opening = chat.messages[: roles.index("user") + 1]
+        exchanges = []
+        new_notes: set[str] = set()
+        for start in range(0, len(places) - 1, _EXCERPT_ANSWERS):
+            window = places[start : start + _EXCERPT_ANSWERS + 1]
+            excerpt = chat._replace(messages=opening + chat.messages[window[0] : window[-1] + 1])
+            shift = window[0] - len(opening)
             try:
-                _, *new = self._one_by_one(excerpt, [place - shift for place in own], "", tools, variables, found)
+                _, *following = self._one_by_one(excerpt, [place - shift for place in window], "", new_notes)
             except BadRow:
                 return None
-            if "rewritten" in found:
+            if Note.REWRITTEN in new_notes:
                 return None
-            exchanges += [exchange._replace(place=exchange.place + shift) for exchange in new]
-        (whole,) = self._one_by_one(messages, answers[-1:], "", tools, variables, found)
-        if whole.asked + whole.written != so_far + "".join(each.asked + each.written for each in exchanges):
+            exchanges += [exchange._replace(place=exchange.place + shift) for exchange in following]
+
+        (whole,) = self._one_by_one(chat, places[-1:], "", new_notes)
+        if whole.text != so_far + "".join(exchange.text for exchange in exchanges):
             return None
-        notes |= found
+        notes |= new_notes
         return exchanges
 
-    def _exchange(
-        self, history: list[Message], answer: Message, tools: Any, variables: Variables, notes: set[str]
-    ) -> tuple[str, str]:
-        """The generation prompt, and the answer's text."""
+    def _prompt_and_answer(self, chat: _Chat, place: int, notes: set[str]) -> tuple[str, str]:
+        """The generation prompt for the answer at this place, and the answer's text."""
         template = self.template
-        whole = template.render([*history, answer], tools, variables)
+        history = chat.messages[:place]
+        turn = chat.messages[place]
+        whole = template.render([*history, turn], chat.tools, chat.variables)
         if not history:
-            asked, written, _ = whole.rpartition(self._alone(answer, tools, variables))
-            if not written:
+            prompt, answer, _ = whole.rpartition(self._alone(turn, chat))
+            if not answer:
                 raise BadRow("the chat template has no place for an answer with no prompt")
-            return asked, written
-        asked = template.render(history, tools, variables, ask=True)
-        written = whole[len(asked) :]
-        drops_reasoning = "reasoning_content" in answer and not template.writes_reasoning
-        stays_open = (
-            template.has_marks and template.marks.opens(asked) and template.marks.closing.strip() not in written
-        )
-        if not whole.startswith(asked) or drops_reasoning or stays_open:
-            written = self._completion(asked, answer, tools, variables)
-            notes.add("completed")
-        answer = reasoning.apart(answer)
-        if _loses_calls(answer, written):
-            notes.add("loses_calls")
-        elif any(answer.get(key, "").strip() not in written for key in ("content", "reasoning_content")):
-            notes.add("loses_text")
-        elif answer["content"] not in written:
-            notes.add("trimmed")
-        return asked, written
+            return prompt, answer
 
-    def _completion(self, asked: str, answer: Message, tools: Any, variables: Variables) -> str:
+        prompt = template.render(history, chat.tools, chat.variables, ask=True)
+        answer = whole[len(prompt) :]
+        marks = template.marks
+        drops_reasoning = "reasoning_content" in turn and not template.writes_reasoning
+        stays_open = template.has_marks and marks.opens(prompt) and marks.closing.strip() not in answer
+        if not whole.startswith(prompt) or drops_reasoning or stays_open:
+            answer = self._completion(prompt, turn, chat)
+            notes.add(Note.COMPLETED)
+        _note_losses(reasoning.apart(turn), answer, notes)
+        return prompt, answer
+
+    def _completion(self, prompt: str, turn: Message, chat: _Chat) -> str:
         """A well-formed answer to a generation prompt that the template's own rendering does not follow."""
-        template, marks = self.template, self.template.marks
-        keeps_reasoning = template.writes_reasoning or template.takes_reasoning_inline
-        if keeps_reasoning and not (marks.opens(asked) or marks.closes(asked)):
-            return self._alone(answer, tools, variables)
-        opening, closing = (re.escape(mark.strip()) for mark in marks)
-        text = re.sub(rf"^\s*({opening})?\s*{closing}\s*", "", self._alone(reasoning.without(answer), tools, variables))
-        thoughts = reasoning.apart(answer).get("reasoning_content", "")
-        if marks.opens(asked):
-            return thoughts + (marks.closing if asked.endswith("\n") else marks.closing.strip()) + text
-        return marks.opening + thoughts + marks.closing + text if thoughts and not marks.closes(asked) else text
+        marks = self.template.marks
+        keeps_reasoning = self.template.writes_reasoning or self.template.takes_reasoning_inline
+        if keeps_reasoning and not (marks.opens(prompt) or marks.closes(prompt)):
+            return self._alone(turn, chat)
 
-    def _alone(self, answer: Message, tools: Any, variables: Variables) -> str:
+        opening, closing = (re.escape(mark.strip()) for mark in marks)
+        empty_block = rf"^\s*({opening})?\s*{closing}\s*"
+        text = re.sub(empty_block, "", self._alone(reasoning.without(turn), chat))
+        thoughts = reasoning.apart(turn).get("reasoning_content", "")
+        if marks.opens(prompt):
+            closing_mark = marks.closing if prompt.endswith("\n") else marks.closing.strip()
+            return thoughts + closing_mark + text
+        if thoughts and not marks.closes(prompt):
+            return marks.opening + thoughts + marks.closing + text
+        return text
+
+    def _alone(self, turn: Message, chat: _Chat) -> str:
         """What the template writes for an answer to a single question, from where it leaves the generation prompt."""
-        asked = self.template.render([USER_TURN], tools, variables, ask=True)
-        whole = self.template.render([USER_TURN, answer], tools, variables)
-        shared = os.path.commonprefix([asked, whole])  # noqa: RUF071 - these are texts, not paths.
-        if shared != asked and shared.rfind("<") > shared.rfind(">"):  # They part in the middle of a tag.
+        prompt = self.template.render([USER_TURN], chat.tools, chat.variables, ask=True)
+        whole = self.template.render([USER_TURN, turn], chat.tools, chat.variables)
+        shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071 - these are texts, not paths.
+        if shared != prompt and shared.rfind("<") > shared.rfind(">"):  # They part in the middle of a tag.
             shared = shared[: shared.rfind("<")]
         return whole[len(shared) :]
 
-    def _trial(self, answer: Message, variables: Variables) -> str:
-        return self._exchange([USER_TURN], self._arranged(answer), None, variables, set())[1]
+    def _trial(self, turn: Message, variables: Variables) -> str:
+        """The text of this answer after one question."""
+        chat = _Chat([USER_TURN, self._arranged(turn)], None, variables)
+        _, answer = self._prompt_and_answer(chat, 1, set())
+        return answer
 
     def _arranged(self, turn: Message) -> Message:
         """The turn as this template takes it."""
@@ -248,6 +276,12 @@ def last_sequence(pieces: list[Piece]) -> list[Piece]:
     return pieces[start:]
 
 
-def _loses_calls(answer: Message, written: str) -> bool:
-    calls = Counter(call["function"]["name"] for call in answer.get("tool_calls", ()))
-    return any(written.count(name) < count for name, count in calls.items())
+def _note_losses(turn: Message, rendered: str, notes: set[str]) -> None:
+    """Note what the template has left out of an answer."""
+    calls = Counter(call["function"]["name"] for call in turn.get("tool_calls", ()))
+    if any(rendered.count(name) < count for name, count in calls.items()):
+        notes.add(Note.LOSES_CALLS)
+    elif any(turn.get(key, "").strip() not in rendered for key in ("content", "reasoning_content")):
+        notes.add(Note.LOSES_TEXT)
+    elif turn["content"] not in rendered:
+        notes.add(Note.TRIMMED)

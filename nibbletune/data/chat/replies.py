@@ -12,6 +12,7 @@ def opening(prompt: str, marks: Marks) -> str:
 
 
 def readable(text: str, frame: Frame) -> str:
+    """The text without its frame, and with any reasoning between the marks of a <think> block."""
     text = text.removeprefix(frame.before_answer).removesuffix(frame.after_answer)
     if frame.before_reasoning and text.startswith(frame.before_reasoning):
         text = THINK.opening + text.removeprefix(frame.before_reasoning)
@@ -27,6 +28,6 @@ def settled(text: str, frame: Frame) -> str:
 
 
 def without_beginnings(text: str, marks: Iterable[str]) -> str:
-    """Without an end that may yet grow into one of the marks."""
+    """The text without an end that may yet grow into one of the marks."""
     sizes = [size for mark in marks for size in range(1, len(mark) + 1) if text.endswith(mark[:size])]
     return text[: len(text) - max(sizes, default=0)]

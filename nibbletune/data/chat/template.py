@@ -37,39 +37,47 @@ Variables = dict[str, Any]
 
 
 class ChatTemplate:
+    """A Jinja template, completed where it lacks something, and what it can do.
+
+    `source` is the template as it was given, and `text` the one that is rendered.
+    """
+
     def __init__(
         self, tokenizer: Any, source: str, defaults: str, day: datetime.date, needs_tools: bool = False
     ) -> None:
-        """`defaults` is a preamble that goes before all others."""
-        self.tokenizer, self.source, self.trial_tools = tokenizer, source, TOOLS if needs_tools else None
+        """`defaults` is a preamble that goes before all others. A template that `needs_tools` always gets some."""
+        self.tokenizer = tokenizer
+        self.source = source
+        self.trial_tools = TOOLS if needs_tools else None
         self.has_date = "strftime_now" in source
         self._clock = preambles.fixed_date(day) if self.has_date else ""
 
+        # Give it what it lacks: content as plain text, a system role, a generation prompt, and tools.
         if not self._shows(defaults + source, [USER_TURN], QUESTION):
             source = preambles.CONTENT_AS_PARTS + source
-        self.folds_system = not self._shows(
-            defaults + source, [{"role": "system", "content": SYSTEM}, USER_TURN], SYSTEM
-        )
+        with_system = [{"role": "system", "content": SYSTEM}, USER_TURN]
+        self.folds_system = not self._shows(defaults + source, with_system, SYSTEM)
         if self.folds_system:
             source = preambles.SYSTEM_IN_FIRST_TURN + source
         render = partial(self._tried, defaults + source, variables={})
         self.added_heading = generation_prompt.missing(render, USER_TURN, ANSWER_TURN)
         source = generation_prompt.added(source, self.added_heading)
-        for preamble, notice in _TOOL_PREAMBLES.items():
-            self.text, self.tools_notice = defaults + preamble + source, notice
-            if self._shows(self.text, [USER_TURN, CALL_TURN, RESULT_TURN], TOOL, ARGUMENT, RESULT, tools=TOOLS):
-                break
         self.text_without_tools = defaults + source
+        tool_preamble = self._find_tool_preamble(defaults, source)
+        self.text = defaults + tool_preamble + source
+        self.tools_notice = _TOOL_PREAMBLES[tool_preamble]
 
+        # Find out what it does with reasoning.
         self._switch = self._find_switch()
         self.marks = reasoning.GEMMA if "<channel|>" in source else reasoning.THINK
         self.has_marks = any(mark.strip() in source for mark in self.marks)
         self.writes_reasoning = REASONING in self._answered(REASONED_TURN)
-        before, found, _ = self._answered(reasoning.inline(REASONED_TURN)).partition(REASONING)
-        is_one_block = bool(found) and before.count(self.marks.opening.strip()) == 1
+        before, has_reasoning, _ = self._answered(reasoning.inline(REASONED_TURN)).partition(REASONING)
+        is_one_block = bool(has_reasoning) and before.count(self.marks.opening.strip()) == 1
         self.takes_reasoning_inline = is_one_block and not self.writes_reasoning
 
     def render(self, messages: list[Message], tools: list[Any] | None, variables: Variables, ask: bool = False) -> str:
+        """The chat as text. With `ask`, it ends in the generation prompt."""
         if "tool_responses" in self.source:
             messages = _with_results_in_calls(messages)
         return self._render(self.text, messages, tools or self.trial_tools, variables, ask)
@@ -94,7 +102,7 @@ class ChatTemplate:
     def _tried(
         self, text: str, messages: list[Message], variables: Variables, tools: Any = None, ask: bool | None = None
     ) -> str:
-        """Empty if the template fails. By default it asks for an answer unless the last turn is one."""
+        """The rendered chat, or "" if the template fails. By default it asks for an answer unless it ends in one."""
         if ask is None:
             ask = messages[-1]["role"] != "assistant"
         try:
@@ -103,20 +111,30 @@ class ChatTemplate:
             return ""
 
     def _shows(self, text: str, messages: list[Message], *stand_ins: str, tools: Any = None) -> bool:
+        """Whether the template `text` writes all these stand-ins."""
         rendered = self._tried(text, messages, {}, tools)
         return all(stand_in in rendered for stand_in in stand_ins)
 
     def _answered(self, answer: Message) -> str:
+        """What follows the question in a chat with this answer, with thinking on."""
         return self._tried(self.text, [USER_TURN, answer], self.switch(True)).partition(QUESTION)[2]
 
+    def _find_tool_preamble(self, defaults: str, source: str) -> str:
+        """The first with which the template writes a tool, a call and its result, or else the last."""
+        turns = [USER_TURN, CALL_TURN, RESULT_TURN]
+        for preamble in _TOOL_PREAMBLES:
+            if self._shows(defaults + preamble + source, turns, TOOL, ARGUMENT, RESULT, tools=TOOLS):
+                break
+        return preamble
+
     def _find_switch(self) -> tuple[Variables, Variables]:
-        """The variables for off and for on."""
+        """The variables that turn thinking off, and those that turn it on. Both are empty if there is no switch."""
         candidates: list[tuple[str, Any, Any]] = [("enable_thinking", False, True), ("thinking", False, True)]
         if "reasoning_effort = 'none'" in self.text:  # Mistral's. Elsewhere it only says how long to think.
             candidates.append(("reasoning_effort", "none", "high"))
         for name, off, on in candidates:
             prompts = {self._tried(self.text, [USER_TURN], {name: value}) for value in (off, on)}
-            if len(prompts - {""}) == 2:
+            if len(prompts - {""}) == 2:  # Both render, and they differ.
                 return {name: off}, {name: on}
         return {}, {}
 

@@ -17,22 +17,19 @@ class Framing:
 
     def __init__(self, template: ChatTemplate, control: re.Pattern[str], stops: list[str], is_raw: bool) -> None:
         """The first of `stops` ends an answer. Under the prompt type `raw`, the user does all the framing."""
-        self._control, self._stop, self._is_raw = control, stops[0], is_raw
-        self._eos, self._bos = template.tokenizer.eos_token, template.tokenizer.bos_token or ""
-        self._ending = re.compile(rf"({any_of(stops).pattern})(?:\s*(?:{any_of(stops).pattern}))*\s*\Z")
+        self._control = control
+        self._is_raw = is_raw
+        self._stop = stops[0]
+        self._eos = template.tokenizer.eos_token
+        any_stop = any_of(stops).pattern
+        self._ending = re.compile(rf"({any_stop})(?:\s*(?:{any_stop}))*\s*\Z")
 
-        asked = template.render([USER_TURN], None, {}, ask=True)
-        instructed = template.render([{"role": "system", "content": SYSTEM}, USER_TURN], None, {}, ask=True)
-        cue = asked.partition(QUESTION)[2].partition(template.marks.opening.strip())[0]
-        self._cue = cue.partition(template.marks.closing.strip())[0].strip()
-        beginnings = [text.removeprefix(self._bos) for text in (asked, instructed)]
-        # A template may begin with a system turn of its own, which a framed text need not have.
-        beginnings.append(asked.partition(QUESTION)[0].rpartition(self._stop)[2])
-        markers = [marker[1] for text in beginnings if (marker := _MARKER.match(text))]
-        self._openings = tuple(filter(None, (self._bos, *markers)))
+        prompt = template.render([USER_TURN], None, {}, ask=True)
+        self._cue = _cue_of(prompt, template)
+        self._openings = _openings_of(prompt, template, self._stop)
 
     def settled(self, row: Conversation) -> Conversation:
-        """With `is_verbatim` decided. Then it ends in one stop token; otherwise rendering adds the only one."""
+        """The row with `is_verbatim` decided. If so, it ends in one stop token; if not, rendering adds the only one."""
         if row.text is not None:
             if self._is_raw or row.text.lstrip().startswith(self._openings) or self._ending_of(row.text):
                 stop = self._stop if self.is_chat(row.text) else self._eos
@@ -53,7 +50,7 @@ class Framing:
         return bool(self.cue) and self.cue in text
 
     def _has_framed_prompt(self, row: Conversation) -> bool:
-        """It begins as the template does, and leaves off where an answer is asked for."""
+        """Whether its prompt begins as the template does, and leaves off where an answer is asked for."""
         texts = [turn["content"] for turn in row.messages if turn.keys() == {"role", "content"}]
         if not row.has_plain_prompt or row.tools or row.context or len(texts) != len(row.messages):
             return False
@@ -61,17 +58,45 @@ class Framing:
             return False
         prompt = texts[0]
         cued = "".join(texts)[: len(prompt) + len(self._cue) + 1]  # The cue may reach into the answer's column.
-        return self.is_chat(cued) and not self._control.search(prompt, cued.rindex(self._cue) + len(self._cue))
+        if not self.is_chat(cued):
+            return False
+        after_last_cue = cued.rindex(self._cue) + len(self._cue)
+        return not self._control.search(prompt, after_last_cue)
 
     def _ending_of(self, text: str) -> re.Match[str] | None:
+        """The stop tokens that the text ends in. The first of them is group 1."""
         return self._ending.search(text, max(0, len(text) - _LONGEST_ENDING))
 
     def _with_one_stop(self, text: str, stop: str) -> str:
-        """An empty text stays so, and is dropped."""
+        """The text with the first of its own stop tokens, or else `stop`. An empty text stays so, and is dropped."""
         ending = self._ending_of(text)
-        body = text[: ending.start()] if ending else text
-        return body + (ending[1] if ending else stop) if body.strip() else ""
+        if ending:
+            text = text[: ending.start()]
+            stop = ending[1]
+        return text + stop if text.strip() else ""
 
     def without_stop(self, turn: Message) -> Message:
         ending = self._ending_of(turn["content"]) if turn["role"] == "assistant" else None
         return turn | {"content": turn["content"][: ending.start()]} if ending else turn
+
+
+def _cue_of(prompt: str, template: ChatTemplate) -> str:
+    """What the template's prompt has after the question, up to any mark of reasoning."""
+    cue = prompt.partition(QUESTION)[2]
+    for mark in template.marks:
+        cue = cue.partition(mark.strip())[0]
+    return cue.strip()
+
+
+def _openings_of(prompt: str, template: ChatTemplate, stop: str) -> tuple[str, ...]:
+    """What a text that the template has framed may begin with: the BOS, or the marker of a first turn."""
+    bos = template.tokenizer.bos_token or ""
+    with_system = template.render([{"role": "system", "content": SYSTEM}, USER_TURN], None, {}, ask=True)
+    # A template may begin with a system turn of its own, which a framed text need not have.
+    user_heading = prompt.partition(QUESTION)[0].rpartition(stop)[2]
+    openings = [bos] if bos else []
+    for beginning in (prompt.removeprefix(bos), with_system.removeprefix(bos), user_heading):
+        marker = _MARKER.match(beginning)
+        if marker:
+            openings.append(marker[1])
+    return tuple(openings)
