@@ -29,7 +29,8 @@ def _export(config: ExportConfig) -> dict[str, Any]:
     upload = Upload(config.upload) if config.upload.push_to_hub else None
     job = prepare_export(config)
 
-    with job.destination.staged(job.weight_bytes(gguf_files.bytes_per_weight(options.gguf))) as folder:
+    weight_bytes = job.weight_bytes(gguf_files.bytes_per_weight(options.gguf))
+    with job.destination.staged(weight_bytes) as folder:
         # 1. Write the small files. Whatever can be refused is refused now, before the long work.
         if options.merges:
             base_files.write(job, folder)
@@ -48,21 +49,23 @@ def _export(config: ExportConfig) -> dict[str, Any]:
         job.check_base(every_byte=True)
 
         # 3. Measure what was written against what was trained. Then write and measure the GGUF files.
-        verifier = Verifier(job.adapter, job.trained_weights, job.chat, job.device) if options.verify else None
-        measured = documents.Measurements(
-            fine_tune_kl=verifier.effect if verifier else None,
-            distance=verifier.verify_merge(merged, job.dtype, merge.tensor, job.is_faithful)
-            if verifier and merged
-            else None,
-            gguf=gguf.write(merged, verifier) if gguf else [],
-        )
+        verifier = Verifier(job) if options.verify else None
+        distance = None
+        if verifier and merged:
+            distance = verifier.verify_merge(merged, unrounded=merge.tensor)
+        gguf_entries = gguf.write(merged, verifier) if gguf else []
+
+        # 4. Write the model card and the record.
+        fine_tune_kl = verifier.fine_tune_kl if verifier else None
+        measured = documents.Measurements(fine_tune_kl, distance, gguf_entries)
         record = documents.write(job, measured, folder)
 
-    shown = job.destination.shown
-    documents.show_summary(job, measured, gguf.serving_commands(shown) if gguf else {})
+    output_dir = job.destination.output_dir
+    serving_commands = gguf.serving_commands() if gguf else {}
+    documents.show_summary(job, measured, serving_commands)
     if upload:
-        upload.push(Path(shown).expanduser(), program.command("export_hf_checkpoint"))
-    return record | {"output_dir": shown}
+        upload.push(Path(output_dir).expanduser(), program.command("export_hf_checkpoint"))
+    return record | {"output_dir": output_dir}
 
 
 def _push_only(config: ExportConfig) -> dict[str, Any]:

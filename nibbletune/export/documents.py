@@ -16,13 +16,13 @@ from nibbletune.io import console, files
 from nibbletune.runs import model_cards
 from nibbletune.runs.record import ExportRecord, installed_versions
 
-_LOW_SHARE = 0.8  # Of the fine-tune, below which a lossy file gets advice.
+_LOW_SHARE_KEPT = 0.8  # A lossy file that keeps less of the fine-tune than this gets advice.
 
 GGUFEntry = dict[str, Any]  # One file's name, size and figures, as export.json has them.
 
 
 class Measurements(NamedTuple):
-    """What the export's checks found. None was not measured."""
+    """What the export's checks found. A figure that was not measured is None."""
 
     fine_tune_kl: float | None  # Of the trained model from its base.
     distance: Distance | None  # Of the merged model from the trained one.
@@ -34,9 +34,12 @@ class Measurements(NamedTuple):
             figures |= self.distance.figures()
         if self.fine_tune_kl is not None:
             figures["kl_of_fine_tune"] = self.fine_tune_kl
+        figures["gguf"] = self.gguf
         first_file = self.gguf[0] if self.gguf else {}
-        of_first_file = {f"gguf_{key}": first_file[key] for key in ("kl", "top1_agreement") if key in first_file}
-        return figures | {"gguf": self.gguf} | of_first_file
+        for key in ("kl", "top1_agreement"):
+            if key in first_file:
+                figures[f"gguf_{key}"] = first_file[key]
+        return figures
 
 
 def write(job: ExportJob, measured: Measurements, folder: Path) -> dict[str, Any]:
@@ -61,18 +64,19 @@ def write(job: ExportJob, measured: Measurements, folder: Path) -> dict[str, Any
 
 
 def show_summary(job: ExportJob, measured: Measurements, serving_commands: dict[str, str]) -> None:
-    shown = job.destination.shown
-    rows = {"exported": shown} | _verdict(job, measured)
+    output_dir = job.destination.output_dir
+    rows = {"exported": output_dir} | _verdict(job, measured)
     if job.options.merges:
-        rows["try it"] = f"{program.command('generate')} --base_model {shlex.quote(shown)}"
+        rows["try it"] = f"{program.command('generate')} --base_model {shlex.quote(output_dir)}"
         rows["decoding"] = str(Decoding.of(job.source.generation_config, job.adapter.record))
     console.summary(console.table(rows | serving_commands))
     if measured.gguf:
-        console.summary(f"\n{console.columns(gguf_table(measured.gguf))}")
-        advise(measured.gguf)
+        console.summary(f"\n{console.columns(_gguf_table(measured.gguf))}")
+        _advise_on_lossy_files(measured.gguf)
 
 
 def _verdict(job: ExportJob, measured: Measurements) -> dict[str, str]:
+    """The summary's rows that say what was verified."""
     if not measured.distance:
         return {"verified": "the adapter" if job.options.verify else "no"}
     distance = f"{measured.distance} against the trained model, which is KL {measured.fine_tune_kl:.2g} from its base"
@@ -81,7 +85,8 @@ def _verdict(job: ExportJob, measured: Measurements) -> dict[str, str]:
     return {"verified": "the adapter and its base, before the merge", "distance": distance}
 
 
-def gguf_table(entries: list[GGUFEntry]) -> list[list[str]]:
+def _gguf_table(entries: list[GGUFEntry]) -> list[list[str]]:
+    """A row of headings, and a row for each file."""
     rows = [["file", "size", "KL", "top-1", "fine-tune kept", "in llama.cpp"]]
     for entry in entries:
         figures = ["-"] * 3
@@ -94,9 +99,9 @@ def gguf_table(entries: list[GGUFEntry]) -> list[list[str]]:
     return rows
 
 
-def advise(entries: list[GGUFEntry]) -> None:
+def _advise_on_lossy_files(entries: list[GGUFEntry]) -> None:
     """Say which files keep little of the fine-tune. docs/export.md has the measurements behind the advice."""
-    lossy = [entry["type"] for entry in entries if entry["type"] != "lora" and entry.get("kept", 1) < _LOW_SHARE]
+    lossy = [entry["type"] for entry in entries if entry["type"] != "lora" and entry.get("kept", 1) < _LOW_SHARE_KEPT]
     if lossy:
         console.notice(
             f"in {' and '.join(lossy)}, much of the fine-tune is lost on the built-in texts, so try your own prompts. "
@@ -106,14 +111,23 @@ def advise(entries: list[GGUFEntry]) -> None:
 
 def _model_card(job: ExportJob, measured: Measurements) -> str:
     run = job.adapter.record
-    is_merged = job.options.merges
-    facts = {"merged into": f"the {job.options.merge_into} weights, as {dtype_name(job.dtype)}"} if is_merged else {}
+    facts = {}
+    if job.options.merges:
+        facts["merged into"] = f"the {job.options.merge_into} weights, as {dtype_name(job.dtype)}"
     if run:
         facts |= model_cards.run_facts(run)
     facts |= model_cards.figures(measured.as_json())
 
+    base_name = model_cards.shareable(job.source.name)
+    metadata = {"library_name": "transformers" if job.options.merges else "gguf"}
+    return model_cards.card(job.destination.folder.name, base_name, metadata, facts, _usage(job, measured))
+
+
+def _usage(job: ExportJob, measured: Measurements) -> str:
+    """The part of the model card that follows its facts."""
+    run = job.adapter.record
     prompt = job.chat.prompt_text(Conversation([{"role": "user", "content": "YOUR PROMPT"}]))
-    fence = "`" * (1 + max(map(len, re.findall("`+", f"{prompt}``"))))
+    fence = _code_fence(prompt)
     usage = f"""`kl` and `top1_agreement` compare this model with the trained one on a few built-in texts.
 {_gguf_section(measured.gguf)}
 ## How to prompt it
@@ -126,18 +140,31 @@ The trained format is `{job.chat.settings.prompt_type}`:
 """
     if run and run.never_thinks:
         usage += "\nIt was trained with thinking off. Start llama-server with `--reasoning off`.\n"
-    if is_merged:
-        usage += _in_transformers(job)
-    metadata = {"library_name": "transformers" if is_merged else "gguf"}
-    return model_cards.card(job.destination.folder.name, model_cards.shareable(job.source.name), metadata, facts, usage)
+    if job.options.merges:
+        usage += _transformers_example(job)
+    return usage
+
+
+def _code_fence(text: str) -> str:
+    """Three backticks, or one more than the longest run of them in the text."""
+    longest_run = max((len(run) for run in re.findall("`+", text)), default=0)
+    return "`" * max(3, longest_run + 1)
 
 
 def _gguf_section(entries: list[GGUFEntry]) -> str:
-    heading, *rows = (f"| {' | '.join(map(model_cards.as_text, row))} |\n" for row in gguf_table(entries))
-    return f"\n## GGUF files\n\n{heading}{'|---' * 6}|\n{''.join(rows)}" if rows else ""
+    if not entries:
+        return ""
+    headings, *rows = _gguf_table(entries)
+    rule = "|---" * len(headings) + "|"
+    lines = [_markdown_row(headings), rule, *map(_markdown_row, rows)]
+    return "\n## GGUF files\n\n" + "\n".join(lines) + "\n"
 
 
-def _in_transformers(job: ExportJob) -> str:
+def _markdown_row(cells: list[str]) -> str:
+    return f"| {' | '.join(map(model_cards.as_text, cells))} |"
+
+
+def _transformers_example(job: ExportJob) -> str:
     auto_class = job.source.auto_class()
     remote_code = model_cards.REMOTE_CODE if job.adapter.hub.trust_remote_code else ""
     return f"""

@@ -55,10 +55,11 @@ class ExportJob:
 
 
 def prepare_export(config: ExportConfig) -> ExportJob:
+    """Open the adapter and its base, and refuse what cannot be exported."""
     options = config.export
     device = default_device()
     adapter = SavedAdapter(options.lora_weights or str(folders.newest_finished()), config.hub)
-    if not any(tensor.any() for key, tensor in adapter.tensors.items() if "lora_B" in key or "embedding_A" in key):
+    if _is_untrained(adapter):
         raise UsageError(
             f"the adapter in {adapter.folder} is all zeros, so a merge would change nothing. Train it first."
         )
@@ -81,15 +82,20 @@ def prepare_export(config: ExportConfig) -> ExportJob:
     return ExportJob(options, device, adapter, source, chat, model, trained_weights, dtype, destination)
 
 
+def _is_untrained(adapter: SavedAdapter) -> bool:
+    """Whether the factors that start at zero are still zero."""
+    factors = [tensor for key, tensor in adapter.tensors.items() if "lora_B" in key or "embedding_A" in key]
+    return not any(factor.any() for factor in factors)
+
+
 def _trained_precision(options: ExportOptions, adapter: SavedAdapter, source: ModelSource) -> Precision:
     """How training held the base. Our own runs record that. For another tool's adapter, the flags say."""
     flags = {"bits": options.bits, "quant_type": options.quant_type, "double_quant": options.double_quant}
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     precision = replace(adapter.precision(), **given)
     if adapter.record and precision != adapter.precision():
-        raise UsageError(
-            f"--{next(iter(given))} conflicts with how this run was trained. Leave it out; see also --merge_into."
-        )
+        flag = next(iter(given))
+        raise UsageError(f"--{flag} conflicts with how this run was trained. Leave it out; see also --merge_into.")
     if not adapter.record and not source.quantization and "bits" not in given:
         console.notice("another tool made this adapter. If it was trained on a quantized base, say so with --bits.")
     return precision

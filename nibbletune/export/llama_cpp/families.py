@@ -22,7 +22,10 @@ ARCHITECTURES = {  # By the type of the text model.
     "qwen3_5_text": MODEL_ARCH.QWEN35,
     "qwen3_5_moe_text": MODEL_ARCH.QWEN35MOE,
 }
-_GEMMA_PERIOD, _GEMMA_27B_LAYERS = 6, 62
+_ROPE_TYPES = ("default", "linear")  # What llama.cpp has for every family,
+_FAMILY_ROPE_TYPES = {MODEL_ARCH.LLAMA: "llama3", MODEL_ARCH.MISTRAL3: "yarn"}  # and for one alone.
+_GEMMA_PERIOD = 6  # Of its layers with full attention.
+_GEMMA_27B_LAYERS = 62
 _SMOLLM3_PERIOD = 4  # Of its layers with no rotary positions.
 
 
@@ -31,11 +34,14 @@ class Unsupported(Exception):
 
 
 class Family:
+    """A model's architecture and settings as llama.cpp knows them. Creating one may raise Unsupported."""
+
     def __init__(self, config: Any) -> None:
         """`config` is the text model's."""
         if config.model_type not in ARCHITECTURES:
             raise Unsupported(f"{config.model_type} models")
-        self.config, self.architecture = config, ARCHITECTURES[config.model_type]
+        self.config = config
+        self.architecture = ARCHITECTURES[config.model_type]
         self.name = gguf.MODEL_ARCH_NAMES[self.architecture]
         self.is_gemma = self.architecture == MODEL_ARCH.GEMMA3
         self.has_delta_net = self.architecture in (MODEL_ARCH.QWEN35, MODEL_ARCH.QWEN35MOE)
@@ -43,8 +49,9 @@ class Family:
         self.rotates_neighbours = self.architecture in (MODEL_ARCH.LLAMA, MODEL_ARCH.MISTRAL3, MODEL_ARCH.SMOLLM3)
         self.head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-        if departure := next((what for what, departs in self._departures().items() if departs), None):
-            raise Unsupported(f"a {config.model_type} model with {departure}")
+        for feature, is_present in self._unsupported_features().items():
+            if is_present:
+                raise Unsupported(f"a {config.model_type} model with {feature}")
 
     def write_settings(self, writer: gguf.GGUFWriter) -> None:
         config = self.config
@@ -56,8 +63,8 @@ class Family:
         writer.add_key_length(self.head_size)
         writer.add_value_length(self.head_size)
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        if width := getattr(config, "intermediate_size", None):
-            writer.add_feed_forward_length(width)
+        if getattr(config, "intermediate_size", None):
+            writer.add_feed_forward_length(config.intermediate_size)
         self._write_rope(writer)
         if self.is_gemma:
             self._write_gemma(writer)
@@ -67,44 +74,54 @@ class Family:
             self._write_experts(writer)
 
     def rope_factors(self) -> np.ndarray | None:
+        """What Llama 3's scaling divides each rotary frequency by. The file holds that as a tensor."""
         if self.rope["rope_type"] != "llama3":
             return None
         unscaled = self.rope["rope_theta"] ** -(torch.arange(0, self.head_size, 2) / self.head_size)
-        return (unscaled / ROPE_INIT_FUNCTIONS["llama3"](self.config)[0]).numpy()
+        scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](self.config)
+        return (unscaled / scaled).numpy()
 
-    def _departures(self) -> dict[str, Any]:
-        """From what llama.cpp takes for granted, where a file would load and give other answers."""
-        config, rope = self.config, self.rope
-        own_rope = {MODEL_ARCH.LLAMA: "llama3", MODEL_ARCH.MISTRAL3: "yarn"}.get(self.architecture)
+    def _unsupported_features(self) -> dict[str, Any]:
+        """Whether the model has each feature that llama.cpp assumes away. Its file would load, and answer otherwise."""
+        config = self.config
+        rope_type = self.rope["rope_type"]
+        known_rope_types = (*_ROPE_TYPES, _FAMILY_ROPE_TYPES.get(self.architecture))
         activation = config.hidden_activation if self.is_gemma else config.hidden_act
-        found = {
-            f"{rope['rope_type']} rotary positions": rope["rope_type"] not in ("default", "linear", own_rope),
-            "a scale of its own for YaRN": rope.get("attention_factor") or rope.get("mscale", 1) != 1,
-            f"{activation} activations": activation != ("gelu_pytorch_tanh" if self.is_gemma else "silu"),
+        known_activation = "gelu_pytorch_tanh" if self.is_gemma else "silu"
+        features = {
+            f"{rope_type} rotary positions": rope_type not in known_rope_types,
+            "a scale of its own for YaRN": self.rope.get("attention_factor") or self.rope.get("mscale", 1) != 1,
+            f"{activation} activations": activation != known_activation,
+            "another order of layers": not self._has_usual_order_of_layers(),
         }
-        if self.is_gemma or self.has_delta_net:
-            period = _GEMMA_PERIOD if self.is_gemma else self._attention_period()
-            is_full = [kind == "full_attention" for kind in config.layer_types]
-            found["another order of layers"] = not _is_periodic(is_full, period)
-        if self.architecture == MODEL_ARCH.SMOLLM3:
-            # Despite the name, 1 means that a layer rotates.
-            lacks_rope = [not rotates for rotates in config.no_rope_layers]
-            found["another order of layers"] = not _is_periodic(lacks_rope, _SMOLLM3_PERIOD)
         if self.is_gemma:
             is_largest = config.num_hidden_layers == _GEMMA_27B_LAYERS
-            assumed = config.hidden_size // config.num_attention_heads if is_largest else self.head_size
-            found["another scale of attention"] = config.query_pre_attn_scalar != assumed
-            found["attention in both directions"] = config.use_bidirectional_attention
+            assumed_scalar = config.hidden_size // config.num_attention_heads if is_largest else self.head_size
+            features["another scale of attention"] = config.query_pre_attn_scalar != assumed_scalar
+            features["attention in both directions"] = config.use_bidirectional_attention
         if self.architecture == MODEL_ARCH.QWEN3MOE:
-            found["dense layers"] = config.mlp_only_layers or config.decoder_sparse_step != 1
-            found["unnormalized expert weights"] = not config.norm_topk_prob
-        return found
+            features["dense layers"] = config.mlp_only_layers or config.decoder_sparse_step != 1
+            features["unnormalized expert weights"] = not config.norm_topk_prob
+        return features
+
+    def _has_usual_order_of_layers(self) -> bool:
+        if self.is_gemma or self.has_delta_net:
+            period = _GEMMA_PERIOD if self.is_gemma else self._attention_period()
+            is_full = [kind == "full_attention" for kind in self.config.layer_types]
+            return _is_periodic(is_full, period)
+        if self.architecture == MODEL_ARCH.SMOLLM3:
+            # Despite the name, 1 means that a layer rotates.
+            lacks_rope = [not rotates for rotates in self.config.no_rope_layers]
+            return _is_periodic(lacks_rope, _SMOLLM3_PERIOD)
+        return True
 
     def _attention_period(self) -> int:
+        """The number of the first layer with full attention, from 1. If there is none, it is one past the last."""
         return [*self.config.layer_types, "full_attention"].index("full_attention") + 1
 
     def _context_length(self) -> int:
-        context, window = self.config.max_position_embeddings, getattr(self.config, "sliding_window", None)
+        context = self.config.max_position_embeddings
+        window = getattr(self.config, "sliding_window", None)
         if self.is_gemma or not window or window >= context:
             return context
         console.notice(f"llama.cpp ignores this model's sliding window, so the GGUF's context is {window:,} tokens.")
@@ -135,8 +152,8 @@ class Family:
     def _write_gemma(self, writer: gguf.GGUFWriter) -> None:
         writer.add_sliding_window(self.config.sliding_window)
         writer.add_rope_freq_base_swa(self.config.rope_parameters["sliding_attention"]["rope_theta"])
-        if cap := self.config.final_logit_softcapping:
-            writer.add_final_logit_softcapping(cap)
+        if self.config.final_logit_softcapping:
+            writer.add_final_logit_softcapping(self.config.final_logit_softcapping)
 
     def _write_delta_net(self, writer: gguf.GGUFWriter) -> None:
         config = self.config
@@ -152,8 +169,8 @@ class Family:
         writer.add_expert_count(self.config.num_experts)
         writer.add_expert_used_count(self.config.num_experts_per_tok)
         writer.add_expert_feed_forward_length(self.config.moe_intermediate_size)
-        if width := getattr(self.config, "shared_expert_intermediate_size", None):
-            writer.add_expert_shared_feed_forward_length(width)
+        if getattr(self.config, "shared_expert_intermediate_size", None):
+            writer.add_expert_shared_feed_forward_length(self.config.shared_expert_intermediate_size)
 
 
 def _is_periodic(marks: list[bool], period: int) -> bool:

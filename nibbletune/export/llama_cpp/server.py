@@ -19,14 +19,18 @@ from typing import Any
 
 PROGRAM = "llama-server"
 _LONGEST_WAIT = 1800  # Seconds, to load a large model or to answer on a small CPU.
-_LIBC, _PR_SET_PDEATHSIG = ctypes.CDLL(None), 1
+_LIBC = ctypes.CDLL(None)
+_PR_SET_PDEATHSIG = 1
+_LOG_LINES_SHOWN = 3
 
 
 class ServerError(Exception):
-    """Its text is what the server said."""
+    """The server did not start, or refused a request. The text is what it said."""
 
 
 class Server:
+    """A client of one llama-server. It chooses the port and the key that the server is started with."""
+
     def __init__(self) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -35,6 +39,7 @@ class Server:
         self._direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def ask(self, route: str, **body: Any) -> Any:
+        """The server's JSON reply. With a body the request is a POST, and without one a GET."""
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
         content = json.dumps(body).encode() if body else None
         request = urllib.request.Request(f"http://127.0.0.1:{self.port}/{route}", content, headers)
@@ -49,11 +54,12 @@ class Server:
 
 @contextmanager
 def serving(model: Path, context: int) -> Iterator[Server]:
-    """No flag but --jinja bears on the prompt, and none of the user's own settings does."""
+    """Serve a GGUF file. No flag but --jinja bears on the prompt, and none of the user's own settings does."""
     server = Server()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     environment["LLAMA_API_KEY"] = server.key
-    if threads := os.environ.get("OMP_NUM_THREADS"):
+    threads = os.environ.get("OMP_NUM_THREADS")
+    if threads:
         environment["LLAMA_ARG_THREADS"] = threads
     command = [PROGRAM, "--model", str(model), "--jinja", "--host", "127.0.0.1", "--port", str(server.port)]
     command += ["--ctx-size", str(context), "--parallel", "1", "--no-warmup"]
@@ -73,13 +79,13 @@ def serving(model: Path, context: int) -> Iterator[Server]:
 
 
 def _end_with_parent() -> None:
-    """On Linux, so that an export that is killed leaves no server behind."""
+    """Have Linux kill this process when its parent ends, so that a killed export leaves no server behind."""
     if sys.platform == "linux":
         _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _message(error: urllib.error.HTTPError) -> str:
-    """Its last line. Those before it quote the template."""
+    """The last line of the server's message. Those before it quote the template."""
     try:
         return json.load(error)["error"]["message"].strip().rpartition("\n")[2]
     except (ValueError, KeyError):
@@ -87,12 +93,15 @@ def _message(error: urllib.error.HTTPError) -> str:
 
 
 def _errors_in(log: str) -> str:
-    """The first lines that speak of one, or else the last lines."""
+    """The log's first lines that speak of an error, or else its last lines."""
     lines = log.strip().splitlines()
-    return "\n".join([line for line in lines if "error" in line.lower()][:3] or lines[-3:])
+    errors = [line for line in lines if "error" in line.lower()]
+    shown = errors[:_LOG_LINES_SHOWN] if errors else lines[-_LOG_LINES_SHOWN:]
+    return "\n".join(shown)
 
 
 def _comes_up(server: Server, process: subprocess.Popen[bytes]) -> bool:
+    """Wait until the server answers. False if it ends first, or takes too long."""
     deadline = time.monotonic() + _LONGEST_WAIT
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(ServerError):

@@ -10,11 +10,11 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-Listing = dict[str, tuple[torch.Size, Type]]
+Listing = dict[str, tuple[torch.Size, Type]]  # Each tensor's shape and type, by its name in the file.
 
 
 def write(writer: gguf.GGUFWriter, listing: Listing, contents: Iterable[np.ndarray]) -> None:
-    """The header lists every tensor, so their shapes and types come first, and then their bytes in that order."""
+    """Write the file. Its header lists every tensor, so `listing` comes first, and then `contents` in that order."""
     for name, (shape, kind) in listing.items():
         byte_shape = gguf.quant_shape_to_byte_shape(shape, kind)
         writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), kind)
@@ -28,10 +28,13 @@ def write(writer: gguf.GGUFWriter, listing: Listing, contents: Iterable[np.ndarr
         writer.close()
 
 
-class Stored:
+class StoredTensors:
+    """The tensors of a GGUF file, dequantized as they are read."""
+
     def __init__(self, path: Path) -> None:
         self.tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 
     def read(self, name: str) -> Tensor:
-        values = gguf.dequantize(self.tensors[name].data, self.tensors[name].tensor_type)
-        return torch.from_numpy(np.require(values, requirements="W"))
+        stored = self.tensors[name]
+        values = gguf.dequantize(stored.data, stored.tensor_type)
+        return torch.from_numpy(np.require(values, requirements="W"))  # torch wants an array that it may write to.

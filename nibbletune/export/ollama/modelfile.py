@@ -14,19 +14,30 @@ _QWEN_CODERS_LIST = "<function>\\n<name>"  # It spells each schema out in tags, 
 
 
 def text(gguf_name: str, chat: ChatFormat, run: RunRecord | None, source: ModelSource) -> str:
-    """`run` is None for another tool's adapter."""
-    trained = chat.renderer(has_tools=True).template
-    thinks = bool(trained.has_marks or trained.writes_reasoning or (run and run.reasoning_rows))
-    if run and run.never_thinks:
-        thinks = False
-    has_tools = not trained.tools_notice or preambles.TOOL_LIST_AS_TEXT in str(chat.tokenizer.chat_template)
-    lines = [f"FROM ./{gguf_name}", *_prompting(chat, has_tools, thinks), *_decoding(run, source)]
+    """The Modelfile's text. `run` is None for another tool's adapter."""
+    lines = [f"FROM ./{gguf_name}"]
+    lines += _prompting(chat, _has_tools(chat), _thinks(chat, run))
+    lines += _decoding(run, source)
     stops = [*chat.tokenizer.convert_ids_to_tokens(chat.stop_ids()), *chat.stop_strings()]
-    return "\n".join([*lines, *(f'PARAMETER stop "{stop}"' for stop in stops)]) + "\n"
+    lines += [f'PARAMETER stop "{stop}"' for stop in stops]
+    return "\n".join(lines) + "\n"
+
+
+def _has_tools(chat: ChatFormat) -> bool:
+    """Whether the exported template lists tools: in a way of its own, or in the one that training added."""
+    has_own_layout = not chat.renderer(has_tools=True).template.tools_notice
+    return has_own_layout or preambles.TOOL_LIST_AS_TEXT in str(chat.tokenizer.chat_template)
+
+
+def _thinks(chat: ChatFormat, run: RunRecord | None) -> bool:
+    if run and run.never_thinks:
+        return False
+    template = chat.renderer(has_tools=True).template
+    return bool(template.has_marks or template.writes_reasoning or (run and run.reasoning_rows))
 
 
 def _decoding(run: RunRecord | None, source: ModelSource) -> list[str]:
-    """Every setting that Ollama would fill in with a value of its own."""
+    """A line for every setting that Ollama would fill in with a value of its own."""
     chosen = decoding.Decoding.of(source.generation_config, run)
     parameters = {
         "temperature": chosen.temperature,
@@ -40,18 +51,26 @@ def _decoding(run: RunRecord | None, source: ModelSource) -> list[str]:
 
 
 def _prompting(chat: ChatFormat, has_tools: bool, thinks: bool) -> list[str]:
+    """The lines for the prompt format. A template that does not translate with tools is tried without them."""
     try:
         template = GoTemplate(chat, has_tools, thinks)
         lines = [f'TEMPLATE """{template}"""']
     except (Untranslatable, BadRow) as fault:
         if has_tools and _QWEN_CODERS_LIST in chat.renderer().template.source:
-            system = (chat.settings.system_prompt or "").replace('"""', "'''")  # A Modelfile has no escapes.
-            return ["RENDERER qwen3-coder", "PARSER qwen3-coder", *[f'SYSTEM """{system}"""'] * bool(system)]
+            return _qwen_coder_prompting(chat.settings.system_prompt)
         lacking = "tools" if has_tools else "template"
         console.notice(f"the Modelfile has no {lacking}, since the chat template does not translate: {fault}.")
-        return _prompting(chat, False, thinks) if has_tools else []
+        return _prompting(chat, has_tools=False, thinks=thinks) if has_tools else []
     if not template.is_exact:
         console.notice("this chat template moves text between turns, so Ollama's prompt may differ after the first.")
     if template.spellings.get(Part.ARGUMENTS) == TAGGED_ARGUMENTS:  # Ollama's usual parser reads only JSON.
-        lines.append(f"PARSER {'qwen3.5' if thinks else 'qwen3-coder'}")
+        lines.append("PARSER qwen3.5" if thinks else "PARSER qwen3-coder")
+    return lines
+
+
+def _qwen_coder_prompting(system_prompt: str | None) -> list[str]:
+    lines = ["RENDERER qwen3-coder", "PARSER qwen3-coder"]
+    if system_prompt:
+        quotable = system_prompt.replace('"""', "'''")  # A Modelfile has no escapes.
+        lines.append(f'SYSTEM """{quotable}"""')
     return lines

@@ -1,6 +1,5 @@
 """What a chat template writes between the parts of a conversation, learnt by rendering stand-ins for those parts."""
 
-import itertools
 import json
 from collections.abc import Callable, Iterator
 from enum import StrEnum
@@ -12,9 +11,16 @@ from nibbletune.data.messages import Conversation, Message
 
 
 class Part(StrEnum):
-    """The letters spell the samples. A call is its name, and then its arguments."""
+    """A part of a conversation. The letters spell sample conversations: QCR is a question, a call and its result."""
 
-    QUESTION, THOUGHT, ANSWER, CALL, ARGUMENTS, RESULT, START, END = "QTACJR^$"
+    QUESTION = "Q"
+    THOUGHT = "T"
+    ANSWER = "A"
+    CALL = "C"  # Only the tool's name. Its arguments always follow, so samples leave their letter out.
+    ARGUMENTS = "J"
+    RESULT = "R"
+    START = "^"
+    END = "$"
 
 
 class Spelling(NamedTuple):
@@ -51,7 +57,9 @@ _TOOL_SPELLINGS = [
     Spelling(lambda tool: _json(tool, 4), '{{ template "indented json" $tool }}'),
     Spelling(lambda tool: _json(tool["function"]), '{{ template "json" $function }}'),
 ]
-SYSTEM, TOOL_NAME = "\ue000system\ue001", "\ue000tool\ue001"
+# Stand-ins are set between characters for private use, which no template writes.
+SYSTEM = "\ue000system\ue001"
+TOOL_NAME = "\ue000tool\ue001"
 _SCHEMA = {
     "type": "object",
     "properties": {"place": {"type": "string", "description": "Where."}},
@@ -64,46 +72,56 @@ _TOOLS = [
 
 
 class Untranslatable(Exception):
-    pass
+    """The chat template does something that our Go template cannot. The text says what."""
 
 
 class Step(NamedTuple):
     """The text that leads from one part to the next."""
 
-    before: Part
+    previous: Part
     text: str
     part: Part
-    spelling: Spelling | None
+    spelling: Spelling | None  # How the template writes `part`. The end has none.
     is_latest: bool  # It follows the last question. Templates may write earlier turns otherwise.
 
 
-def steps(chat: ChatFormat, sample: str, variables: Variables, system: bool, tools: bool) -> Iterator[Step]:
-    """Of the prompt for a conversation such as QCR: a question, a call and its result."""
+def steps(chat: ChatFormat, sample: str, variables: Variables, has_system: bool, has_tools: bool) -> Iterator[Step]:
+    """Render the prompt for a sample such as QCR, and cut it up at its parts."""
     parts = [Part(letter) for letter in sample.replace(Part.CALL, Part.CALL + Part.ARGUMENTS)]
-    values = [{"place": _stand_in(i)} if part == Part.ARGUMENTS else _stand_in(i) for i, part in enumerate(parts)]
-    messages = [{"role": "system", "content": SYSTEM}] * system + _messages(parts, values)
-    row = Conversation(messages, _TOOLS if tools else None, variables=variables)
-    rest = chat.prompt_text(row).removeprefix(chat.bos)
-    before, last_question = Part.START, "".join(parts).rindex(Part.QUESTION)
+    values = [_stand_in(part, index) for index, part in enumerate(parts)]
+    messages = _messages(parts, values)
+    if has_system:
+        messages.insert(0, {"role": "system", "content": SYSTEM})
+    conversation = Conversation(messages, _TOOLS if has_tools else None, variables=variables)
+    rest = chat.prompt_text(conversation).removeprefix(chat.bos)
+
+    last_question = "".join(parts).rindex(Part.QUESTION)
+    previous = Part.START
     for index, (part, value) in enumerate(zip(parts, values, strict=True)):
-        if spelling := next((own for own in _SPELLINGS[part] if own.python(value) in rest), None):
+        spelling = _spelling_in(rest, part, value)
+        if spelling:
             text, rest = rest.split(spelling.python(value), 1)
-            yield Step(before, text, part, spelling, index > last_question)
-            before = part
+            yield Step(previous, text, part, spelling, is_latest=index > last_question)
+            previous = part
         elif part != Part.THOUGHT:  # Most templates drop earlier thoughts.
             raise Untranslatable(f"we cannot tell how it writes the {part.name.lower()}")
-    yield Step(before, rest, Part.END, None, True)
+    yield Step(previous, rest, Part.END, spelling=None, is_latest=True)
 
 
 def call_mark(chat: ChatFormat) -> str:
-    """What the model writes before a call. Llama 3 writes nothing but its JSON."""
+    """What the model writes before a call."""
     renderer = chat.renderer(has_tools=True)
-    *_, written = renderer.example(Conversation([USER_TURN, CALL_TURN], TOOLS), set())
-    before_name = written.text.partition(CALL_TURN["tool_calls"][0]["function"]["name"])[0]
-    return before_name.rpartition(renderer.template.marks.closing.strip())[2].partition("{")[0].strip() or "{"
+    *_, answer = renderer.example(Conversation([USER_TURN, CALL_TURN], TOOLS), set())
+    tool_name = CALL_TURN["tool_calls"][0]["function"]["name"]
+    before_name = answer.text.partition(tool_name)[0]
+    after_thought = before_name.rpartition(renderer.template.marks.closing.strip())[2]
+    before_json = after_thought.partition("{")[0].strip()
+    return before_json or "{"  # Llama 3 writes nothing but its JSON.
 
 
 class ToolList(NamedTuple):
+    """The opening of a prompt, cut up at the tools that it lists."""
+
     before: str
     spelling: Spelling
     separator: str
@@ -111,33 +129,50 @@ class ToolList(NamedTuple):
 
     @classmethod
     def within(cls, opening: str) -> "ToolList":
+        first_tool, second_tool = _TOOLS
         for spelling in _TOOL_SPELLINGS:
-            before, _, rest = opening.partition(spelling.python(_TOOLS[0]))
-            separator, found, after = rest.partition(spelling.python(_TOOLS[1]))
-            if found:
+            before, _, rest = opening.partition(spelling.python(first_tool))
+            separator, second_listed, after = rest.partition(spelling.python(second_tool))
+            if second_listed:
                 return cls(before, spelling, separator, after)
         raise Untranslatable("it does not list tools as JSON")
 
 
-def _stand_in(index: int) -> str:
-    return f"\ue000{index}\ue001"
+def _stand_in(part: Part, index: int) -> Any:
+    """A value for a sample's part that can be found again in the prompt."""
+    text = f"\ue000{index}\ue001"
+    return {"place": text} if part == Part.ARGUMENTS else text
+
+
+def _spelling_in(prompt: str, part: Part, value: Any) -> Spelling | None:
+    """The way in which the prompt writes this value, or None if it has it in no way that we know."""
+    for spelling in _SPELLINGS[part]:
+        if spelling.python(value) in prompt:
+            return spelling
+    return None
 
 
 def _messages(parts: list[Part], values: list[Any]) -> list[Message]:
-    roles = {Part.QUESTION: "user", Part.RESULT: "tool"}
+    """A message for each question and each result, and one for all that the assistant writes in between."""
     messages: list[Message] = []
-    for role, run in itertools.groupby(zip(parts, values, strict=True), lambda pair: roles.get(pair[0])):
-        if role:
-            messages += [
-                {"role": role, "content": value} | ({"name": TOOL_NAME} if role == "tool" else {}) for _, value in run
-            ]
-            continue
-        messages.append(turn := dict[str, Any](role="assistant", content=""))
-        for part, value in run:
-            if part == Part.CALL:
-                turn.setdefault("tool_calls", []).append({"type": "function", "function": {"name": value}})
-            elif part == Part.ARGUMENTS:
-                turn["tool_calls"][-1]["function"]["arguments"] = value
-            else:
-                turn["reasoning_content" if part == Part.THOUGHT else "content"] = value
+    for part, value in zip(parts, values, strict=True):
+        if part == Part.QUESTION:
+            messages.append({"role": "user", "content": value})
+        elif part == Part.RESULT:
+            messages.append({"role": "tool", "content": value, "name": TOOL_NAME})
+        else:
+            if messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": ""})
+            _add_to_answer(messages[-1], part, value)
     return messages
+
+
+def _add_to_answer(turn: Message, part: Part, value: Any) -> None:
+    if part == Part.CALL:
+        turn.setdefault("tool_calls", []).append({"type": "function", "function": {"name": value}})
+    elif part == Part.ARGUMENTS:
+        turn["tool_calls"][-1]["function"]["arguments"] = value
+    elif part == Part.THOUGHT:
+        turn["reasoning_content"] = value
+    else:
+        turn["content"] = value
