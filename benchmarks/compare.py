@@ -18,6 +18,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from markdown_table import print_headings, print_row
+
 HERE = Path(__file__).parent
 OURS = "nibbletune"
 PEERS = {
@@ -27,14 +29,16 @@ PEERS = {
     "unsloth": "Unsloth",
 }
 
-Result = dict[str, Any]
+Result = dict[str, Any]  # One run's figures, by name.
 
 
 @dataclass(frozen=True)
 class Job:
+    """What every contender trains."""
+
     data: Path
     batch: int
-    peer_accumulates: int = 1  # The peers need smaller passes to fit into 24 GiB.
+    peer_micro_batches: int = 1  # To a step. The peers need small ones to fit into 24 GiB.
     system: Path | None = None
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     bits: int = 4
@@ -42,14 +46,17 @@ class Job:
 
 
 JOBS = {
-    "gsm8k": Job(Path("gsm8k_train.jsonl"), 8),
-    "banking77": Job(Path("banking77_qa.jsonl"), 4, system=Path("banking77_system.txt")),
-    "chats": Job(Path("oasst1_messages.jsonl"), 4, 2),
+    "gsm8k": Job(Path("gsm8k_train.jsonl"), batch=8),
+    "banking77": Job(Path("banking77_qa.jsonl"), batch=4, system=Path("banking77_system.txt")),
+    "chats": Job(Path("oasst1_messages.jsonl"), batch=4, peer_micro_batches=2),
 }
 
 
 def run(script: Path, *arguments: object) -> str:
-    """Each contender has a process of its own, and this one imports no torch, so that peaks are their own."""
+    """Run a script, and return the last line that it printed.
+
+    Each contender has a process of its own, and this one imports no torch, so that their peaks are their own.
+    """
     done = subprocess.run([sys.executable, script, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
         last_line = done.stderr.strip().rpartition("\n")[2][:200]
@@ -57,23 +64,25 @@ def run(script: Path, *arguments: object) -> str:
     return done.stdout.splitlines()[-1]
 
 
-def train(job: Job, scratch: Path, *more: str, checkout: Path = HERE.parent) -> Result:
-    """Leaves the tokens that it trained on in `scratch`, for the peers."""
+def train(job: Job, scratch: Path, *more_flags: str, checkout: Path = HERE.parent) -> Result:
+    """Train with nibbletune. It leaves the tokens that it trained on in `scratch`, for the peers."""
     folder = scratch / "run"
+    rows = job.batch * (job.timed_steps + 1)
     flags = [f"--base_model={job.model}", f"--data_path={job.data}", f"--bits={job.bits}", f"--batch_size={job.batch}"]
-    flags += [f"--dataset_split=train[:{job.batch * (job.timed_steps + 1)}]", "--num_epochs=1", "--val_set_size=0"]
+    flags += [f"--dataset_split=train[:{rows}]", "--num_epochs=1", "--val_set_size=0"]
     # The peers' rate and schedule, so that the losses compare.
     flags += ["--learning_rate=2e-4", "--lr_scheduler_type=linear", "--warmup_steps=0"]
-    flags += [f"--system_prompt=@{job.system}"] if job.system else []
+    if job.system:
+        flags.append(f"--system_prompt=@{job.system}")
     flags += [f"--dump_examples={scratch / 'examples.jsonl'}", f"--output_dir={folder}", "--overwrite_output_dir"]
-    run(checkout / "finetune.py", *flags, *more)
+    run(checkout / "finetune.py", *flags, *more_flags)
     losses = [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
     record = json.loads((folder / "run.json").read_text())
     return record | record["results"] | {"loss": statistics.mean(losses)}
 
 
 def train_peer(job: Job, scratch: Path, recipe: str) -> Result:
-    sizes = f"--batch={job.batch}", f"--accumulate={job.peer_accumulates}", f"--bits={job.bits}"
+    sizes = [f"--batch={job.batch}", f"--accumulate={job.peer_micro_batches}", f"--bits={job.bits}"]
     return json.loads(run(HERE / "peer.py", recipe, job.model, scratch / "examples.jsonl", scratch / "run", *sizes))
 
 
@@ -85,52 +94,66 @@ def compare(
     baseline: Path | None = None,
     variants: Sequence[str] = (),
 ) -> list[Result]:
-    """Prints the table, and returns our own runs. Taking turns spreads a machine's drift over all contenders."""
+    """Print the table, and return our own runs."""
     contenders: dict[str, Callable[[], Result]] = {OURS: partial(train, job, scratch)}
     contenders |= {f"{OURS} --{flag}": partial(train, job, scratch, f"--{flag}") for flag in variants}
     if baseline:
         contenders[f"{OURS} in {baseline.name}"] = partial(train, job, scratch, checkout=baseline)
     contenders |= {PEERS[recipe]: partial(train_peer, job, scratch, recipe) for recipe in peers}
-    results: dict[str, list[Result]] = {name: [] for name in contenders}
-    failures: dict[str, str] = {}
-    for _ in range(rounds):
-        for name in [name for name in contenders if name not in failures]:
-            try:
-                results[name].append(contenders[name]())
-                print(f"{name}: {results[name][-1]['tokens_per_second']:,.0f} tokens/s", file=sys.stderr)
-            except ChildProcessError as error:
-                if name == OURS:
-                    raise
-                failures[name] = str(error)
+    results, failures = _take_turns(contenders, rounds)
 
     limit = float(run(HERE / "product_limit.py", job.model, scratch / "examples.jsonl"))
     print(
         f"\n{job.data.name}, {job.bits} bits, {job.timed_steps} timed steps of {job.batch}, median of {rounds}; "
         f"products alone: {limit:,.0f} tokens/s\n"
     )
-    print(
-        "| | Tokens/s (range) | Peak GiB | Mean loss | Of the limit | Our speed | Our memory |"
-        + "\n"
-        + "|---" * 7
-        + "|"
-    )
+    print_headings("", "Tokens/s (range)", "Peak GiB", "Mean loss", "Of the limit", "Our speed", "Our memory")
     for name, runs in results.items():
-        print(f"| {name} | {f'failed: {failures[name]}' if name in failures else _cells(runs, results[OURS], limit)} |")
-    sys.stdout.flush()
+        if name in failures:
+            print_row(name, f"failed: {failures[name]}")
+        else:
+            print_row(name, *_cells(runs, results[OURS], limit))
     return results[OURS]
 
 
-def _cells(runs: list[Result], ours: list[Result], limit: float) -> str:
-    def medians(results: list[Result]) -> list[float]:
-        keys = "tokens_per_second", "peak_memory_bytes", "loss"
-        return [statistics.median(result[key] for result in results) for key in keys]
+def median(runs: list[Result], figure: str) -> float:
+    return statistics.median(result[figure] for result in runs)
 
-    (speed, memory, loss), (our_speed, our_memory, _) = medians(runs), medians(ours)
-    speeds = sorted(result["tokens_per_second"] for result in runs)
-    return (
-        f"{speed:,.0f} ({speeds[0]:,.0f} to {speeds[-1]:,.0f}) | {memory / 2**30:.2f} | {loss:.3f} | "
-        f"{speed / limit:.0%} | {our_speed / speed:.2f}x | {our_memory / memory:.0%}"
-    )
+
+def _take_turns(
+    contenders: dict[str, Callable[[], Result]], rounds: int
+) -> tuple[dict[str, list[Result]], dict[str, str]]:
+    """Each contender's runs, and the error of each that failed. Taking turns spreads a machine's drift over all."""
+    results: dict[str, list[Result]] = {name: [] for name in contenders}
+    failures: dict[str, str] = {}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            if name in failures:
+                continue
+            try:
+                result = contender()
+            except ChildProcessError as error:
+                if name == OURS:
+                    raise
+                failures[name] = str(error)
+            else:
+                results[name].append(result)
+                print(f"{name}: {result['tokens_per_second']:,.0f} tokens/s", file=sys.stderr)
+    return results, failures
+
+
+def _cells(runs: list[Result], ours: list[Result], limit: float) -> list[str]:
+    speeds = [result["tokens_per_second"] for result in runs]
+    speed = statistics.median(speeds)
+    memory = median(runs, "peak_memory_bytes")
+    return [
+        f"{speed:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})",
+        f"{memory / 2**30:.2f}",
+        f"{median(runs, 'loss'):.3f}",
+        f"{speed / limit:.0%}",
+        f"{median(ours, 'tokens_per_second') / speed:.2f}x",
+        f"{median(ours, 'peak_memory_bytes') / memory:.0%}",
+    ]
 
 
 def main() -> None:
@@ -150,16 +173,25 @@ def main() -> None:
     parser.add_argument("--baseline", type=Path, help="another checkout of nibbletune, to run beside this one")
     parser.add_argument("--variants", nargs="*", default=[], help="our own flags to run beside, as in fast=False")
     args = parser.parse_args()
-    if unknown := set(args.jobs) - JOBS.keys():
-        parser.error(f"no such job: {unknown.pop()}")
+    for name in args.jobs:
+        if name not in JOBS:
+            parser.error(f"no such job: {name}")
+    jobs = [Job(args.data, batch=8)] if args.data else [JOBS[name] for name in args.jobs or JOBS]
 
     with tempfile.TemporaryDirectory() as scratch:
         model = args.model
         if args.random_model:
             model = run(HERE / "random_model.py", args.random_model, Path(scratch, "model"), f"--tokenizer={model}")
-        for job in [Job(args.data, 8)] if args.data else [JOBS[name] for name in args.jobs or JOBS]:
-            job = replace(job, data=args.data_dir / job.data, system=job.system and args.data_dir / job.system)
-            job = replace(job, batch=args.batch or job.batch, model=model, bits=args.bits, timed_steps=args.steps)
+        for job in jobs:
+            job = replace(
+                job,
+                data=args.data_dir / job.data,
+                system=args.data_dir / job.system if job.system else None,
+                batch=args.batch or job.batch,
+                model=model,
+                bits=args.bits,
+                timed_steps=args.steps,
+            )
             compare(job, args.peers, args.rounds, Path(scratch), args.baseline, args.variants)
 
 

@@ -3,19 +3,22 @@
     python benchmarks/dpo.py pairs.jsonl
 
 The file has `prompt`, `chosen` and `rejected` as text. Both train rank 16 on every linear layer of an NF4 base, with
-the base as the reference. TRL takes two pairs a pass and recomputes no layer, which is its faster setting. Throughput
-counts the reference's passes, and leaves out the first step.
+the base as the reference. TRL takes two pairs a micro-batch and recomputes no layer, which is its faster setting.
+Throughput includes the time for the reference, and leaves out the first step.
 """
 
 import argparse
 import itertools
 import json
-import statistics
 import tempfile
 from pathlib import Path
 
 import compare
 import peer
+from markdown_table import print_headings, print_row
+
+_TRL_MICRO_BATCH = 2
+_LEARNING_RATE = 2e-5
 
 
 def train_trl(args: argparse.Namespace) -> compare.Result:
@@ -26,19 +29,19 @@ def train_trl(args: argparse.Namespace) -> compare.Result:
 
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
     with args.data.open(encoding="utf-8") as file:
-        rows = list(map(json.loads, itertools.islice(file, args.batch * (args.steps + 1))))
+        rows = [json.loads(line) for line in itertools.islice(file, args.batch * (args.steps + 1))]
     data = Dataset.from_list([{key: [{"role": roles[key], "content": row[key]}] for key in roles} for row in rows])
     with tempfile.TemporaryDirectory() as scratch:
         config = DPOConfig(
-            per_device_train_batch_size=2,
-            gradient_accumulation_steps=args.batch // 2,
-            learning_rate=2e-5,
+            per_device_train_batch_size=_TRL_MICRO_BATCH,
+            gradient_accumulation_steps=args.batch // _TRL_MICRO_BATCH,
+            learning_rate=_LEARNING_RATE,
             max_length=None,
             gradient_checkpointing=False,
             **peer.common_settings(scratch),
         )
         trainer = DPOTrainer(
-            peer.stock_base(args.model, 4),
+            peer.load_base(args.model, bits=4),
             args=config,
             train_dataset=data,
             processing_class=AutoTokenizer.from_pretrained(args.model),
@@ -64,24 +67,30 @@ def main() -> None:
         print(json.dumps(train_trl(args)))
         return
 
-    job, ours, theirs = compare.Job(args.data, args.batch, model=args.model, timed_steps=args.steps), [], []
-    sizes = f"--model={args.model}", f"--batch={args.batch}", f"--steps={args.steps}"
+    job = compare.Job(args.data, args.batch, model=args.model, timed_steps=args.steps)
+    trl_flags = [f"--model={args.model}", f"--batch={args.batch}", f"--steps={args.steps}", "--trl"]
+    ours = []
+    theirs = []
     with tempfile.TemporaryDirectory() as scratch:
         for _ in range(args.rounds):
-            ours.append(compare.train(job, Path(scratch), "--objective=dpo", "--learning_rate=2e-5"))
-            theirs.append(json.loads(compare.run(Path(__file__), args.data, *sizes, "--trl")))
-    print("| | Pairs/s (range) | Peak GiB | Mean loss | Our speed | Our memory |\n" + "|---" * 6 + "|")
-    our_speed, our_memory, _ = _medians(ours)
-    for name, runs in ((compare.OURS, ours), ("TRL", theirs)):
-        (speed, memory, loss), speeds = _medians(runs), [run["examples_per_second"] for run in runs]
-        print(
-            f"| {name} | {speed:.3f} ({min(speeds):.3f} to {max(speeds):.3f}) | {memory / 2**30:.2f} | {loss:.3f} | "
-            f"{our_speed / speed:.2f}x | {our_memory / memory:.0%} |"
-        )
+            ours.append(compare.train(job, Path(scratch), "--objective=dpo", f"--learning_rate={_LEARNING_RATE}"))
+            theirs.append(json.loads(compare.run(Path(__file__), args.data, *trl_flags)))
+    print_headings("", "Pairs/s (range)", "Peak GiB", "Mean loss", "Our speed", "Our memory")
+    print_row(compare.OURS, *_cells(ours, ours))
+    print_row("TRL", *_cells(theirs, ours))
 
 
-def _medians(runs: list[compare.Result]) -> list[float]:
-    return [statistics.median(run[key] for run in runs) for key in ("examples_per_second", "peak_memory_bytes", "loss")]
+def _cells(runs: list[compare.Result], ours: list[compare.Result]) -> list[str]:
+    speeds = [run["examples_per_second"] for run in runs]
+    speed = compare.median(runs, "examples_per_second")
+    memory = compare.median(runs, "peak_memory_bytes")
+    return [
+        f"{speed:.3f} ({min(speeds):.3f} to {max(speeds):.3f})",
+        f"{memory / 2**30:.2f}",
+        f"{compare.median(runs, 'loss'):.3f}",
+        f"{compare.median(ours, 'examples_per_second') / speed:.2f}x",
+        f"{compare.median(ours, 'peak_memory_bytes') / memory:.0%}",
+    ]
 
 
 if __name__ == "__main__":

@@ -15,20 +15,41 @@ import tempfile
 import time
 import urllib.request
 from pathlib import Path
+from typing import NamedTuple
+
+from markdown_table import print_headings, print_row
 
 import export_hf_checkpoint
 import generate
 
 TYPES = ("q8_0", "q5_k_m", "q4_k_m", "q4_0", "q2_k")
+ANSWER_TOKENS = 64
+
+
+class Measured(NamedTuple):
+    """One GGUF file's cells in the table."""
+
+    mebibytes: str
+    figures: str  # Its KL, the share of the fine-tune that it keeps, and how many answers are the trained model's.
+
+
+def trained_answers(run: str, prompts_file: str, scratch: Path) -> list[dict[str, str]]:
+    """Each `prompt`, with the `answer` that generate.py gives."""
+    path = scratch / "answers.jsonl"
+    flags = [f"--lora_weights={run}", f"--prompts_file={prompts_file}", f"--output_file={path}"]
+    status = generate.main([*flags, f"--max_new_tokens={ANSWER_TOKENS}"])
+    assert status == 0
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def served_answers(model: Path, prompts: list[str], *flags: str) -> list[str]:
+    """llama-server's greedy answers from a GGUF file."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def ask(prompt: str) -> str:
-        body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 64}
+        body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": ANSWER_TOKENS}
         request = urllib.request.Request(f"http://127.0.0.1:{port}/v1/chat/completions", json.dumps(body).encode())
         return json.load(direct.open(request))["choices"][0]["message"]["content"]
 
@@ -46,17 +67,20 @@ def served_answers(model: Path, prompts: list[str], *flags: str) -> list[str]:
 
 def measure(
     run: str, folder: Path, types: list[str], flags: list[str], trained: list[dict[str, str]]
-) -> dict[str, str]:
-    """A cell for each type, and one for its size."""
-    export = f"--lora_weights={run}", f"--output_dir={folder}", "--overwrite_output_dir", *flags, "--gguf", *types
-    assert export_hf_checkpoint.main(export) == 0
-    cells = {}
+) -> dict[str, Measured]:
+    """Export the run with these flags, and measure its file of each type."""
+    paths = [f"--lora_weights={run}", f"--output_dir={folder}", "--overwrite_output_dir"]
+    status = export_hf_checkpoint.main([*paths, *flags, "--gguf", *types])
+    assert status == 0
+    measured = {}
     for entry in json.loads((folder / "export.json").read_text())["gguf"]:
         answers = served_answers(folder / entry["file"], [row["prompt"] for row in trained])
         same = sum(answer == row["answer"] for answer, row in zip(answers, trained, strict=True))
-        cells[entry["type"]] = f"{entry['kl']:.2g}, {entry['kept']:.0%}, {same}"
-        cells[f"{entry['type']} size"] = f"{entry['bytes'] / 2**20:.0f}"
-    return cells
+        measured[entry["type"]] = Measured(
+            mebibytes=f"{entry['bytes'] / 2**20:.0f}",
+            figures=f"{entry['kl']:.2g}, {entry['kept']:.0%}, {same}",
+        )
+    return measured
 
 
 def main() -> None:
@@ -66,18 +90,25 @@ def main() -> None:
     parser.add_argument("--imatrix", required=True)
     parser.add_argument("--types", nargs="+", default=TYPES)
     args = parser.parse_args()
-    guided, original = f"--imatrix={args.imatrix}", "--merge_into=original"
-    ways = {"Default": [], "`--imatrix`": [guided], "`--merge_into original`": [original], "Both": [guided, original]}
+
+    imatrix = f"--imatrix={args.imatrix}"
+    original = "--merge_into=original"
+    flags_by_heading = {
+        "Default": [],
+        "`--imatrix`": [imatrix],
+        "`--merge_into original`": [original],
+        "Both": [imatrix, original],
+    }
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
-        answers = Path(scratch, "answers.jsonl")
-        asking = f"--lora_weights={args.run}", f"--prompts_file={args.prompts}", f"--output_file={answers}"
-        assert generate.main([*asking, "--max_new_tokens=64"]) == 0
-        trained = [json.loads(line) for line in answers.read_text().splitlines()]
-        columns = [measure(args.run, Path(scratch, "export"), args.types, flags, trained) for flags in ways.values()]
+        trained = trained_answers(args.run, args.prompts, Path(scratch))
+        export = Path(scratch, "export")
+        columns = [measure(args.run, export, args.types, flags, trained) for flags in flags_by_heading.values()]
+
     print(f"KL, fine-tune kept, and how many of {len(trained)} answers are the trained model's:\n")
-    print(f"| Type | MiB | {' | '.join(ways)} |\n" + "|---" * (2 + len(ways)) + "|")
+    print_headings("Type", "MiB", *flags_by_heading)
     for kind in args.types:
-        print(f"| {kind} | {columns[0][f'{kind} size']} | {' | '.join(column[kind] for column in columns)} |")
+        files = [column[kind] for column in columns]
+        print_row(kind, files[0].mebibytes, *(file.figures for file in files))
 
 
 if __name__ == "__main__":

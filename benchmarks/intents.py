@@ -31,6 +31,7 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def draw_job(train: list[Row], test: list[Row], seed: int, rows_each: int) -> tuple[list[Row], list[Row]]:
+    """Some training rows of a few random intents, and all their test rows."""
     chance = random.Random(seed)
     intents = chance.sample(sorted({intent for _, intent in train}), INTENTS)
     drawn = []
@@ -50,7 +51,8 @@ def count_right(model_folder: str, rows: list[Row]) -> int:
         chats = [[{"role": "user", "content": message}] for message, _ in batch]
         inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
         written = model.generate(**inputs, max_new_tokens=LONGEST_ANSWER, do_sample=False)
-        answers = tokenizer.batch_decode(written[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        prompt_length = inputs["input_ids"].shape[1]
+        answers = tokenizer.batch_decode(written[:, prompt_length:], skip_special_tokens=True)
         right += sum(answer == intent for answer, (_, intent) in zip(answers, batch, strict=True))
     return right
 
@@ -62,7 +64,8 @@ def main() -> None:
     parser.add_argument("--sets", type=int, nargs="+", default=[0, 1, 2], help="The seeds that draw the intents.")
     parser.add_argument("--rows_each", type=int, default=30)
     arguments, flags = parser.parse_known_args()
-    train, test = read_rows(arguments.train), read_rows(arguments.test)
+    train = read_rows(arguments.train)
+    test = read_rows(arguments.test)
     for seed in arguments.sets:
         trained, asked = draw_job(train, test, seed, arguments.rows_each)
         with tempfile.TemporaryDirectory() as folder:

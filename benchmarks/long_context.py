@@ -16,6 +16,7 @@ from unittest.mock import patch
 import fake_gpu
 import random_model
 import torch
+from markdown_table import print_headings, print_row
 
 import finetune
 from nibbletune.kernels.fast_path import Optimization
@@ -25,7 +26,7 @@ from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.planner import Planner
 from nibbletune.model import adapters
 
-JOBS = [
+JOBS = [  # A model's shape, the tokens of an example, and more flags.
     ("llama-3-8b", 2048, ""),
     ("llama-3-8b", 32768, ""),
     ("llama-3-8b", 100_000, ""),
@@ -40,23 +41,28 @@ MACHINES = ("3060", "T4", "4090", "2x4090 --fsdp", "L40S", "H100")
 
 
 def dry_run(shape: str, tokens: int, *flags: str, layers: int | None = None) -> tuple[Planner, MemoryPlan]:
-    """On four examples of this length, trained nearly whole. A job that does not fit gives the nearest plan."""
-    config, tokenizer = random_model.SHAPES[shape], random_model.own_tokenizer()
+    """The planner and the plan of a dry run on four examples of this length, trained nearly whole.
+
+    A job that does not fit gives the nearest plan.
+    """
+    config = random_model.SHAPES[shape]
+    tokenizer = random_model.small_tokenizer()
     changes = {"eos_token_id": tokenizer.eos_token_id, "num_hidden_layers": layers or config.num_hidden_layers}
-    with tempfile.TemporaryDirectory() as folder, patch.object(forecast, "describe", return_value={}) as seen:
+    with tempfile.TemporaryDirectory() as folder, patch.object(forecast, "describe", return_value={}) as describe:
         type(config).from_dict(config.to_dict() | changes).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        rows = (json.dumps({"question": f"{number}", "answer": "~" * tokens}) for number in range(4))
+        rows = [json.dumps({"question": f"{number}", "answer": "~" * tokens}) for number in range(4)]
         Path(folder, "rows.jsonl").write_text("\n".join(rows))
-        job = f"--base_model={folder}", f"--data_path={folder}/rows.jsonl", f"--cutoff_len={tokens}"
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as said:
+        job = [f"--base_model={folder}", f"--data_path={folder}/rows.jsonl", f"--cutoff_len={tokens}"]
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as errors:
             finetune.main([*job, f"--cache_dir={folder}", "--dry_run", "--val_set_size=0", *flags])
-    assert seen.called, said.getvalue()
-    return seen.call_args.args
+    assert describe.called, errors.getvalue()
+    planner, plan = describe.call_args.args
+    return planner, plan
 
 
 def counted_peak(planner: Planner, plan: MemoryPlan) -> int:
-    """Of loading and of one pass, with AdamW's two moments."""
+    """The peak memory of loading and of the first step's largest micro-batch, with AdamW's two moments."""
     has_flash = Optimization.VARLEN in planner.optimizations
     with fake_gpu.loaded(planner.model, plan, shards=planner.shards, has_flash=has_flash) as (policy, tally):
         moments = [torch.empty(2, *parameter.shape) for parameter in adapters.parameters(policy.module).values()]
@@ -67,18 +73,26 @@ def counted_peak(planner: Planner, plan: MemoryPlan) -> int:
 
 
 def show_peaks(layers: int | None) -> None:
-    print("| Model | Tokens | Limit | Plan | Host memory | Estimate | Counted |\n" + "|---" * 7 + "|")
+    def gib(size: float) -> str:
+        return f"{size / 2**30:.2f}"
+
+    print_headings("Model", "Tokens", "Limit", "Plan", "Host memory", "Estimate", "Counted")
     for shape, tokens, flags in JOBS:
         planner, plan = dry_run(shape, tokens, "--plan_for=4090", *flags.split(), layers=layers)
-        estimate = planner.needed(plan) - planner.estimate(plan)["runtime"]
-        sizes = planner.limit, planner.host_needed(plan), estimate
-        rungs = advice.describe(planner, plan)["plan"]
-        limit, *rest = (f"{size / 2**30:.2f}" for size in (*sizes, counted_peak(planner, plan)))
-        print(f"| {shape} {flags} | {tokens:,} | {limit} | {rungs} | {' | '.join(rest)} |", flush=True)
+        estimate = planner.needed(plan) - planner.estimate(plan)["runtime"]  # Fake tensors have no CUDA runtime.
+        print_row(
+            f"{shape} {flags}",
+            f"{tokens:,}",
+            gib(planner.limit),
+            advice.describe(planner, plan)["plan"],
+            gib(planner.host_needed(plan)),
+            gib(estimate),
+            gib(counted_peak(planner, plan)),
+        )
 
 
 def longest_context(shape: str, machine: str) -> str:
-    """In whole thousands, up to the model's own."""
+    """The longest context that fits, in whole thousands up to the model's own, and the host memory that it takes."""
     planner, _ = dry_run(shape, 64, *f"--plan_for={machine}".split())
 
     def plan_for(tokens: int) -> MemoryPlan:
@@ -86,22 +100,28 @@ def longest_context(shape: str, machine: str) -> str:
             size = max(budget // tokens, 1) * tokens
             return MicroBatchSize(size, size)
 
-        planner.longest, planner.largest_micro_batch = tokens, whole_examples
+        planner.longest = tokens
+        planner.largest_micro_batch = whole_examples
         return planner.choose()
+
+    def is_too_long(tokens: int) -> bool:
+        return planner.needed(plan_for(tokens)) > planner.limit
 
     context = planner.model.source.context_length or 0
     lengths = [*range(1000, context, 1000), context]
-    if not (count := bisect.bisect(lengths, False, key=lambda size: planner.needed(plan_for(size)) > planner.limit)):
+    first_too_long = bisect.bisect_left(lengths, True, key=is_too_long)
+    if first_too_long == 0:
         return "none"
-    host = planner.host_needed(plan_for(lengths[count - 1])) * planner.world.local_size
-    return f"{lengths[count - 1]:,} ({host / 2**30:.0f} GiB)"
+    longest = lengths[first_too_long - 1]
+    host_bytes = planner.host_needed(plan_for(longest)) * planner.world.local_size
+    return f"{longest:,} ({host_bytes / 2**30:.0f} GiB)"
 
 
 def show_contexts() -> None:
     shapes = list(dict.fromkeys(shape for shape, _, _ in JOBS))
-    print(f"| Cards | {' | '.join(shapes)} |\n" + "|---" * (1 + len(shapes)) + "|")
+    print_headings("Cards", *shapes)
     for machine in MACHINES:
-        print(f"| {machine} | {' | '.join(longest_context(shape, machine) for shape in shapes)} |", flush=True)
+        print_row(machine, *(longest_context(shape, machine) for shape in shapes))
 
 
 def main() -> None:

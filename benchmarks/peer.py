@@ -28,26 +28,36 @@ def unsloth_model(name: str, bits: int) -> Any:
     return FastLanguageModel.get_peft_model(model, use_gradient_checkpointing=False, **_LORA)
 
 
-def stock_model(name: str, bits: int, run: str) -> Any:
+def peft_model(name: str, bits: int, run: str) -> Any:
+    """The base with a new adapter, which has the settings of our own run's."""
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig.from_pretrained(run)
     config.inference_mode = False
-    return get_peft_model(stock_base(name, bits), config)
+    return get_peft_model(load_base(name, bits), config)
 
 
-def stock_base(name: str, bits: int) -> Any:
+def load_base(name: str, bits: int) -> Any:
+    """The base as transformers and bitsandbytes load it."""
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     device, dtype = _device_and_dtype()
-    four_bit = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
-    quantization = BitsAndBytesConfig(load_in_4bit=bits == 4, load_in_8bit=bits == 8, **four_bit) if bits < 16 else None
+    quantization = None
+    if bits < 16:
+        quantization = BitsAndBytesConfig(
+            load_in_4bit=bits == 4,
+            load_in_8bit=bits == 8,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
     return AutoModelForCausalLM.from_pretrained(
         name, quantization_config=quantization, dtype=dtype, device_map={"": device}
     )
 
 
 def common_settings(scratch: str) -> dict[str, Any]:
+    """The training arguments that every peer gets."""
     import torch
 
     device, dtype = _device_and_dtype()
@@ -57,13 +67,16 @@ def common_settings(scratch: str) -> dict[str, Any]:
 
 
 def timed(trainer: Any) -> dict[str, float]:
-    """Train. The seconds leave out the first step."""
+    """Train, and return the seconds after the first step, the peak memory and the mean loss."""
     import torch
     import transformers
 
-    step_ends, on_gpu = [], torch.cuda.is_available()
+    on_gpu = torch.cuda.is_available()
+    step_ends = []
 
     class StepClock(transformers.TrainerCallback):
+        """Records when each step ends."""
+
         def on_step_end(self, *args: object, **kwargs: object) -> None:
             if on_gpu:
                 torch.cuda.synchronize()
@@ -88,7 +101,8 @@ def train(model: Any, args: argparse.Namespace) -> dict[str, float]:
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
-    tuned, batch_tokens = args.recipe != "trl", []
+    is_tuned = args.recipe != "trl"
+    micro_batch_tokens = []
     with open(args.examples) as file:
         data = Dataset.from_list([json.loads(line) for line in file])
     with tempfile.TemporaryDirectory() as scratch:
@@ -97,8 +111,8 @@ def train(model: Any, args: argparse.Namespace) -> dict[str, float]:
             gradient_accumulation_steps=args.accumulate,
             learning_rate=2e-4,
             max_length=None,
-            activation_checkpointing=not tuned,
-            train_sampling_strategy="group_by_length" if tuned else "random",
+            activation_checkpointing=not is_tuned,
+            train_sampling_strategy="group_by_length" if is_tuned else "random",
             use_liger_kernel=args.recipe == "trl_liger",
             **common_settings(scratch),
         )
@@ -106,13 +120,14 @@ def train(model: Any, args: argparse.Namespace) -> dict[str, float]:
         trainer = SFTTrainer(model, args=config, train_dataset=data, processing_class=tokenizer)
         collate = trainer.data_collator
 
-        def counting(examples: list[dict[str, list[int]]]) -> Any:
-            batch_tokens.append(sum(len(example["input_ids"]) for example in examples))
+        def count_and_collate(examples: list[dict[str, list[int]]]) -> Any:
+            micro_batch_tokens.append(sum(len(example["input_ids"]) for example in examples))
             return collate(examples)
 
-        trainer.data_collator = counting
+        trainer.data_collator = count_and_collate
         result = timed(trainer)
-    return result | {"tokens_per_second": sum(batch_tokens[args.accumulate :]) / result["seconds"]}
+    tokens_after_first_step = sum(micro_batch_tokens[args.accumulate :])
+    return result | {"tokens_per_second": tokens_after_first_step / result["seconds"]}
 
 
 def main() -> None:
@@ -126,11 +141,10 @@ def main() -> None:
     parser.add_argument("--bits", type=int, default=4)
     args = parser.parse_args()
     # The libraries are imported late because Unsloth patches them, and has to come first.
-    model = (
-        unsloth_model(args.model, args.bits)
-        if args.recipe == "unsloth"
-        else stock_model(args.model, args.bits, args.run)
-    )
+    if args.recipe == "unsloth":
+        model = unsloth_model(args.model, args.bits)
+    else:
+        model = peft_model(args.model, args.bits, args.run)
     print(json.dumps(train(model, args)))
 
 

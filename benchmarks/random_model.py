@@ -56,13 +56,29 @@ _TEMPLATE = (
 )
 
 
-def own_tokenizer() -> Any:
-    """A small one, learnt from the bundled example."""
+def small_tokenizer() -> Any:
+    """A tokenizer that needs no download, learnt from the bundled example."""
     lines = (Path(nibbletune.__file__).parent / "data/example.jsonl").read_text().splitlines()
     raw = ByteLevelBPETokenizer()
     texts = (str(text) for line in lines for text in json.loads(line).values())
     raw.train_from_iterator(texts, vocab_size=1024, special_tokens=[_END], show_progress=False)
     return PreTrainedTokenizerFast(tokenizer_object=raw, eos_token=_END, pad_token=_END, chat_template=_TEMPLATE)
+
+
+def write_random_weights(model: torch.nn.Module, folder: Path) -> None:
+    """Vectors are all ones. Matrices repeat one stretch of noise, since drawing billions of numbers takes minutes."""
+    torch.manual_seed(0)
+    noise = torch.randn(2**24).mul_(0.02).bfloat16()
+
+    def values(shape: torch.Size) -> torch.Tensor:
+        if len(shape) == 1:
+            return torch.ones(shape, dtype=torch.bfloat16)
+        offset = int(torch.randint(2**20, ()))
+        stretch = noise[offset:]
+        repeats = shape.numel() // len(stretch) + 1
+        return stretch.repeat(repeats)[: shape.numel()].view(shape)
+
+    shards.write(((name, values(parameter.shape)) for name, parameter in model.named_parameters()), folder)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -74,27 +90,18 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     config = SHAPES.get(args.config) or AutoConfig.from_pretrained(args.config)
-    config.num_hidden_layers, config.dtype = args.layers or config.num_hidden_layers, torch.bfloat16
-    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer) if args.tokenizer else own_tokenizer()
+    config.num_hidden_layers = args.layers or config.num_hidden_layers
+    config.dtype = torch.bfloat16
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer) if args.tokenizer else small_tokenizer()
     if len(tokenizer) > config.vocab_size:  # Keep the model's shape, with a smaller vocabulary of the same kind.
-        tokenizer = tokenizer.train_new_from_iterator(
-            [Path(__file__).read_text()], config.vocab_size, show_progress=False
-        )
+        any_text = Path(__file__).read_text()
+        tokenizer = tokenizer.train_new_from_iterator([any_text], config.vocab_size, show_progress=False)
     config.eos_token_id = tokenizer.eos_token_id
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     config.save_pretrained(args.folder)
     tokenizer.save_pretrained(args.folder)
-    torch.manual_seed(0)
-    noise = torch.randn(2**24).mul_(0.02).bfloat16()  # Drawing billions of numbers would take minutes.
-
-    def values(shape: torch.Size) -> torch.Tensor:
-        if len(shape) == 1:
-            return torch.ones(shape, dtype=torch.bfloat16)
-        piece = noise[int(torch.randint(2**20, ())) :]
-        return piece.repeat(shape.numel() // len(piece) + 1)[: shape.numel()].view(shape)
-
-    shards.write(((name, values(parameter.shape)) for name, parameter in model.named_parameters()), args.folder)
+    write_random_weights(model, args.folder)
     print(args.folder)
 
 

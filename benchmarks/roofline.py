@@ -1,4 +1,4 @@
-"""A model of one training pass on a GPU, for machines that have none. Its times are not measurements.
+"""A model of one micro-batch's training on a GPU, for machines that have none. Its times are not measurements.
 
 The real fast path runs on fake tensors of Llama 3 8B's shape in bfloat16, with half of the tokens trained. Each kernel
 is charged the longest of three times: for its arithmetic, for its bytes, and for a launch.
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import fake_gpu
 import numpy as np
 import torch
+from markdown_table import print_headings, print_row
 from random_model import SHAPES
 from torch import Tensor
 
@@ -27,15 +28,24 @@ from nibbletune.model import targets
 from nibbletune.model.adapted import AdaptedModel
 
 
-class Card(NamedTuple):
-    operations: float  # A second, as a large product reaches them.
-    bytes: float  # A second, as a large copy does.
-
-
 class Kernel(NamedTuple):
+    """The work of one launch."""
+
     kind: str
     operations: float
     bytes: float
+
+
+class Card(NamedTuple):
+    """The rates of a GPU."""
+
+    operations_per_second: float  # As a large product reaches them.
+    bytes_per_second: float  # As a large copy does.
+
+    def seconds(self, kernel: Kernel) -> float:
+        computing = kernel.operations / self.operations_per_second
+        moving = kernel.bytes / self.bytes_per_second
+        return max(computing, moving, LAUNCH_SECONDS)
 
 
 CARDS = {"H100": Card(650e12, 2.7e12), "4090": Card(155e12, 0.88e12)}
@@ -50,16 +60,19 @@ _NARROW = 3 * AdapterOptions.lora_r  # A product with a side this short is LoRA'
 def _kernel(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> Kernel:
     moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in inputs + outputs)
     if name in ("mm", "addmm", "addmm_"):
-        (rows, inner), columns = inputs[-2].shape, inputs[-1].shape[1]
+        rows, inner = inputs[-2].shape
+        columns = inputs[-1].shape[1]
         kind = "LoRA" if min(rows, inner, columns) <= _NARROW else "frozen products"
         return Kernel(kind, 2 * rows * inner * columns, moved)
     if "attn" in name:  # Causal attention skips half of its scores, and runs at half the rate of a plain product.
-        return Kernel("attention", 4 * inputs[0].numel() * EXAMPLE_TOKENS * (2.5 if "backward" in name else 1), moved)
+        operations = 4 * inputs[0].numel() * EXAMPLE_TOKENS
+        return Kernel("attention", 2.5 * operations if "backward" in name else operations, moved)
     if name in ("embedding", "index", "index_select"):  # These touch only the rows that they pick.
         moved = 2 * outputs[0].nbytes
     if name == "scatter_add_":
         moved = 0
-    return Kernel("dequantizing" if "dequantize" in name or "decode" in name else "element-wise", 0, moved)
+    kind = "dequantizing" if "dequantize" in name or "decode" in name else "element-wise"
+    return Kernel(kind, 0, moved)
 
 
 def _empty_model(layers: int) -> AdaptedModel:
@@ -70,27 +83,40 @@ def _empty_model(layers: int) -> AdaptedModel:
     return AdaptedModel(weights, targets.new_config(AdapterOptions(), source, []))
 
 
+def _examples(tokens: int) -> list[Group]:
+    """Examples with this many tokens in all. The second half of each is trained, and no two begin alike."""
+    groups = []
+    for number, offset in enumerate(range(0, tokens, EXAMPLE_TOKENS)):
+        length = min(EXAMPLE_TOKENS, tokens - offset)
+        ids = np.full(length, number, np.int32)
+        is_trained = np.arange(length) >= length // 2
+        groups.append(Group(TokenSequence(ids, is_trained)))
+    return groups
+
+
 def count(layers: int, tokens: int, weight_format: str, recompute: bool) -> Counter[Any]:
-    lengths = [min(EXAMPLE_TOKENS, tokens - start) for start in range(0, tokens, EXAMPLE_TOKENS)]
-    sequences = [
-        TokenSequence(np.full(n, number, np.int32), np.arange(n) >= n // 2) for number, n in enumerate(lengths)
-    ]
-    kernels, plan = list[Kernel](), MemoryPlan(tokens, layers * recompute)
+    """A micro-batch's "kernels", its "peak" beside the weights, and its milliseconds by card and kind of kernel."""
+    plan = MemoryPlan(tokens, checkpointed_layers=layers if recompute else 0)
+    examples = _examples(tokens)
+    kernels: list[Kernel] = []
     with fake_gpu.loaded(_empty_model(layers), plan, weight_format) as (policy, tally):
-        (batch,) = policy.batches(list(map(Group, sequences)), 2 * tokens)
-        tally.watch, tally.peak, loaded = lambda *kernel: kernels.append(_kernel(*kernel)), 0, tally.held
+        (batch,) = policy.batches(examples, 2 * tokens)
+        loaded_bytes = tally.held
+        tally.peak = 0
+        tally.watch = lambda name, inputs, outputs: kernels.append(_kernel(name, inputs, outputs))
         policy.logprobs(batch).values.neg().sum().backward()
-    totals: Counter[Any] = Counter(kernels=len(kernels), peak=tally.peak - loaded)
+    totals: Counter[Any] = Counter(kernels=len(kernels), peak=tally.peak - loaded_bytes)
     for name, card in CARDS.items():
         for kernel in kernels:
-            seconds = max(kernel.operations / card.operations, kernel.bytes / card.bytes, LAUNCH_SECONDS)
-            totals[name, kernel.kind] += 1e3 * seconds  # type: ignore[assignment]
+            totals[name, kernel.kind] += 1e3 * card.seconds(kernel)  # type: ignore[assignment]
     return totals
 
 
-def model_pass(tokens: int, weight_format: str, recompute: bool = False) -> dict[str, Any]:
-    """The first layer needs no input gradient and all later ones are alike, so two and three give the whole depth."""
-    two, three = (count(layers, tokens, weight_format, recompute) for layers in (2, 3))
+def micro_batch(tokens: int, weight_format: str, recompute: bool = False) -> dict[str, Any]:
+    """The figures of a micro-batch at the model's whole depth."""
+    # The first layer needs no input gradient and all later ones are alike, so two layers and three tell the rest.
+    two = count(2, tokens, weight_format, recompute)
+    three = count(3, tokens, weight_format, recompute)
     whole = {key: two[key] + (MODEL.num_hidden_layers - 2) * (three[key] - two[key]) for key in three}
     return {
         "ms": {card: {kind: whole[card, kind] for kind in KINDS} for card in CARDS},
@@ -106,19 +132,18 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--json", action="store_true", help="print the headline figures as one object")
     args = parser.parse_args(argv)
 
-    passes = {name: model_pass(args.tokens, name) for name in FORMATS}
+    results = {name: micro_batch(args.tokens, name) for name in FORMATS}
     if args.json:
-        figures = {f"{name}_ms": round(sum(result["ms"][args.card].values()), 1) for name, result in passes.items()}
-        print(json.dumps(figures | {key: passes["nf4"][key] for key in ("kernels_per_layer", "peak_bytes")}))
+        figures = {f"{name}_ms": round(sum(result["ms"][args.card].values()), 1) for name, result in results.items()}
+        print(json.dumps(figures | {key: results["nf4"][key] for key in ("kernels_per_layer", "peak_bytes")}))
         return
-    passes["nf4, all layers recomputed"] = model_pass(args.tokens, "nf4", recompute=True)
-    print(f"A model, not a measurement: milliseconds for a pass of {args.tokens:,} tokens on the {args.card}\n")
-    print(f"| Weights | Pass | {' | '.join(KINDS)} | Kernels a layer | GiB beside the weights |")
-    print("|---" * (len(KINDS) + 4) + "|")
-    for name, result in passes.items():
+    results["nf4, all layers recomputed"] = micro_batch(args.tokens, "nf4", recompute=True)
+    print(f"A model, not a measurement: milliseconds for a micro-batch of {args.tokens:,} tokens on the {args.card}\n")
+    print_headings("Weights", "Micro-batch", *KINDS, "Kernels a layer", "GiB beside the weights")
+    for name, result in results.items():
         times = result["ms"][args.card].values()
         cells = [f"{ms:.0f}" for ms in (sum(times), *times)]
-        print(f"| {name} | {' | '.join(cells)} | {result['kernels_per_layer']} | {result['peak_bytes'] / 2**30:.1f} |")
+        print_row(name, *cells, result["kernels_per_layer"], f"{result['peak_bytes'] / 2**30:.1f}")
 
 
 if __name__ == "__main__":

@@ -60,19 +60,29 @@ UNSEEN = [
     "Turn off the studio lights.",
     "Put 6 mangoes on my shopping list.",
 ]
+ROWS = 320
+
+
+def draw_rows() -> list[dict[str, str]]:
+    """Distinct requests, each with its action as JSON."""
+    chance = random.Random(0)
+    answers: dict[str, str] = {}
+    while len(answers) < ROWS:
+        action = chance.choice(list(REQUESTS))
+        pattern = chance.choice(REQUESTS[action])
+        slots = {name: chance.choice(values) for name, values in VALUES.items() if "{" + name + "}" in pattern}
+        answers[pattern.format(**slots)] = json.dumps({"action": action} | slots)
+    return [{"question": question, "answer": answer} for question, answer in answers.items()]
+
+
+def write_rows(path: Path, rows: list[dict[str, str]]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def main() -> None:
-    chance, rows = random.Random(0), dict[str, str]()
-    while len(rows) < 320:
-        action = chance.choice(list(REQUESTS))
-        pattern = chance.choice(REQUESTS[action])
-        slots = {name: chance.choice(values) for name, values in VALUES.items() if f"{{{name}}}" in pattern}
-        rows[pattern.format(**slots)] = json.dumps({"action": action} | slots)
     here = Path(__file__).parent
-    lines = (json.dumps({"question": question, "answer": answer}) + "\n" for question, answer in rows.items())
-    (here.parent / "nibbletune/data/example.jsonl").write_text("".join(lines))
-    (here / "prompts.jsonl").write_text("".join(json.dumps({"question": request}) + "\n" for request in UNSEEN))
+    write_rows(here.parent / "nibbletune/data/example.jsonl", draw_rows())
+    write_rows(here / "prompts.jsonl", [{"question": request} for request in UNSEEN])
 
 
 if __name__ == "__main__":
