@@ -12,46 +12,63 @@ from nibbletune.io.errors import BadRow, UnclearColumn
 
 Cells = dict[str, Any]
 
+_PARTS_WITH_TURNS = {"messages", "prompt", "response", "rejected", "history", "context"}
+
 
 def gather(row: dict[str, Any], schema: Schema, asks: bool) -> Cells:
-    """Beside the schema's own parts, `attached` lists further texts for the prompt, and `choices` is their lines."""
-    _refuse_what_is_no_text(row, schema)
+    """The row's cells, by part.
+
+    Beside the schema's own parts, `attached` lists further texts for the prompt, and `choices` is their lines.
+    """
+    _refuse_non_text(row, schema)
+    _refuse_lists_of_answers(row, schema)
     cells = {part: row[column] for part, column in schema.columns.items()}
     if schema.asked.roles:
         cells = _in_our_roles(cells, schema)
-    if context := stored_turns(cells.get("context")):
+    context_turns = stored_turns(cells.get("context"))
+    if context_turns:
         del cells["context"]
-        earlier = "history" if cells.keys() & {"messages", "prompt", "input"} else "prompt"
-        cells.setdefault(earlier, context)
+        has_prompt = cells.keys() & {"messages", "prompt", "input"}
+        cells.setdefault("history" if has_prompt else "prompt", context_turns)
     if "messages" in cells:
         cells = _with_last_turns(cells, schema)
 
-    lines = choices.read({column: row[column] for column in schema.choices})
+    choice_lines = choices.read({column: row[column] for column in schema.choices})
     if "response" in cells:
-        cells["response"] = _answer(cells, lines, schema, asks)
+        answer = _answer(cells, choice_lines, schema, asks)
+        cells["response"] = _with_solution(answer, cells.get("solution"))
     cells["attached"] = [as_passage(row[column]) for column in schema.inputs]
-    cells["choices"] = "\n".join(lines)
+    cells["choices"] = "\n".join(choice_lines)
     return cells
 
 
 def as_passage(cell: Any) -> str:
-    is_several = isinstance(cell, list) and all(isinstance(item, str) for item in cell)
-    return "\n\n".join(cell) if is_several else as_text(cell)
+    """The cell as text. A list of texts becomes paragraphs."""
+    is_list_of_texts = isinstance(cell, list) and all(isinstance(item, str) for item in cell)
+    return "\n\n".join(cell) if is_list_of_texts else as_text(cell)
 
 
 def is_within(text: str, other: str) -> bool:
-    """As whole words."""
+    """Whether `other` holds the text as whole words and whole numbers: 5 is not within 2.5."""
     text = text.strip()
     return text in other and bool(re.search(rf"(?<!\w)(?<!\d[.,]){re.escape(text)}(?!\w|[.,]\d)", other))
 
 
-def _refuse_what_is_no_text(row: dict[str, Any], schema: Schema) -> None:
-    if media := [column for column in schema.media if has_media(row[column])]:
-        raise BadRow(f"it has {media[0]}, {NO_MEDIA}. If the text stands alone, pass --columns media=")
+def _refuse_non_text(row: dict[str, Any], schema: Schema) -> None:
+    for column in schema.media:
+        if has_media(row[column]):
+            raise BadRow(f"it has {column}, {NO_MEDIA}. If the text stands alone, pass --columns media=")
     for column in (*schema.columns.values(), *schema.inputs, *schema.choices):
         if isinstance(row[column], Unreadable):
             raise BadRow(f"its {column} holds {row[column]}")
-    for column in filter(None, map(schema.columns.get, ("response", "rejected"))):
+
+
+def _refuse_lists_of_answers(row: dict[str, Any], schema: Schema) -> None:
+    """Each side of a preference pair must be one answer."""
+    for part in ("response", "rejected"):
+        column = schema.columns.get(part)
+        if not column:
+            continue
         is_side = "rejected" in schema.columns or column.strip().lower() in columns.CHOSEN
         if is_side and isinstance(row[column], list) and any(isinstance(item, str) for item in row[column]):
             side = "rejected" if column == schema.columns.get("rejected") else "chosen"
@@ -59,61 +76,85 @@ def _refuse_what_is_no_text(row: dict[str, Any], schema: Schema) -> None:
 
 
 def _in_our_roles(cells: Cells, schema: Schema) -> Cells:
+    """The cells, with our names for the speakers and the fields of their turns."""
+    cells = dict(cells)
     if isinstance(cells.get("messages"), str):
-        cells = cells | {"messages": decoded(cells["messages"], "the conversation")}
-    with_turns = cells.keys() & {"messages", "prompt", "response", "rejected", "history", "context"}
-    renamed = {part: schema.asked.roles.renamed(cells[part]) for part in with_turns}
-    return cells | {
-        part: own for part, own in renamed.items() if part == "messages" or is_turns(own) or is_turns([own])
-    }
+        cells["messages"] = decoded(cells["messages"], "the conversation")
+    for part in cells.keys() & _PARTS_WITH_TURNS:
+        renamed = schema.asked.roles.renamed(cells[part])
+        if part == "messages" or is_turns(renamed) or is_turns([renamed]):
+            cells[part] = renamed
+    return cells
 
 
 def _with_last_turns(cells: Cells, schema: Schema) -> Cells:
-    """Beside `messages`, a prompt and a response may be the next turns, or only repeat some of them."""
+    """The cells, with a prompt and a response beside `messages` taken as its next turns, unless they repeat some."""
     if not cells.keys() & {"prompt", "response"}:
         return cells
-    cells, messages = dict(cells), turns(cells["messages"])
-    prompt, response = cells.pop("prompt", None), cells.get("response")
-    is_new = isinstance(prompt, str) and not any(prompt.strip() in turn["content"] for turn in messages)
-    if is_new and as_text(response) and (not messages or messages[-1]["role"] in ("system", "assistant")):
+    cells = dict(cells)
+    messages = turns(cells["messages"])
+    prompt = cells.pop("prompt", None)
+    response = cells.get("response")
+    last_role = messages[-1]["role"] if messages else None
+
+    is_new_prompt = isinstance(prompt, str) and not any(prompt.strip() in turn["content"] for turn in messages)
+    if is_new_prompt and as_text(response) and last_role in (None, "system", "assistant"):
         return cells | {"messages": [*messages, {"role": "user", "content": prompt}]}
-    if not messages or messages[-1]["role"] != "assistant" or response is None:
+    if last_role != "assistant" or response is None:
         return cells
 
     answer = turns(response) if is_turns(response) else [{"role": "assistant", "content": response}]
-    name = schema.columns["response"].strip().lower()
+    column = schema.columns["response"].strip().lower()
+    is_surely_an_answer = column in (*columns.CHOSEN, *columns.ANSWER_TURNS) or "response" in schema.asked.named
     if response and messages[-1:] == answer:
         cells["messages"] = messages[:-1]
-    elif name not in (*columns.CHOSEN, *columns.ANSWER_TURNS) and "response" not in schema.asked.named:
+    elif not is_surely_an_answer:
         del cells["response"]  # It may be the gist of the last turn. If it is more, the row is asked about.
     return cells
 
 
-def _answer(cells: Cells, lines: list[str], schema: Schema, asks: bool) -> Any:
-    answer, column = cells["response"], schema.columns["response"]
+def _answer(cells: Cells, choice_lines: list[str], schema: Schema, asks: bool) -> Any:
+    """What the response stands for: itself, the first of SQuAD's answers, or the choice that it points at."""
+    answer = cells["response"]
+    column = schema.columns["response"]
     if column.strip().lower() == "answers":
         answer = _first_answer(answer)
-    if "answer_index" in cells or "answer_number" in cells:
-        answer = choices.pointed_at(answer, lines, first=int("answer_number" in cells))
-    elif asks and "response" not in schema.asked.named and choices.may_be_index(answer, lines):
-        flag = schema.asked.flag_with
+    if "answer_number" in cells:
+        return choices.pointed_at(answer, choice_lines, first=1)
+    if "answer_index" in cells:
+        return choices.pointed_at(answer, choice_lines, first=0)
+    if asks and "response" not in schema.asked.named and choices.may_be_index(answer, choice_lines):
+        as_index = schema.asked.flag_with(f"answer_index={column}")
+        as_number = schema.asked.flag_with(f"answer_number={column}")
+        as_itself = schema.asked.flag_with(f"response={column}")
         raise UnclearColumn(
-            f"its {column}, {as_text(answer)}, may be the number of a choice. Pass {flag(f'answer_index={column}')} if "
-            f"the first is 0, {flag(f'answer_number={column}')} if it is 1, or {flag(f'response={column}')} to train "
-            "the number itself"
+            f"its {column}, {as_text(answer)}, may be the number of a choice. Pass {as_index} if the first is 0, "
+            f"{as_number} if it is 1, or {as_itself} to train the number itself"
         )
-    if solution := as_passage(cells.get("solution")).strip():
-        is_stated = is_within(as_text(answer), solution.rpartition("\n")[2])
-        return solution if is_stated or not as_text(answer) else f"{solution}\n\n{as_text(answer)}"
     return answer
 
 
+def _with_solution(answer: Any, solution_cell: Any) -> Any:
+    """The worked solution, if there is one, followed by the short answer unless its last line has that."""
+    solution = as_passage(solution_cell).strip()
+    if not solution:
+        return answer
+    short_answer = as_text(answer)
+    last_line = solution.rpartition("\n")[2]
+    if not short_answer or is_within(short_answer, last_line):
+        return solution
+    return f"{solution}\n\n{short_answer}"
+
+
 def _first_answer(answers: Any) -> Any:
-    """SQuAD lists each annotator's span of the passage. Other lists may be one answer in several parts."""
+    """The one answer in a column of several.
+
+    SQuAD lists each annotator's span of the passage. Other lists may be one answer in several parts, and are refused.
+    """
     if isinstance(answers, str) and answers.lstrip().startswith(("[", "{")):
         answers = decoded(answers, "its column of answers")
     if isinstance(answers, dict) and isinstance(answers.get("text"), list):
-        return next(iter(answers["text"]), "")
+        return answers["text"][0] if answers["text"] else ""
     if not isinstance(answers, list):
         return answers
     if all(isinstance(answer, dict) and answer.keys() >= {"text", "answer_start"} for answer in answers):

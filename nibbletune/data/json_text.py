@@ -29,13 +29,13 @@ _DECODER = json.JSONDecoder(parse_float=Number, strict=False)
 
 
 def parse(text: str) -> Any:
-    with _explained():
+    with _errors_as_bad_rows():
         return within_depth(_DECODER.decode(text))
 
 
 def parse_at(text: str, start: int) -> tuple[Any, int]:
     """The value that begins there, and where it ends."""
-    with _explained():
+    with _errors_as_bad_rows():
         value, end = _DECODER.raw_decode(text, start)
     return within_depth(value), end
 
@@ -55,15 +55,19 @@ def decoded(value: Any, what: str) -> Any:
 
 
 def write(value: Any) -> str:
-    """As json.dumps would, which has no hook for floats."""
+    """The value as JSON, with each `Number` as it was typed. json.dumps has no hook for floats."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{write(str(key))}: {write(item)}" for key, item in value.items()) + "}"
+        pairs = (f"{write(str(key))}: {write(item)}" for key, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(write, value)) + "]"
-    return value.text if isinstance(value, Number) else json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, Number):
+        return value.text
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def within_depth(value: Any) -> Any:
+    """The value itself, unless it is nested too deeply."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         level = [child for item in level if isinstance(item, dict | list) for child in _children(item)]
@@ -77,7 +81,7 @@ def _children(item: dict[str, Any] | list[Any]) -> Collection[Any]:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _errors_as_bad_rows() -> Iterator[None]:
     try:
         yield
     except RecursionError:

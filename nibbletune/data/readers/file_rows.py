@@ -1,7 +1,7 @@
 """The rows of one file, by its format."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -13,62 +13,69 @@ from nibbletune.io.errors import UsageError, brief
 WORKBOOKS = (".xlsx", ".xlsm")
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", *WORKBOOKS)
 _BEGINS_AS_JSON = re.compile(r'[\s\[]*\{\s*"[^"]*"\s*:')
+_PARQUET_BATCH_ROWS = 1024
 
 TextReader = Callable[[TextIO, Path, Reading], Iterator[RowWithPlace]]
 
 
 def suffix_of(path: Path) -> str:
+    """The suffix that names the format, in lower case and without any .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read(path: Path, reading: Reading, sheet: str | None = None) -> Iterator[RowWithPlace]:
+def read(path: Path, reading: Reading, sheets: Sequence[str] = ()) -> Iterator[RowWithPlace]:
+    """The file's rows. `sheets` limits a workbook to those."""
     suffix = suffix_of(path)
     if suffix not in FORMATS:
         raise UsageError(f"cannot tell the format of {path}. Save it as one of {', '.join(FORMATS)}.")
     if suffix in (".parquet", *WORKBOOKS) and reading.encoding:
         reading.notice(f"--encoding has no effect on {suffix} files.")
+
+    # `datasets` reads these formats too, but names no row's line and wants one type for each column.
     if suffix == ".parquet":
         yield from _read_parquet(path, reading)
     elif suffix in WORKBOOKS:
         from nibbletune.data.readers import workbooks
 
-        yield from workbooks.read(path, reading, sheet)
+        yield from workbooks.read(path, reading, sheets)
     else:
         with open_text(path, reading) as file:
-            yield from _reader_for(file, suffix, reading)(file, path, reading)
-
-
-def sheets_of(path: Path, reading: Reading) -> list[str]:
-    if suffix_of(path) not in WORKBOOKS:
-        return []
-    from nibbletune.data.readers import workbooks
-
-    return workbooks.visible_sheets(path, reading)
+            read_rows = _reader_for(file, suffix, reading)
+            yield from read_rows(file, path, reading)
 
 
 def is_plain_text(path: Path, reading: Reading) -> bool:
+    """Whether it is a .txt file that holds neither a table nor JSON."""
     if suffix_of(path) != ".txt":
         return False
     with open_text(path, reading) as file:
-        return _reader_for(file, ".txt", reading) is _read_documents
+        return _reader_for_txt(file, reading) is _read_documents
 
 
-def numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[RowWithPlace]:
-    """Of an Arrow table."""
+def from_arrow(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[RowWithPlace]:
+    """An Arrow table's rows, each with its number."""
     for number, row in enumerate(rows, 1):
         yield f"{name}, row {number}", arrow_rows.as_written(row)
 
 
 def _reader_for(file: TextIO, suffix: str, reading: Reading) -> TextReader:
-    """Spreadsheets save tables as .txt, and editors save anything so."""
-    if suffix != ".txt":
-        return tables.read if suffix in (".csv", ".tsv") else json_rows.read
+    if suffix == ".txt":
+        return _reader_for_txt(file, reading)
+    if suffix in (".csv", ".tsv"):
+        return tables.read
+    return json_rows.read
+
+
+def _reader_for_txt(file: TextIO, reading: Reading) -> TextReader:
+    """The reader that suits the content. Spreadsheets save tables as .txt, and editors save anything so."""
     head = tables.first_lines(file)
     if _BEGINS_AS_JSON.match("\n".join(head)):
         return json_rows.read
-    if reading.wants_lines and not any(tables.has_column(line, "text") for line in head[:1]):
+    if reading.wants_lines and not tables.has_column(head[0], "text"):
         return _read_documents
-    return tables.read if tables.is_table(head, reading.known_columns) else _read_documents
+    if tables.is_table(head, reading.known_columns):
+        return tables.read
+    return _read_documents
 
 
 def _read_documents(file: TextIO, path: Path, reading: Reading) -> Iterator[RowWithPlace]:
@@ -83,7 +90,8 @@ def _read_parquet(path: Path, reading: Reading) -> Iterator[RowWithPlace]:
 
     try:
         with open_bytes(path, reading) as file:
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
-            yield from numbered(str(path), (row for batch in batches for row in batch.to_pylist()))
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=_PARQUET_BATCH_ROWS)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            yield from from_arrow(str(path), rows)
     except (pyarrow.ArrowException, OSError, EOFError) as error:
         raise UsageError(f"cannot read {path} as Parquet: {brief(error)} Check that the file is whole.") from None

@@ -1,4 +1,4 @@
-"""Rows of JSON and JSON Lines files. Which it is, the content tells: JSON Lines files are often named .json."""
+"""Rows of JSON and JSON Lines files. The content tells which it is, since JSON Lines files are often named .json."""
 
 import itertools
 import re
@@ -13,28 +13,32 @@ from nibbletune.data.readers.text import BYTE_ORDER_MARK, MAX_ROW_CHARACTERS, Re
 from nibbletune.io.errors import BadRow, UsageError
 
 _BETWEEN_VALUES = re.compile(rf"[\s,{BYTE_ORDER_MARK}]*")
+# The first line that is not blank, and the first two characters of the next.
+_FIRST_TWO_LINES = re.compile(rf"[\s{BYTE_ORDER_MARK}]*+(.*\S)[^\S\n]*\n\s*+{BYTE_ORDER_MARK}?(\S.?)")
 
 
 def read(file: TextIO, path: Path, reading: Reading) -> Iterator[RowWithPlace]:
     text = file.read(MAX_ROW_CHARACTERS + 1)
     file.seek(0)
-    if _has_a_row_a_line(text, path):
-        return _by_line(file, path)
+    if _is_json_lines(text, path):
+        return _read_lines(file, path)
     if len(text) > MAX_ROW_CHARACTERS:
         return large_json.read(file, path, reading.known_columns)
-    return _whole(text, path, reading)
+    return _read_whole(text, path, reading)
 
 
-def _has_a_row_a_line(text: str, path: Path) -> bool:
-    if not (start := re.match(rf"[\s{BYTE_ORDER_MARK}]*+(.*\S)[^\S\n]*\n\s*+{BYTE_ORDER_MARK}?(\S.?)", text)):
+def _is_json_lines(text: str, path: Path) -> bool:
+    match = _FIRST_TWO_LINES.match(text)
+    if not match:
         return False
-    first, second = start.groups()
+    first, second = match.groups()
     if second.startswith(("{", "[{")) and not first.endswith(("[", ",", ":")):
         return True
-    return ".jsonl" in path.name.lower() and first != "{" and not first.startswith("[") and not first.endswith("[")
+    opens_longer_value = first == "{" or first.startswith("[") or first.endswith("[")
+    return ".jsonl" in path.name.lower() and not opens_longer_value
 
 
-def _by_line(file: TextIO, path: Path) -> Iterator[RowWithPlace]:
+def _read_lines(file: TextIO, path: Path) -> Iterator[RowWithPlace]:
     for number, line in enumerate(lines(file, path), 1):
         if line.strip():
             try:
@@ -43,25 +47,35 @@ def _by_line(file: TextIO, path: Path) -> Iterator[RowWithPlace]:
                 yield f"{path}, line {number}", fault
 
 
-def _whole(text: str, path: Path, reading: Reading) -> Iterator[RowWithPlace]:
-    values = _values(text, path)
+def _read_whole(text: str, path: Path, reading: Reading) -> Iterator[RowWithPlace]:
+    values = _values_with_lines(text, path)
     head = list(itertools.islice(values, 2))
-    is_one_object = len(head) == 1 and isinstance(head[0][1], dict) and not text.rstrip().endswith("]")
-    if is_one_object and (rows := json_objects.rows_in(head[0][1], path, reading)) is not None:
-        return ((f"{path}, row {number}", as_row(row)) for number, row in enumerate(rows, 1))
+    is_one_value = len(head) == 1 and not text.rstrip().endswith("]")  # And not a list of one.
+    if is_one_value:
+        _, content = head[0]
+        rows = json_objects.rows_in(content, path, reading) if isinstance(content, dict) else None
+        if rows is not None:
+            return ((f"{path}, row {number}", as_row(row)) for number, row in enumerate(rows, 1))
     return ((f"{path}, line {line}", as_row(value)) for line, value in itertools.chain(head, values))
 
 
-def _values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """The items of a list, or values one after another, each with the line on which it begins."""
-    line, start, end, in_list = 1, 0, 0, False
+def _values_with_lines(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """The items of a list, or values one after another, each with the line on which it begins.
+
+    json.loads would tell no item's line, and would refuse a trailing comma or a second value.
+    """
+    line = 1
+    start = end = 0  # Of the last value or bracket.
+    is_in_list = False
     while True:
-        previous, start = start, _BETWEEN_VALUES.match(text, end).end()  # type: ignore[union-attr]
-        line += text.count("\n", previous, start)
-        if start == len(text) and not in_list:
+        next_start = _BETWEEN_VALUES.match(text, end).end()  # type: ignore[union-attr]
+        line += text.count("\n", start, next_start)
+        start = next_start
+        if start == len(text) and not is_in_list:
             return
-        if text.startswith("]" if in_list else "[", start):
-            end, in_list = start + 1, not in_list
+        if text.startswith("]" if is_in_list else "[", start):
+            end = start + 1
+            is_in_list = not is_in_list
             continue
         try:
             value, end = json_text.parse_at(text, start)

@@ -12,6 +12,8 @@ from nibbletune.io import files
 
 
 class Snapshot:
+    """Sources that read copies of their files, which are kept in one folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._copies: dict[Path, Path] = {}

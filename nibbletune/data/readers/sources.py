@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub.constants
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
 
 from nibbletune.config import data_list
 from nibbletune.config.options import HubOptions
@@ -27,7 +29,7 @@ SHORT_NAMES = {
     "hh-rlhf": "Anthropic/hh-rlhf",
     "longform": "akoksal/LongForm",
 }
-_PART = re.compile(r"(\w+)\[(\d{1,18}%?|):(\d{1,18}%?|)\]")
+_SLICE = re.compile(r"(?P<split>\w+)\[(?P<start>\d{1,18}%?|):(?P<end>\d{1,18}%?|)\]")
 
 
 @dataclass(frozen=True)
@@ -38,17 +40,19 @@ class Source:
     paths: list[Path]  # The files that hold it.
     selection: Any  # With their content, this decides the rows.
     read: Callable[[Reading], Iterator[RowWithPlace]]
-    copies: Mapping[Path, Path] = field(default_factory=dict)  # To read in their place.
+    copies: Mapping[Path, Path] = field(default_factory=dict)  # For each file, a copy to read in its place.
 
     def rows(self, reading: Reading) -> Iterator[RowWithPlace]:
         return self.read(replace(reading, copies=self.copies))
 
     def fingerprint(self) -> str:
-        return files.digest(self.selection, [files.checksum(self.copies.get(path, path)) for path in self.paths])
+        checksums = [files.checksum(self.copies.get(path, path)) for path in self.paths]
+        return files.digest(self.selection, checksums)
 
     def holds(self, name: str) -> bool:
         """Whether this is one of its files, under whichever link."""
-        return (path := Path(name).expanduser()).exists() and any(map(path.samefile, self.paths))
+        path = Path(name).expanduser()
+        return path.exists() and any(map(path.samefile, self.paths))
 
 
 class ListedRow(dict[str, Any]):
@@ -62,125 +66,170 @@ class ListedRow(dict[str, Any]):
 def find_splits(
     location: str, hub: HubOptions, config: str | None = None, chosen: str | None = None, asks: bool = True
 ) -> dict[str, Source]:
-    """`chosen` is a split that the user has named. With `asks` off, a name that leaves a doubt is guessed at."""
+    """The splits of the data at `location`, by name.
+
+    `chosen` is a split that the user has named. With `asks` off, a name that leaves a doubt is guessed at.
+    """
     if data_list.is_list(location):
         if config:
             raise UsageError("--dataset_config is for one data set. Give each entry of the list a config of its own.")
         return {"train": _from_list(data_list.parse(location), hub, asks)}
+
     path = Path(location).expanduser()
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         return _from_datasets(str(path), lambda datasets: datasets.load_from_disk(str(path)))
-    is_like_the_hubs = path.is_dir() and bool(config or _declares_configs(path))
-    paths = [] if is_like_the_hubs else [path] if path.is_file() else folders.data_files(path, Reading(columns.KNOWN))
-    if not paths:
-        if not (path.is_dir() or _could_be_hub_name(location)):
-            raise UsageError(f"there is no data file at {location}. Check the path.")
-        name = str(path) if path.is_dir() else SHORT_NAMES.get(location, location)
-        return _from_datasets(name, lambda datasets: _load_dataset(datasets, name, config, hub))
-    if config:
-        raise UsageError(f"--dataset_config is for hub data sets, and {location} is local. Leave it out.")
-    if (chosen or "").partition("[")[0] == splits.EVERY_SPLIT:
-        return {splits.EVERY_SPLIT: _from_files([Member(file) for file in paths])}
-    members = [member for file in paths for member in _members_of(file)]
-    if len(members) == 1:
-        return {"train": _from_files(members)}
-    grouped = splits.by_split(members, bool(chosen)) if asks else splits.by_last_word(members)
-    return {split: _from_files(own) for split, own in grouped.items()}
+
+    paths = _data_files(path, config)
+    if paths:
+        if config:
+            raise UsageError(f"--dataset_config is for hub data sets, and {location} is local. Leave it out.")
+        return _splits_of_files(paths, chosen, asks)
+
+    if not (path.is_dir() or _could_be_hub_name(location)):
+        raise UsageError(f"there is no data file at {location}. Check the path.")
+    name = str(path) if path.is_dir() else SHORT_NAMES.get(location, location)
+    return _from_datasets(name, lambda datasets: _load_dataset(datasets, name, config, hub))
 
 
-def pick(splits: dict[str, Source], location: str, *wanted: str) -> Source:
+def pick(available: dict[str, Source], location: str, *wanted: str) -> Source:
     """The first of the wanted splits that exists."""
     for name in wanted:
-        if name in splits:
-            return splits[name]
-        if (part := _PART.fullmatch(name)) and part[1] in splits:
-            return _part_of(splits[part[1]], part[2], part[3])
-    raise UsageError(f"{location} has no {wanted[0]} split, only {', '.join(splits)}. Name one with --dataset_split.")
+        if name in available:
+            return available[name]
+        sliced = _SLICE.fullmatch(name)
+        if sliced and sliced["split"] in available:
+            return _slice_of(available[sliced["split"]], sliced["start"], sliced["end"])
+    raise UsageError(
+        f"{location} has no {wanted[0]} split, only {', '.join(available)}. Name one with --dataset_split."
+    )
 
 
-def pick_noting_others(found: dict[str, Source], location: str, *wanted: str) -> Source:
-    source = pick(found, location, *wanted)
-    sliced = wanted[0].partition("[")[0]
-    if others := [name for name, other in found.items() if other is not source and name != sliced]:
-        console.notice(f"splits of {location} that are not used: {', '.join(others)}.")
+def pick_noting_others(available: dict[str, Source], location: str, *wanted: str) -> Source:
+    """As `pick`, with a notice that names the other splits."""
+    source = pick(available, location, *wanted)
+    unused = [name for name, other in available.items() if other is not source and name != _without_slice(wanted[0])]
+    if unused:
+        console.notice(f"splits of {location} that are not used: {', '.join(unused)}.")
     return source
 
 
-def _part_of(source: Source, start: str, end: str) -> Source:
-    """As in train[:1000] or train[10%:20%]."""
+def _without_slice(split: str) -> str:
+    return split.partition("[")[0]
+
+
+def _slice_of(source: Source, start: str, end: str) -> Source:
+    """A part of a split, as in train[:1000] or train[10%:20%].
+
+    datasets.ReadInstruction would need the rows counted first, even for bounds that are no percentages.
+    """
 
     def rows(reading: Reading) -> Iterator[RowWithPlace]:
-        count = sum(1 for _ in source.read(replace(reading, notices=[]))) if "%" in start + end else 0
-        bounds = (
-            round(int(bound[:-1]) * count / 100) if "%" in bound else int(bound) if bound else None
-            for bound in (start, end)
-        )
-        return itertools.islice(source.read(reading), *bounds)
+        row_count = 0
+        if "%" in start or "%" in end:
+            row_count = sum(1 for _ in source.read(replace(reading, notices=[])))
+        return itertools.islice(source.read(reading), _row_index(start, row_count), _row_index(end, row_count))
 
     return Source(f"{source.name} [{start}:{end}]", source.paths, [source.selection, start, end], rows)
 
 
+def _row_index(bound: str, row_count: int) -> int | None:
+    if bound.endswith("%"):
+        return round(int(bound.removesuffix("%")) * row_count / 100)
+    return int(bound) if bound else None
+
+
 def _from_list(entries: list[data_list.Entry], hub: HubOptions, asks: bool) -> Source:
-    members = []
+    """Several data sets as one."""
+    picked = []
     for entry in entries:
-        found = find_splits(entry.path, hub, entry.config, entry.split, asks)
-        members.append(
-            (entry, pick_noting_others(found, entry.path, *([entry.split] if entry.split else ["train", *found])))
-        )
+        available = find_splits(entry.path, hub, entry.config, entry.split, asks)
+        wanted = [entry.split] if entry.split else ["train", *available]
+        picked.append((entry, pick_noting_others(available, entry.path, *wanted)))
 
     def rows(reading: Reading) -> Iterator[RowWithPlace]:
-        for entry, source in members:
-            named = {pair.partition("=")[2].strip().lower() for pair in entry.columns}
-            for where, row in source.read(replace(reading, known_columns={*reading.known_columns, *named})):
+        for entry, source in picked:
+            named_columns = {pair.partition("=")[2].strip().lower() for pair in entry.columns}
+            entry_reading = replace(reading, known_columns={*reading.known_columns, *named_columns})
+            for where, row in source.read(entry_reading):
                 yield where, ListedRow(row, entry) if isinstance(row, dict) else row
 
     return Source(
-        name=" + ".join(source.name for _, source in members),
-        paths=[path for _, source in members for path in source.paths],
-        selection=[(source.selection, entry.columns, entry.prompt_type) for entry, source in members],
+        name=" + ".join(source.name for _, source in picked),
+        paths=[path for _, source in picked for path in source.paths],
+        selection=[(source.selection, entry.columns, entry.prompt_type) for entry, source in picked],
         read=rows,
     )
 
 
+def _data_files(path: Path, config: str | None) -> list[Path]:
+    """The files that we read ourselves. A folder in the hub's layout has none, since `datasets` loads it."""
+    if path.is_file():
+        return [path]
+    if path.is_dir() and (config or _declares_configs(path)):
+        return []
+    return folders.data_files(path, Reading(columns.KNOWN))
+
+
 def _declares_configs(folder: Path) -> bool:
+    """Whether its README lists configs. DatasetCard would raise on a README that is no valid card."""
     card = folder / "README.md"
     return card.is_file() and b"\nconfigs:" in card.read_bytes()
 
 
-def _could_be_hub_name(location: str) -> bool:
-    is_file_name = file_rows.suffix_of(Path(location)) in file_rows.FORMATS
-    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", location)) and not is_file_name
+def _splits_of_files(paths: list[Path], chosen: str | None, asks: bool) -> dict[str, Source]:
+    if chosen and _without_slice(chosen) == splits.EVERY_SPLIT:
+        return {splits.EVERY_SPLIT: _from_members([Member(file) for file in paths])}
+    members = [member for file in paths for member in _members_of(file)]
+    if len(members) == 1:
+        return {"train": _from_members(members)}
+    grouped = splits.by_split(members, is_chosen=bool(chosen)) if asks else splits.by_last_word(members)
+    return {split: _from_members(group) for split, group in grouped.items()}
 
 
 def _members_of(file: Path) -> list[Member]:
-    """A workbook's sheets are taken apart only if their names may say splits."""
-    reading = Reading(columns.KNOWN)
-    if not any(map(splits.may_name_a_split, file_rows.sheets_of(file, reading))):
+    """The file itself, or a workbook's sheets if their names may say splits."""
+    if file_rows.suffix_of(file) not in file_rows.WORKBOOKS:
         return [Member(file)]
     from nibbletune.data.readers import workbooks
 
-    return [Member(file, sheet) for sheet in workbooks.sheets_with_rows(file, reading)] or [Member(file)]
+    sheets = workbooks.sheets_that_may_be_splits(file, Reading(columns.KNOWN))
+    return [Member(file, sheet) for sheet in sheets] or [Member(file)]
 
 
-def _from_files(members: list[Member]) -> Source:
+def _from_members(members: list[Member]) -> Source:
+    def rows(reading: Reading) -> Iterator[RowWithPlace]:
+        for file, group in itertools.groupby(members, key=lambda member: member.file):
+            sheets = [member.sheet for member in group if member.sheet]
+            yield from file_rows.read(file, reading, sheets)
+
     return Source(
         name=splits.listed(members),
         paths=list(dict.fromkeys(member.file for member in members)),
         selection=list(map(str, members)),  # The cache keeps each row's place, which has its file's name.
-        read=lambda reading: (row for file, sheet in members for row in file_rows.read(file, reading, sheet)),
+        read=rows,
     )
 
 
+def _could_be_hub_name(location: str) -> bool:
+    try:
+        validate_repo_id(location)
+    except HFValidationError:
+        return False
+    return file_rows.suffix_of(Path(location)) not in file_rows.FORMATS
+
+
 def _load_dataset(datasets: Any, name: str, config: str | None, hub: HubOptions) -> Any:
-    """`datasets` asks the hub whatever its own local_files_only says, unless both libraries are set to be offline."""
     with ExitStack() as restore:
-        for settings in (datasets.config, huggingface_hub.constants) if hub.local_files_only else ():
-            restore.callback(setattr, settings, "HF_HUB_OFFLINE", settings.HF_HUB_OFFLINE)
-            settings.HF_HUB_OFFLINE = True
+        if hub.local_files_only:
+            # `datasets` asks the hub whatever its own local_files_only says, unless both libraries are offline.
+            for settings in (datasets.config, huggingface_hub.constants):
+                restore.callback(setattr, settings, "HF_HUB_OFFLINE", settings.HF_HUB_OFFLINE)
+                settings.HF_HUB_OFFLINE = True
         return datasets.load_dataset(name, config, cache_dir=hub.cache_dir)
 
 
 def _from_datasets(name: str, load: Callable[[Any], Any]) -> dict[str, Source]:
+    """The splits that `load` returns. It is handed the `datasets` module, which is slow to import."""
     import datasets
 
     try:
@@ -190,14 +239,11 @@ def _from_datasets(name: str, load: Callable[[Any], Any]) -> dict[str, Source]:
             f"{name} is neither a data file nor a data set that could be loaded: {brief(error)} "
             "Check the name and --dataset_config; a private data set needs `hf auth login`."
         ) from None
+    tables = loaded if isinstance(loaded, dict) else {"train": loaded}
+    return {split: _from_table(f"{name} ({split})", table) for split, table in tables.items()}
 
-    def source(split: str, table: Any) -> Source:
-        label = f"{name} ({split})"
-        arrow_files = [Path(entry["filename"]) for entry in table.cache_files]
-        selection = None if arrow_files else table._fingerprint
-        return Source(label, arrow_files, selection, lambda reading: file_rows.numbered(label, table))
 
-    return {
-        split: source(split, table)
-        for split, table in (loaded if isinstance(loaded, dict) else {"train": loaded}).items()
-    }
+def _from_table(name: str, table: Any) -> Source:
+    arrow_files = [Path(cached["filename"]) for cached in table.cache_files]
+    selection = None if arrow_files else table._fingerprint
+    return Source(name, arrow_files, selection, lambda reading: file_rows.from_arrow(name, table))

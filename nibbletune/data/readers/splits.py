@@ -21,6 +21,7 @@ _SPLIT_OF = {
 _MAY_BE_TOPICS = {"training", "testing", "dev"}
 _HINTS_AT_HELD_OUT = {*_SPLIT_OF, "evaluation", "holdout", "heldout", "held"} - {"train", "training"}
 _FILLERS = {"of", "part", "shard", "data", "dataset", "set", "split"}
+_MOST_LISTED = 3
 _TAKE_ALL = f"To train on all, pass --dataset_split {EVERY_SPLIT}, or give a list's entry `split: {EVERY_SPLIT}`"
 
 
@@ -35,13 +36,15 @@ class Member(NamedTuple):
 
 
 class _SplitName(NamedTuple):
+    """The word for a split in a member's name."""
+
     word: str
     stands_alone: bool  # As in test.csv, and not in bank_test.csv.
-    setting: tuple[str, ...]  # What is above the word, or around it. Splits of one data set have the same.
+    context: tuple[str, ...]  # What is above the word, or around it. Splits of one data set have the same.
 
 
 def by_split(members: list[Member], is_chosen: bool) -> dict[str, list[Member]]:
-    """`is_chosen` says that the user has named a split, and so wants nothing else."""
+    """The members of each split. `is_chosen` says that the user has named a split, and so wants nothing else."""
     root = Path(os.path.commonpath([member.file.absolute().parent for member in members]))
     certain = _certain_splits(members, root)
     has_train = "train" in certain.values()
@@ -52,7 +55,7 @@ def by_split(members: list[Member], is_chosen: bool) -> dict[str, list[Member]]:
             f"there is a train split, {listed(train)}, and beside it {listed(others)}. {_TAKE_ALL}. "
             "To leave that out, name the split `train` in the same way, or name the files one by one."
         )
-    doubtful = [member for member in others if _HINTS_AT_HELD_OUT & set(_words(" ".join(_names(member, root))))]
+    doubtful = [member for member in others if _hints_at_held_out(member, root)]
     if doubtful and not has_train:
         raise UsageError(
             f"cannot tell whether to train on {listed(doubtful)} or to hold that out. {_TAKE_ALL}. "
@@ -62,12 +65,14 @@ def by_split(members: list[Member], is_chosen: bool) -> dict[str, list[Member]]:
 
 
 def by_last_word(members: list[Member]) -> dict[str, list[Member]]:
-    """Without asking: the last word that names a split decides."""
+    """The members of each split, without asking: the last word that names a split decides."""
     guessed = {}
     for member in members:
-        words = [member.file.parent.name.lower(), *re.findall("[a-z]+", f"{member.file.name} {member.sheet}".lower())]
-        if named := [word for word in words if word in _SPLIT_OF]:
-            guessed[member] = _SPLIT_OF[named[-1]]
+        folder = member.file.parent.name.lower()
+        words = re.findall("[a-z]+", f"{member.file.name} {member.sheet}".lower())
+        split_words = [word for word in (folder, *words) if word in _SPLIT_OF]
+        if split_words:
+            guessed[member] = _SPLIT_OF[split_words[-1]]
     return _grouped(members, guessed)
 
 
@@ -76,11 +81,15 @@ def may_name_a_split(name: str) -> bool:
 
 
 def listed(members: Sequence[Member | Path]) -> str:
-    return ", ".join(map(str, members[:3])) + (f" and {len(members) - 3} more" if len(members) > 3 else "")
+    """The first few of them, for a message."""
+    names = ", ".join(map(str, members[:_MOST_LISTED]))
+    if len(members) > _MOST_LISTED:
+        return f"{names} and {len(members) - _MOST_LISTED} more"
+    return names
 
 
 def _grouped(members: list[Member], split_of: dict[Member, str]) -> dict[str, list[Member]]:
-    """Those with no split are trained, unless others are named for that."""
+    """The members of each split. Those with no split are trained, unless others are named for that."""
     splits = defaultdict(list)
     for member, split in split_of.items():
         splits[split].append(member)
@@ -93,43 +102,59 @@ def _grouped(members: list[Member], split_of: dict[Member, str]) -> dict[str, li
 
 
 def _certain_splits(members: list[Member], root: Path) -> dict[Member, str]:
-    """`datasets` takes any such word in a name for a split, and merges MMLU's dev split with its validation split."""
-    named = {member: name for member in members if (name := _split_name(member, root))}
-    siblings = defaultdict(set)
-    for name in named.values():
-        siblings[name.setting].add(name.word)
+    """The split of each member whose name leaves no doubt.
+
+    `datasets` takes any such word in a name for a split, and merges MMLU's dev split with its validation split.
+    """
+    split_names = {member: name for member in members if (name := _split_name(member, root))}
+    words_by_context = defaultdict(set)
+    for name in split_names.values():
+        words_by_context[name.context].add(name.word)
 
     def is_certain(name: _SplitName) -> bool:
-        words = siblings[name.setting]
+        sibling_words = words_by_context[name.context]
         if not name.stands_alone:
-            return "train" in words and len(words) > 1
-        if words - _MAY_BE_TOPICS:
+            return "train" in sibling_words and len(sibling_words) > 1
+        if sibling_words - _MAY_BE_TOPICS:
             return True
-        return "training" in words and len(named) == len(members)
+        return "training" in sibling_words and len(split_names) == len(members)
 
-    return {member: _SPLIT_OF[name.word] for member, name in named.items() if is_certain(name)}
+    return {member: _SPLIT_OF[name.word] for member, name in split_names.items() if is_certain(name)}
 
 
 def _split_name(member: Member, root: Path) -> _SplitName | None:
     names = _names(member, root)
-    own = len(names) - 1 - bool(member.sheet)  # The file's place among them.
-    # A sheet's name counts most, then a folder's, and then the file's.
-    for place in sorted(range(len(names)), key=lambda place: (place != own, place), reverse=True):
-        words = _words(names[place])
-        if words and set(words) <= _SPLIT_OF.keys():
-            return _SplitName(words[-1], stands_alone=True, setting=(*names[:place], "/"))
-    words = _words(" ".join(names[own:]))
-    if named := [word for word in words if word in _SPLIT_OF]:
-        return _SplitName(named[-1], stands_alone=False, setting=tuple(word for word in words if word not in named))
+    file_index = len(names) - 2 if member.sheet else len(names) - 1
+    # A sheet's name counts most, then a folder's from the innermost out, and then the file's.
+    others = [index for index in reversed(range(len(names))) if index != file_index]
+    for index in (*others, file_index):
+        words = _words(names[index])
+        if words and all(word in _SPLIT_OF for word in words):
+            return _SplitName(words[-1], stands_alone=True, context=(*names[:index], "/"))
+
+    words = _words(" ".join(names[file_index:]))
+    split_words = [word for word in words if word in _SPLIT_OF]
+    other_words = tuple(word for word in words if word not in _SPLIT_OF)
+    if split_words:
+        return _SplitName(split_words[-1], stands_alone=False, context=other_words)
     return None
+
+
+def _hints_at_held_out(member: Member, root: Path) -> bool:
+    words = _words(" ".join(_names(member, root)))
+    return any(word in _HINTS_AT_HELD_OUT for word in words)
 
 
 def _names(member: Member, root: Path) -> list[str]:
     """Its folders below the root, its file's stem without a shard's hash, and its sheet."""
-    stem = Path(re.sub(r"(?i)\.gz$", "", member.file.name)).stem
     folders = member.file.absolute().parent.relative_to(root).parts
-    return [*folders, re.sub(r"-[0-9a-f]{16}$", "", stem), *filter(None, [member.sheet])]
+    stem = Path(re.sub(r"(?i)\.gz$", "", member.file.name)).stem
+    names = [*folders, re.sub(r"-[0-9a-f]{16}$", "", stem)]
+    if member.sheet:
+        names.append(member.sheet)
+    return names
 
 
 def _words(name: str) -> list[str]:
+    """A name's words, without digits and fillers."""
     return [word for word in re.findall(r"[^\W\d_]+", plain_name(name)) if word not in _FILLERS]

@@ -17,6 +17,7 @@ from nibbletune.io.errors import BadRow, UsageError, brief
 
 MAX_ROW_CHARACTERS = 32_000_000
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it"
+_GZIP_MAGIC = b"\x1f\x8b"
 BYTE_ORDER_MARK = "\ufeff"
 BAD_BYTE = re.compile("[\udc80-\udcff]")  # What a byte becomes that the encoding has no character for.
 _BAD_ISO_BYTE = re.compile("[\x80-\x9f\udc80-\udcff]")  # ISO 8859 has control codes where Windows has quotes.
@@ -32,20 +33,21 @@ class Reading:
     encoding: str | None = None
     wants_lines: bool = False  # A .txt file is one document a line, even if it looks like a table.
     notices: list[str] = field(default_factory=list)
-    copies: Mapping[Path, Path] = field(default_factory=dict)  # To read in place of the files that they are of.
+    copies: Mapping[Path, Path] = field(default_factory=dict)  # For each file, a copy to read in its place.
 
     def notice(self, text: str) -> None:
-        """Said once, and kept for the runs that will find the rows in the cache."""
+        """Say it once, and keep it for the runs that will find the rows in the cache."""
         if text not in self.notices:
             self.notices.append(text)
             console.notice(text)
 
 
 def open_bytes(path: Path, reading: Reading) -> IO[bytes] | gzip.GzipFile:
+    """Open the file or its copy, and unpack gzip. fsspec would tell that by the name, which a copy lacks."""
     path = reading.copies.get(path, path)
     with path.open("rb") as file:
-        compressed = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if compressed else path.open("rb")
+        is_compressed = file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
+    return gzip.open(path) if is_compressed else path.open("rb")
 
 
 @contextmanager
@@ -64,9 +66,11 @@ def open_text(path: Path, reading: Reading) -> Iterator[TextIO]:
 
 
 def lines(file: TextIO, path: Path) -> Iterator[str]:
-    """Without byte-order marks, which files that were joined have in the middle too."""
+    """The checked lines, without byte-order marks, which files that were joined have in the middle too."""
     bad_byte = _BAD_ISO_BYTE if file.encoding.startswith("iso8859") else BAD_BYTE
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+    number = 0
+    while line := file.readline(MAX_ROW_CHARACTERS + 1):  # Iterating over the file would read a line of any length.
+        number += 1
         if len(line) > MAX_ROW_CHARACTERS:
             raise UsageError(f"{path}, line {number}: {TOO_LONG}.")
         if not line.isascii() and bad_byte.search(line):
@@ -86,5 +90,5 @@ def text_or_file(value: str | None) -> str | None:
 def _detect_encoding(path: Path, reading: Reading) -> str:
     with open_bytes(path, reading) as file:
         head = file.read(chardet.DEFAULT_MAX_BYTES)
-    found = chardet.detect(head, compat_names=False)["encoding"]
-    return "utf-8" if found in ("ascii", None) else str(found)
+    encoding = chardet.detect(head, compat_names=False)["encoding"]
+    return "utf-8" if encoding in ("ascii", None) else str(encoding)

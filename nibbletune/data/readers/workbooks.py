@@ -3,7 +3,7 @@
 import itertools
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.escape import unescape
 
 from nibbletune.data.parts import Unreadable
-from nibbletune.data.readers import number_formats, tables
+from nibbletune.data.readers import number_formats, splits, tables
 from nibbletune.data.readers.text import Reading, RowWithPlace, open_bytes
 from nibbletune.io import console
 from nibbletune.io.errors import Failure, UsageError, brief
@@ -24,39 +24,55 @@ _NOT_COMPUTED = Unreadable("a formula with no saved result. Open the workbook in
 
 
 class _Table(NamedTuple):
+    """A sheet that is not empty, and its likeliest header."""
+
     sheet: Any
     rows_above: int  # Above its header.
     merit: tables.HeaderMerit
 
 
-def visible_sheets(path: Path, reading: Reading) -> list[str]:
+class _Merge(NamedTuple):
+    """A merged cell, whose text counts in each row that it spans."""
+
+    column: int  # Counted from 0.
+    last_row: int
+
+
+def sheets_that_may_be_splits(path: Path, reading: Reading) -> list[str]:
+    """The titles of the sheets with rows, if a visible sheet's title may name a split. Otherwise there are none."""
     with _opened(path, reading) as workbook:
-        return [sheet.title for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
+        sheets = workbook.worksheets
+        if not any(splits.may_name_a_split(sheet.title) for sheet in sheets if _is_visible(sheet)):
+            return []
+        # If no sheet has a column that we know, any may hold rows.
+        return [table.sheet.title for table in _choose_tables(sheets, path, reading, only_likeliest=False)]
 
 
-def sheets_with_rows(path: Path, reading: Reading) -> list[str]:
-    """If no sheet has a column that we know, any may hold rows."""
+def read(path: Path, reading: Reading, titles: Sequence[str] = ()) -> Iterator[RowWithPlace]:
+    """The rows of the sheets with these titles, or else of those that have the columns."""
     with _opened(path, reading) as workbook:
-        found = _choose_tables(workbook.worksheets, path, reading, only_likeliest=False)
-        return [table.sheet.title for table in found]
+        # A sheet that is asked for by its title is not weighed against the others.
+        rivals = [[workbook[title]] for title in titles] if titles else [workbook.worksheets]
+        for sheets in rivals:
+            for table in _choose_tables(sheets, path, reading):
+                name = f"{path}, sheet {table.sheet.title!r}" if len(workbook.worksheets) > 1 else str(path)
+                yield from _rows(table, name, path, reading)
 
 
-def read(path: Path, reading: Reading, title: str | None = None) -> Iterator[RowWithPlace]:
-    """`title` limits it to one sheet."""
-    with _opened(path, reading) as workbook:
-        sheets = [sheet for sheet in workbook.worksheets if title in (None, sheet.title)]
-        for sheet, rows_above, _ in _choose_tables(sheets, path, reading):
-            name = f"{path}, sheet {sheet.title!r}" if len(workbook.worksheets) > 1 else str(path)
-            if rows_above:
-                reading.notice(f"{name}: the header is in row {rows_above + 1}; what is above it is left out.")
-            yield from tables.rows(_records(sheet, name, rows_above), path, reading, "name every column that is in use")
+def _rows(table: _Table, name: str, path: Path, reading: Reading) -> Iterator[RowWithPlace]:
+    header_row = table.rows_above + 1
+    if table.rows_above:
+        reading.notice(f"{name}: the header is in row {header_row}; what is above it is left out.")
+    records = _records(table.sheet, name, header_row)
+    return tables.rows(records, path, reading, width_advice="name every column that is in use")
 
 
 @contextmanager
 def _opened(path: Path, reading: Reading) -> Iterator[Any]:
     try:
         with open_bytes(path, reading) as file:
-            if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > _MAX_UNPACKED_BYTES:
+            unpacked_bytes = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+            if unpacked_bytes > _MAX_UNPACKED_BYTES:
                 raise ValueError(f"it unpacks to more than the limit of {console.size(_MAX_UNPACKED_BYTES)}")
             with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as workbook:
                 yield workbook
@@ -66,17 +82,24 @@ def _opened(path: Path, reading: Reading) -> Iterator[Any]:
         raise UsageError(f"cannot read {path} as a workbook: {brief(error)}. Save it as CSV.") from None
 
 
+def _is_visible(sheet: Any) -> bool:
+    return sheet.sheet_state == "visible"
+
+
 def _choose_tables(sheets: list[Any], path: Path, reading: Reading, only_likeliest: bool = True) -> list[_Table]:
-    """If no sheet has a column that we know, the likeliest table, whose columns the user is then asked about."""
-    found = [table for sheet in sheets if (table := _find_table(sheet, reading))]
-    visible = [table for table in found if table.sheet.sheet_state == "visible"]
+    """The visible tables that have the most columns that we know.
+
+    If none has any, `only_likeliest` keeps just the likeliest table, whose columns the user is then asked about.
+    """
+    candidates = [table for sheet in sheets if (table := _find_table(sheet, reading))]
+    visible = [table for table in candidates if _is_visible(table.sheet)]
     if not visible:
         return []
     best = max(visible, key=lambda table: table.merit)
-    chosen = [table for table in visible if table.merit.known == best.merit.known]
-    if only_likeliest and not best.merit.known:
+    chosen = [table for table in visible if table.merit.known_names == best.merit.known_names]
+    if only_likeliest and not best.merit.known_names:
         chosen = [best]
-    for table in found:
+    for table in candidates:
         if table not in chosen:
             reason = "it lacks the columns" if table in visible else "it is hidden"
             reading.notice(f"{path.name}: the sheet {table.sheet.title!r} is left out, as {reason}.")
@@ -84,50 +107,59 @@ def _choose_tables(sheets: list[Any], path: Path, reading: Reading, only_likelie
 
 
 def _find_table(sheet: Any, reading: Reading) -> _Table | None:
-    """None for an empty sheet."""
+    """The sheet with its likeliest header, or None if it is empty."""
     sheet.reset_dimensions()  # Some programs record them wrongly, and rows would be lost.
-    head = [list(map(_shown, cells)) for cells in itertools.islice(sheet.iter_rows(), tables.ROWS_BEFORE_HEADER)]
-    if not any(map(any, head)):
+    first_rows = itertools.islice(sheet.iter_rows(), tables.ROWS_BEFORE_HEADER)
+    head = [[_shown(cell) for cell in cells] for cells in first_rows]
+    if not any(any(texts) for texts in head):
         return None
-    merits = [tables.header_merit(head[first:], reading.known_columns) for first in range(len(head))]
-    return _Table(sheet, merits.index(max(merits)), max(merits))
+    merits = [tables.header_merit(head[index:], reading.known_columns) for index in range(len(head))]
+    best = max(merits)
+    return _Table(sheet, rows_above=merits.index(best), merit=best)
 
 
-def _records(sheet: Any, name: str, rows_above: int) -> Iterator[tables.Record]:
-    merged, uncomputed = _scan(sheet)
-    spreading: dict[int, tuple[str, int]] = {}  # For a column, a merged cell's text and its last row.
+def _records(sheet: Any, name: str, header_row: int) -> Iterator[tables.Record]:
+    merges, uncomputed = _scan_xml(sheet)
+    merged_texts: dict[int, tuple[str, int]] = {}  # For a column, its latest merged cell's text and last row.
     width = 0
-    for number, cells in enumerate(sheet.iter_rows(min_row=rows_above + 1), rows_above + 1):
+    for number, cells in enumerate(sheet.iter_rows(min_row=header_row), header_row):
         texts = [_NOT_COMPUTED if _lacks_result(cell, uncomputed) else _shown(cell) for cell in cells]
         width = width or len(texts)
         texts += [""] * (width - len(texts))  # A workbook need not store a row's last cells if they are empty.
-        for column, (text, last_row) in spreading.items():
+        for column, (text, last_row) in merged_texts.items():
             if number <= last_row:
                 texts[column] = text
-        if number > rows_above + 1:
-            spreading |= {column: (texts[column], last) for column, last in merged.pop(number, ()) if column < width}
+        if number > header_row:
+            for column, last_row in merges.pop(number, ()):
+                if column < width:
+                    merged_texts[column] = (texts[column], last_row)
         yield f"{name}, row {number}", texts
 
 
-def _scan(sheet: Any) -> tuple[dict[int, list[tuple[int, int]]], set[str]]:
-    """What openpyxl does not tell when it streams.
+def _scan_xml(sheet: Any) -> tuple[dict[int, list[_Merge]], set[str]]:
+    """The merged cells, by the row in which they begin, and the coordinates of the formulas that have no result.
 
-    First the merged cells: for the row in which they begin, their column and their last row. Then the formulas that
-    have no result, as when a script wrote them.
+    openpyxl tells neither when it streams.
     """
-    merged, uncomputed = defaultdict(list), set()
+    merges = defaultdict(list)
+    uncomputed = set()
     with sheet._get_source() as source:
         for _, element in ElementTree.iterparse(source):
             tag = element.tag.rpartition("}")[2]
             if tag == "mergeCell":
                 first_column, first_row, _, last_row = range_boundaries(element.attrib["ref"])
-                merged[first_row].append((first_column - 1, last_row))
-            elif tag == "c" and element.get("t") != "str" and len(element) and element[0].tag.endswith("}f"):
-                if not element.findtext("{*}v"):
-                    uncomputed.add(element.attrib.get("r", ""))
+                merges[first_row].append(_Merge(first_column - 1, last_row))
+            elif tag == "c" and _is_uncomputed_formula(element):
+                uncomputed.add(element.attrib.get("r", ""))
             elif tag == "row":
                 element.clear()
-    return merged, uncomputed
+    return merges, uncomputed
+
+
+def _is_uncomputed_formula(cell: ElementTree.Element) -> bool:
+    """Whether it is a formula with no result, as when a script wrote it. One of type "str" may have an empty one."""
+    is_formula = len(cell) > 0 and cell[0].tag.endswith("}f")
+    return is_formula and cell.get("t") != "str" and not cell.findtext("{*}v")
 
 
 def _lacks_result(cell: Any, uncomputed: set[str]) -> bool:
@@ -135,6 +167,7 @@ def _lacks_result(cell: Any, uncomputed: set[str]) -> bool:
 
 
 def _shown(cell: Any) -> str:
+    """The text that the sheet shows in the cell."""
     value = cell.value
     if value is None:
         return ""
@@ -145,5 +178,5 @@ def _shown(cell: Any) -> str:
     if isinstance(value, int | float):
         return number_formats.show_number(value, cell.number_format)
     if isinstance(value, number_formats.Moment):
-        return number_formats.show_moment(value, cell.number_format) if cell.number_format != "General" else str(value)
+        return str(value) if cell.number_format == "General" else number_formats.show_moment(value, cell.number_format)
     return unescape(value).replace("\r\n", "\n")
