@@ -22,32 +22,36 @@ def smart_tokenizer_and_embedding_resize(special_tokens_dict: dict[str, Any], to
 
     A model that has spare rows keeps its size.
     """
-    old = len(tokenizer)
+    old_size = len(tokenizer)
     tokenizer.add_special_tokens(special_tokens_dict)
-    if len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
-        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    new_size = len(tokenizer)
+    if new_size > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(new_size, mean_resizing=False)
     with torch.no_grad():
-        for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+            if table is None:
+                continue
             for tensor in table.parameters():
-                tensor[old : len(tokenizer)] = tensor[:old].mean(0, dtype=torch.float32)
+                tensor[old_size:new_size] = tensor[:old_size].mean(0, dtype=torch.float32)
 
 
 def print_trainable_parameters(args: Any, model: torch.nn.Module) -> None:
     """Print how many parameters are trained. A packed 4-bit weight knows its true shape, so `args` is not needed."""
     trainable = total = 0
     for parameter in model.parameters():
-        state = getattr(parameter, "quant_state", None)
-        count = parameter.numel() if state is None else torch.Size(state.shape).numel()
-        trainable, total = trainable + count * parameter.requires_grad, total + count
+        quant_state = getattr(parameter, "quant_state", None)
+        count = parameter.numel() if quant_state is None else torch.Size(quant_state.shape).numel()
+        total += count
+        if parameter.requires_grad:
+            trainable += count
     print(f"trainable params: {trainable} || all params: {total} || trainable%: {100 * trainable / max(total, 1):.4f}")
 
 
 def str_or_bool(value: str | bool) -> str | bool:
     """An argparse type for flags such as --use_auth_token: a boolean if it spells one, otherwise the text itself."""
-    try:
-        return flags.boolean([value], "") if isinstance(value, str) and value else value
-    except UsageError:
+    if not isinstance(value, str):
         return value
+    return flags.BOOLEANS.get(value.lower(), value)
 
 
 class CastOutputToFloat(torch.nn.Sequential):

@@ -13,30 +13,45 @@ from nibbletune.config import config_file
 from nibbletune.io import arrow_rows, files
 from nibbletune.io.errors import UsageError, brief
 
-_DATA = (*config_file.DATA_OPTIONS, "prompts_file", "imatrix")
+_TAKE_ROWS = (*config_file.DATA_OPTIONS, "prompts_file", "imatrix")
 
 
 def with_rows_as_files(keywords: dict[str, Any]) -> dict[str, Any]:
-    """In the cache, under a name from their content. So the same call resumes a run, and its record stays true."""
-    rows = {name: value for name, value in keywords.items() if name in _DATA and not _is_location(name, value)}
-    return keywords | {name: _saved(name, value, keywords.get("cache_dir")) for name, value in rows.items()}
+    """The keywords, with a path in place of any rows.
+
+    The rows are saved in the cache, under a name from their content. So the same call resumes a run, and its record
+    stays true.
+    """
+    replaced = dict(keywords)
+    for name, value in keywords.items():
+        if name in _TAKE_ROWS and not _is_location(name, value):
+            replaced[name] = _save(name, value, keywords.get("cache_dir"))
+    return replaced
 
 
 def _is_location(name: str, value: Any) -> bool:
-    """A list of texts names data sets, except as prompts."""
-    is_a_list = name in config_file.DATA_OPTIONS and isinstance(value, list | tuple) and len(value) > 0
-    return isinstance(value, str | Path | None) or (is_a_list and all(isinstance(item, str | Path) for item in value))
+    """Whether the value says where data is. A list of texts names data sets, except as prompts."""
+    if isinstance(value, str | Path | None):
+        return True
+    if name not in config_file.DATA_OPTIONS or not isinstance(value, list | tuple):
+        return False
+    return len(value) > 0 and all(isinstance(item, str | Path) for item in value)
 
 
-def _saved(name: str, data: Any, cache_dir: str | None) -> Path:
-    home, splits = files.cache_folder(cache_dir), data if isinstance(data, Mapping) else {"rows": data}
+def _save(name: str, data: Any, cache_dir: str | None) -> Path:
+    """Returns a folder with a JSON Lines file for each split."""
+    cache = files.cache_folder(cache_dir)
+    splits = data if isinstance(data, Mapping) else {"rows": data}
     if not all(isinstance(rows, Iterable) for rows in splits.values()):
         raise UsageError(f"{name} takes a path, a Dataset or a list of rows, not this {type(data).__name__}.")
-    with files.reporting_full_disk(home), tempfile.TemporaryDirectory(dir=home) as scratch:
+
+    with files.reporting_full_disk(cache), tempfile.TemporaryDirectory(dir=cache) as scratch:
         for split, rows in splits.items():
-            _write(Path(scratch, f"{Path(str(split)).name}.jsonl"), rows, name)
+            stem = Path(str(split)).name  # A split's name must not lead out of the folder.
+            _write(Path(scratch, f"{stem}.jsonl"), rows, name)
         written = sorted(Path(scratch).iterdir())
-        folder = home / files.digest([(path.name, files.checksum(path)) for path in written]) / "rows"
+        checksums = [(path.name, files.checksum(path)) for path in written]
+        folder = cache / files.digest(checksums) / "rows"
         folder.mkdir(parents=True, exist_ok=True)
         for path in written:
             shutil.move(path, folder / path.name)
@@ -47,11 +62,13 @@ def _write(path: Path, rows: Iterable[Any], name: str) -> None:
     is_arrow = hasattr(rows, "features")
     with path.open("w", encoding="utf-8") as file:
         for number, row in enumerate(rows, 1):
-            row = {"prompt": row} if name == "prompts_file" and isinstance(row, str) else row
+            if name == "prompts_file" and isinstance(row, str):
+                row = {"prompt": row}
             if not isinstance(row, Mapping):
                 raise UsageError(f"row {number} of {name} is a {type(row).__name__}. Give a dict for each row.")
             try:
-                print(json.dumps(arrow_rows.as_written(row) if is_arrow else dict(row), default=_as_text), file=file)
+                cells = arrow_rows.as_written(row) if is_arrow else dict(row)
+                print(json.dumps(cells, default=_as_text), file=file)
             except (TypeError, ValueError) as error:
                 raise UsageError(
                     f"row {number} of {name} is not text, numbers, lists and dicts: {brief(error)}."

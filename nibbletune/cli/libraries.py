@@ -14,7 +14,10 @@ from nibbletune.io import console
 
 @contextmanager
 def prepared(verbose: bool) -> Iterator[None]:
-    """Enter before the first import of torch and transformers. Their global settings are put back afterwards."""
+    """Set the libraries up for a block, and put their global settings back afterwards.
+
+    Enter it before the first import of torch and transformers.
+    """
     _set_environment_defaults()
     with warnings.catch_warnings(), ExitStack() as restore:
         if not verbose:
@@ -44,7 +47,8 @@ def _set_environment_defaults() -> None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     # Packs differ in length at every step. WSL's driver cannot map memory as expandable segments need.
-    if "microsoft" not in platform.release().lower() and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+    is_wsl = "microsoft" in platform.release().lower()
+    if not is_wsl and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # On a CPU, a new large tensor then costs far fewer page faults.
     if not (sys.stderr.isatty() and console.is_first_rank()):
@@ -53,7 +57,7 @@ def _set_environment_defaults() -> None:
 
 
 def import_bitsandbytes() -> None:
-    """On some CPUs, it downloads and runs a kernel from the hub if it can import `kernels`."""
+    """Import it with `kernels` hidden. With that package, on some CPUs, it downloads and runs a kernel from the hub."""
     if "bitsandbytes" not in sys.modules and "kernels" not in sys.modules:
         sys.modules["kernels"] = None  # type: ignore[assignment]
         try:

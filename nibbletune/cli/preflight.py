@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nibbletune import runs
 from nibbletune.cli import recorded
-from nibbletune.config.flags import BOOLEANS, ScriptConfig
+from nibbletune.config.flags import BOOLEANS
 from nibbletune.config.gpus import Machine
 from nibbletune.config.options import EXCLUSIVE, Config, ExportConfig, GenerateConfig, TrainConfig
 from nibbletune.io import console, files
@@ -18,37 +18,47 @@ from nibbletune.io.errors import Problems, UsageError
 from nibbletune.runs import folders
 from nibbletune.runs.stored import list_checkpoints
 
+# For a metric or a tracker, the module that it needs and that module's package.
 _EXTRAS = {
     "bleu": ("sacrebleu", "sacrebleu"),
     "rouge": ("rouge_score", "rouge-score"),
     "tensorboard": ("tensorboard", "tensorboard"),
     "wandb": ("wandb", "wandb"),
 }
-_NEEDS = {
+# For an option, those that have no effect without it.
+_DEPENDENTS = {
     "data_mix_in_path": ("data_mix_in_factor", "data_mix_in_columns", "data_mix_in_prompt_type"),
     "do_mmlu_eval": ("mmlu_dataset", "mmlu_shots", "mmlu_split", "max_mmlu_samples"),
     "push_to_hub": ("hub_private_repo",),
     "do_eval": ("eval_steps", "eval_epochs", "val_set_size", "valid_path", "max_eval_samples"),
 }
-_OUTPUT_BEGINNINGS = {"dump_examples": b'{"input_ids": ', "score_rows": b'{"row": '}
+# A file that begins so is an earlier dump, which may be overwritten.
+_DUMP_BEGINNINGS = {"dump_examples": b'{"input_ids": ', "score_rows": b'{"row": '}
 _NOT_IN_A_SWEEP = ("resume_from_checkpoint", "dump_examples", "score_rows", "push_to_hub")
+_RISKY_LEARNING_RATE = 0.01
 
 
 def check_training(config: TrainConfig) -> TrainConfig:
     """Returns the config with what an earlier run, the launcher and the run folder decide."""
-    return _check_folder(check_options(recorded.with_recorded_options(_with_adapter_to_evaluate(config))))
+    config = _with_adapter_to_evaluate(config)
+    config = recorded.with_recorded_options(config)
+    config = check_options(config)
+    config = _with_resumed_folder(config)
+    _check_folder(config)
+    return config
 
 
 def check_options(config: TrainConfig) -> TrainConfig:
+    """Check one run's options, but for its folder. Returns the config with what the launcher decides."""
     config = _follow_accelerate(config)
     with Problems() as problems:
         problems.messages += find_conflicts(config)
     _refuse_overwriting(config)
     _check_learning_rate(config.training.learning_rate)
-    config = _check_reading(config)
-    for choice in (*config.evaluation.val_metrics, *config.output.report_to):
-        if choice in _EXTRAS and not importlib.util.find_spec(_EXTRAS[choice][0]):
-            raise UsageError(f"{choice} needs a package that is not installed: pip install {_EXTRAS[choice][1]}")
+    _check_template_variables(config.prompts.chat_template_kwargs)
+    config = config.updated(encoding=_python_encoding(config.data.encoding))
+    _check_extras(config)
+
     _warn_of_idle_flags(config)
     if not config.evaluation.do_eval:
         config = config.updated(valid_path=None)
@@ -56,18 +66,7 @@ def check_options(config: TrainConfig) -> TrainConfig:
         console.notice("--max_steps wins over --num_epochs.")
     if not config.data.data_path and (config.training.do_train or not config.evaluation.valid_path):
         console.notice("with no --data_path, this uses the bundled synthetic example: requests turned into JSON.")
-
-    ranks = int(os.environ.get("WORLD_SIZE", "1"))
-    if cards := config.speed.plan_for:
-        if not config.output.dry_run or ranks > 1:
-            raise UsageError("--plan_for plans for another machine. Add --dry_run, and start it without a launcher.")
-        ranks = Machine.named(cards).ranks(config.speed.split_layers)
-    if config.speed.split_layers and ranks > 1:
-        raise UsageError("--split_layers is for one process. Start it without a launcher, or shard with --fsdp.")
-    if config.speed.fsdp and ranks == 1:
-        console.notice("--fsdp has no effect on one rank. Start several with torchrun.")
-        config = config.updated(fsdp=False)
-    return config
+    return _check_ranks(config)
 
 
 def check_sweep(config: TrainConfig) -> None:
@@ -79,15 +78,19 @@ def check_sweep(config: TrainConfig) -> None:
 
 
 def check_export(config: ExportConfig) -> ExportConfig:
-    if (switch := BOOLEANS.get(str(config.upload.push_to_hub).lower())) is not None:
-        if switch:
-            raise UsageError("--push_to_hub takes a repository, as in --push_to_hub USER/NAME.")
+    """Returns the config with `--push_to_hub False` as no upload."""
+    as_switch = BOOLEANS.get(str(config.upload.push_to_hub).lower())
+    if as_switch is True:
+        raise UsageError("--push_to_hub takes a repository, as in --push_to_hub USER/NAME.")
+    if as_switch is False:
         config = config.updated(push_to_hub=None)
     _warn_of_idle_flags(config)
     if config.export.push_only:
         if not config.upload.push_to_hub:
             raise UsageError("--push_only needs a repository. Add --push_to_hub USER/NAME.")
-        if others := sorted(config.given & vars(config.export).keys() - {"push_only"}):
+        export_options = vars(config.export).keys() - {"push_only"}
+        others = sorted(config.given & export_options)
+        if others:
             raise UsageError(f"--push_only uploads a folder as it is, so --{others[0]} conflicts with it. Keep one.")
     elif not config.export.merges:
         for name in sorted(config.given & {"merge_into", "dtype"}):
@@ -97,45 +100,80 @@ def check_export(config: ExportConfig) -> ExportConfig:
 
 def check_generation(config: GenerateConfig, reads_stdin: bool) -> GenerateConfig:
     """Returns the config with any prompt that is piped in."""
-    config = _check_reading(config)
-    if config.input.encoding and not config.input.prompts_file:
+    prompt = config.input.prompt
+    prompts_file = config.input.prompts_file
+    output_file = config.input.output_file
+
+    _check_template_variables(config.input.chat_template_kwargs)
+    encoding = _python_encoding(config.input.encoding)
+    if encoding and not prompts_file:
         console.notice("--encoding has no effect without --prompts_file.")
-    prompt, prompts_file, output_file = config.input.prompt, config.input.prompts_file, config.input.output_file
     if prompt is not None and prompts_file:
         raise UsageError("--prompt and --prompts_file conflict. Keep one.")
     if output_file and Path(output_file).expanduser().is_dir():
         raise UsageError(f"--output_file {output_file} is a folder. Name a file.")
+
     if prompt is None and not prompts_file and reads_stdin and not sys.stdin.isatty():
         prompt = sys.stdin.read().removesuffix("\n")
-    if prompt == "" or ((output_file or not reads_stdin) and not (prompt or prompts_file)):
+    can_chat = reads_stdin and not output_file
+    if prompt == "" or not (prompt or prompts_file or can_chat):
         raise UsageError("there is no prompt. Give --prompt or --prompts_file, or pipe one in.")
     if not config.decoding.temperature:
         for name in sorted(config.given & {"top_p", "top_k"}):
             console.notice(f"--{name} has no effect at --temperature 0.")
-    return config.updated(prompt=prompt)
+    return config.updated(prompt=prompt, encoding=encoding)
 
 
 def _warn_of_idle_flags(config: Config) -> None:
-    for switch, dependents in _NEEDS.items():
+    for switch, dependents in _DEPENDENTS.items():
         for name in dependents:
             if name in config.given and not config.as_dict()[switch]:
                 console.notice(f"--{name} has no effect without --{switch}.")
 
 
-def _check_reading(config: ScriptConfig) -> ScriptConfig:
-    """Returns the config with Python's name for the encoding."""
-    encoding, variables = (config.as_dict()[name] for name in ("encoding", "chat_template_kwargs"))
+def _check_template_variables(text: str | None) -> None:
     try:
-        parsed = json.loads(variables or "{}")
+        variables = json.loads(text or "{}")
     except (ValueError, RecursionError):
-        parsed = None
-    if not isinstance(parsed, dict) or not all(name.isidentifier() for name in parsed):
+        variables = None
+    if not isinstance(variables, dict) or not all(name.isidentifier() for name in variables):
         raise UsageError("""--chat_template_kwargs takes a JSON object, as in '{"enable_thinking": false}'.""")
+
+
+def _python_encoding(encoding: str | None) -> str | None:
+    """Python's name for the encoding."""
+    if not encoding:
+        return encoding
     try:
-        "".encode(encoding or "utf-8")
+        "".encode(encoding)  # codecs.lookup would also accept codecs that are not for text, such as hex.
     except LookupError:
         raise UsageError(f"--encoding {encoding} is unknown. Give a name such as utf-8, cp1250 or gb18030.") from None
-    return config.updated(encoding=encoding and codecs.lookup(encoding).name)
+    return codecs.lookup(encoding).name
+
+
+def _check_extras(config: TrainConfig) -> None:
+    for choice in (*config.evaluation.val_metrics, *config.output.report_to):
+        if choice not in _EXTRAS:
+            continue
+        module, package = _EXTRAS[choice]
+        if not importlib.util.find_spec(module):
+            raise UsageError(f"{choice} needs a package that is not installed: pip install {package}")
+
+
+def _check_ranks(config: TrainConfig) -> TrainConfig:
+    """Returns the config without --fsdp if there is one rank."""
+    speed = config.speed
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    if speed.plan_for:
+        if not config.output.dry_run or ranks > 1:
+            raise UsageError("--plan_for plans for another machine. Add --dry_run, and start it without a launcher.")
+        ranks = Machine.named(speed.plan_for).ranks(speed.split_layers)
+    if speed.split_layers and ranks > 1:
+        raise UsageError("--split_layers is for one process. Start it without a launcher, or shard with --fsdp.")
+    if speed.fsdp and ranks == 1:
+        console.notice("--fsdp has no effect on one rank. Start several with torchrun.")
+        return config.updated(fsdp=False)
+    return config
 
 
 def _follow_accelerate(config: TrainConfig) -> TrainConfig:
@@ -155,43 +193,47 @@ def _follow_accelerate(config: TrainConfig) -> TrainConfig:
 
 
 def find_conflicts(config: TrainConfig) -> Iterator[str]:
+    """A message for each set of options that cannot go together."""
     for first, second in EXCLUSIVE:
         if all(name in config.given and config.as_dict()[name] for name in (first, second)):
             yield f"--{first} and --{second} conflict. Keep one."
-    held_out, prompts = config.evaluation.val_set_size, config.prompts
+    held_out = config.evaluation.val_set_size
     if config.evaluation.valid_path and held_out == 0:
         yield "--valid_path conflicts with --val_set_size 0, which turns evaluation off. Keep one."
     if held_out and held_out > 1 and not held_out.is_integer():
         yield f"--val_set_size is a count of rows or a fraction below 1, not {held_out}."
     if config.upload.push_to_hub and not config.training.do_train:
         yield "--do_train False leaves nothing to push. Upload a run with the export's --push_only."
+    prompts = config.prompts
     if prompts.chat_template and prompts.prompt_type not in ("auto", "chat"):
         yield f"--chat_template and --prompt_type {prompts.prompt_type} conflict. Keep one."
 
 
 def _refuse_overwriting(config: TrainConfig) -> None:
-    for flag, beginning in _OUTPUT_BEGINNINGS.items():
-        if (
-            (name := config.as_dict()[flag])
-            and (path := Path(name).expanduser()).is_file()
-            and not files.is_stream(path)
-        ):
+    for flag, beginning in _DUMP_BEGINNINGS.items():
+        name = config.as_dict()[flag]
+        if not name:
+            continue
+        path = Path(name).expanduser()
+        if path.is_file() and not files.is_stream(path):
             with path.open("rb") as file:
                 if file.read(len(beginning)) not in (b"", beginning):
                     raise UsageError(f"--{flag} would overwrite {path}, which is no earlier dump. Choose another.")
-    if (name := config.evaluation.score_rows) and Path(name).expanduser().is_dir():
-        raise UsageError(f"--score_rows {name} is a folder. Name a file.")
+    score_rows = config.evaluation.score_rows
+    if score_rows and Path(score_rows).expanduser().is_dir():
+        raise UsageError(f"--score_rows {score_rows} is a folder. Name a file.")
 
 
 def _check_learning_rate(rate: float) -> None:
     usual = "LoRA's usual rates lie between 1e-5 and 1e-3"
     if rate > 1:  # AdamW moves every weight by about the rate in each step.
         raise UsageError(f"--learning_rate {rate:g} would ruin the model at once. {usual}: is a minus sign missing?")
-    if rate > 0.01:
+    if rate > _RISKY_LEARNING_RATE:
         console.notice(f"--learning_rate {rate:g} is likely to ruin the model. {usual}.")
 
 
 def _with_adapter_to_evaluate(config: TrainConfig) -> TrainConfig:
+    """With --do_train False, an --output_dir that holds an adapter stands for --lora_weights."""
     folder = config.output.output_dir
     if config.training.do_train or config.adapter.lora_weights or not folder:
         return config
@@ -201,22 +243,30 @@ def _with_adapter_to_evaluate(config: TrainConfig) -> TrainConfig:
     return config.updated(lora_weights=folder, output_dir=None, given=config.given - {"output_dir"})
 
 
-def _check_folder(config: TrainConfig) -> TrainConfig:
-    resumed, is_named = config.output.resume_from_checkpoint, config.given & {"output_dir", "run_id"}
-    if resumed and not is_named and config.training.do_train:
-        config = config.updated(output_dir=folders.home_of(resumed))
-        is_missing = console.is_first_rank() and not Path(resumed).expanduser().exists()
-        if (
-            is_missing
-            and not config.output.output_dir
-            and not folders.was_resumed_from(folders.default_folder(config), resumed)
-        ):
-            raise UsageError(f"there is nothing to resume at {resumed}. Check the path.")
-    output_dir, start, trains = config.output.output_dir, config.adapter.lora_weights, config.training.do_train
+def _with_resumed_folder(config: TrainConfig) -> TrainConfig:
+    """A run that is resumed goes on in its own folder, unless the user names another."""
+    resumed = config.output.resume_from_checkpoint
+    is_folder_named = config.given & {"output_dir", "run_id"}
+    if not resumed or is_folder_named or not config.training.do_train:
+        return config
+    config = config.updated(output_dir=folders.home_of(resumed))
+    is_missing = console.is_first_rank() and not Path(resumed).expanduser().exists()
+    if (
+        is_missing
+        and not config.output.output_dir
+        and not folders.was_resumed_from(folders.default_folder(config), resumed)
+    ):
+        raise UsageError(f"there is nothing to resume at {resumed}. Check the path.")
+    return config
+
+
+def _check_folder(config: TrainConfig) -> None:
+    output_dir = config.output.output_dir
+    initial_adapter = config.adapter.lora_weights
+    trains = config.training.do_train
     folder = Path(output_dir or folders.default_folder(config)).expanduser()
     if output_dir and not trains and list_checkpoints(folder):
         raise UsageError(f"{folder} holds a run. Name an adapter with --lora_weights, and another --output_dir.")
-    is_known = output_dir or (trains and not start)  # Otherwise the folder's name waits for the adapter's base.
+    is_known = output_dir or (trains and not initial_adapter)  # Otherwise its name waits for the adapter's base.
     if is_known and console.is_first_rank() and not config.output.dry_run:
-        folders.check_usable(folder, config.output, start)
-    return config
+        folders.check_usable(folder, config.output, initial_adapter)

@@ -7,40 +7,53 @@ from nibbletune.io import console
 from nibbletune.runs.stored import read_record
 
 # These belong to one launch or one machine. A record that someone sends must not turn on remote code or an upload.
-_NEVER = """config verbose trust_remote_code output_dir run_id overwrite_output_dir resume_from_checkpoint dry_run
-dump_examples score_rows do_train sweep plan_for max_memory fsdp split_layers push_to_hub hub_private_repo"""
-_FILES = """base_model tokenizer lora_weights data_path dataset_config dataset_split encoding skip_bad_rows valid_path
-data_mix_in_path chat_template"""
-_FOR_HELD_OUT_ROWS = """data_path dataset_config dataset_split columns encoding skip_bad_rows max_train_samples
-valid_path val_set_size max_eval_samples seed data_seed train_on_inputs cutoff_len source_max_len target_max_len
-drop_truncations do_eval"""
+_NEVER_TAKEN = {
+    "config", "verbose", "trust_remote_code", "output_dir", "run_id", "overwrite_output_dir", "resume_from_checkpoint",
+    "dry_run", "dump_examples", "score_rows", "do_train", "sweep", "plan_for", "max_memory", "fsdp", "split_layers",
+    "push_to_hub", "hub_private_repo",
+}  # fmt: skip
+_INPUT_FILES = {
+    "base_model", "tokenizer", "lora_weights", "data_path", "dataset_config", "dataset_split", "encoding",
+    "skip_bad_rows", "valid_path", "data_mix_in_path", "chat_template",
+}  # fmt: skip
+_FOR_HELD_OUT_ROWS = {
+    "data_path", "dataset_config", "dataset_split", "columns", "encoding", "skip_bad_rows", "max_train_samples",
+    "valid_path", "val_set_size", "max_eval_samples", "seed", "data_seed", "train_on_inputs", "cutoff_len",
+    "source_max_len", "target_max_len", "drop_truncations", "do_eval",
+}  # fmt: skip
 
 
 def with_recorded_options(config: TrainConfig) -> TrainConfig:
+    """The config, with the options of the run that it resumes or evaluates wherever it has none of its own."""
     trains = config.training.do_train
     run = config.output.resume_from_checkpoint if trains else config.adapter.lora_weights
-    record = read_record(Path(run).expanduser()) if run else None
-    if not run or not record:
+    if not run:
+        return config
+    record = read_record(Path(run).expanduser())
+    if not record:
         return config
     names = _taken_to_resume(config, run) if trains else _taken_to_evaluate(config, run, record.config)
     names -= alternatives_to(config.settled) | config.settled
-    return config.implying(**{name: value for name, value in record.known_options().items() if name in names})
+    taken = {name: value for name, value in record.known_options().items() if name in names}
+    return config.implying(**taken)
 
 
 def _taken_to_resume(config: TrainConfig, run: str) -> set[str]:
     if "data_path" in config.given:  # A whole command, which says how long it trains and how often it saves.
-        return {*_FILES.split(), *config.defining_options()}
+        return {*_INPUT_FILES, *config.defining_options()}
     console.notice(f"the options that are not given are those of {run}.")
-    return config.declared().keys() - _NEVER.split()
+    return config.declared().keys() - _NEVER_TAKEN
 
 
 def _taken_to_evaluate(config: TrainConfig, run: str, trained: TrainConfig) -> set[str]:
     keeps_objective = "objective" not in config.given
-    of_the_objective = set(vars(config.objective)) if keeps_objective else set()
+    objective_options = set(vars(config.objective)) if keeps_objective else set()
     if config.given & {"data_path", "valid_path"}:
-        return of_the_objective | ({"columns", "train_on_inputs"} if keeps_objective else {"columns"})
+        if keeps_objective:
+            return objective_options | {"columns", "train_on_inputs"}
+        return {"columns"}
     is_data_gone = not Path(trained.data.data_path or ".").expanduser().exists()
     if config.evaluation.do_mmlu_eval and is_data_gone:
         return set()
     console.notice(f"evaluating on the rows that {run} held out. --valid_path names others.")
-    return of_the_objective | set(_FOR_HELD_OUT_ROWS.split())
+    return objective_options | _FOR_HELD_OUT_ROWS

@@ -1,4 +1,7 @@
-"""Arrow gives every row the nested fields of all rows. Without those nulls, a row renders as it would alone."""
+"""Rows of Arrow tables, without the nulls that Arrow adds.
+
+It gives every row the nested fields of all rows. Without those, a row renders as it would alone.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,4 +14,6 @@ def as_written(row: Mapping[str, Any]) -> dict[str, Any]:
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
@@ -14,7 +14,9 @@ from rich.text import Text
 from nibbletune.io import console
 
 Item = TypeVar("Item")
-_shown: ContextVar[Progress | None] = ContextVar("shown", default=None)
+# Nested phases share one display. rich can stack several, but would not line up their columns.
+_display: ContextVar[Progress | None] = ContextVar("display", default=None)
+_BAR_WIDTH = 20
 
 
 def are_shown() -> bool:
@@ -23,38 +25,52 @@ def are_shown() -> bool:
 
 @contextmanager
 def phase(label: str, total: int | None = None, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `update(advance=, completed=, detail=)`. With no total, the bar only shows that work goes on."""
+    """Show a bar, and yield `update(advance=, completed=, detail=)`. With no total, it only shows that work goes on."""
     if not are_shown():
         yield lambda **changes: None
         return
-    with ExitStack() as stack:
-        if not (bars := _shown.get()):
-            columns = (
-                TextColumn("{task.description}"),
-                BarColumn(20),
-                _Count(),
-                TextColumn("{task.fields[detail]}", markup=False),
-            )
-            bars = Progress(
-                *columns,
-                console=Console(stderr=True, soft_wrap=True),
-                redirect_stdout=sys.stdout.isatty(),
-                transient=True,
-            )
-            stack.enter_context(bars)
-            stack.callback(_shown.reset, _shown.set(bars))
-        task = bars.add_task(label, total=total, completed=done, detail="")
-        stack.callback(bars.remove_task, task)
-        yield partial(bars.update, task)
+    with _shared_display() as display:
+        task = display.add_task(label, total=total, completed=done, detail="")
+        try:
+            yield partial(display.update, task)
+        finally:
+            display.remove_task(task)
 
 
 def over(items: Collection[Item], label: str) -> Iterator[Item]:
+    """The items, with a bar that counts them."""
     with phase(label, len(items)) as update:
         for item in items:
             yield item
             update(advance=1)
 
 
-class _Count(MofNCompleteColumn):
+@contextmanager
+def _shared_display() -> Iterator[Progress]:
+    """The enclosing phase's display, or else a new one."""
+    display = _display.get()
+    if display is not None:
+        yield display
+        return
+    display = Progress(
+        TextColumn("{task.description}"),
+        BarColumn(_BAR_WIDTH),
+        _CountColumn(),
+        TextColumn("{task.fields[detail]}", markup=False),
+        console=Console(stderr=True, soft_wrap=True),
+        redirect_stdout=sys.stdout.isatty(),
+        transient=True,
+    )
+    with display:
+        token = _display.set(display)
+        try:
+            yield display
+        finally:
+            _display.reset(token)
+
+
+class _CountColumn(MofNCompleteColumn):
+    """Shows "3/10", or nothing for a task that has no total."""
+
     def render(self, task: Task) -> Text:
         return super().render(task) if task.total else Text()

@@ -2,13 +2,15 @@
 
 import re
 
-# An apostrophe that follows a letter opens no quotation.
+# A whole quotation, a bracket, a brace or a comma. An apostrophe that follows a letter opens no quotation.
 _MARKS = re.compile(r"""(?<!\\)"(?:\\.|[^"\\])*+"|(?<![\w\\])'(?:\\.|[^'\\])*+'|[][{},]""", re.DOTALL)
 
 
 def split(text: str) -> list[str]:
-    """At each comma outside brackets, braces and quotes."""
-    items, start, depth = [], 0, 0
+    """Split at each comma outside brackets, braces and quotes. Neither csv nor shlex knows of brackets."""
+    items = []
+    start = 0
+    depth = 0
     for mark in _MARKS.finditer(text):
         if mark[0] in ("[", "{"):
             depth += 1

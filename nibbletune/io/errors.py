@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 RESUMING = "the same command, with no --overwrite_output_dir, resumes the run."
+_PACKAGE = Path(__file__).parents[1]
+_LONGEST_BRIEF = 300
 
 
 class Failure(Exception):
@@ -34,16 +36,17 @@ class Problems:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None or not self.messages:
+            return
         messages = list(dict.fromkeys(self.messages))
-        if len(messages) == 1 and error is None:
+        if len(messages) == 1:
             raise UsageError(messages[0])
-        if messages and error is None:
-            raise UsageError(
-                f"{len(messages)} problems:" + "".join(f"\n  {message}" for message in messages), *messages
-            )
+        listing = "".join(f"\n  {message}" for message in messages)
+        raise UsageError(f"{len(messages)} problems:{listing}", *messages)
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
+        """Note a `UsageError` from this block, or each problem that it lists, and go on after the block."""
         try:
             yield
         except UsageError as error:
@@ -62,6 +65,14 @@ class BadRow(Exception):
     """One row of a data set cannot be used. Whoever catches it adds the file and the line."""
 
 
+class WrongColumns(BadRow):
+    """A row lacks a column that is needed. If the first row has this fault, the whole file has it."""
+
+
+class UnclearColumn(BadRow):
+    """The user has to say what a column is. The row is sound, so skipping it settles nothing."""
+
+
 class Stopped(Failure):
     """A signal ended the run."""
 
@@ -77,19 +88,13 @@ def blaming_the_model(what: str) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, AttributeError, NotImplementedError, IndexError) as error:
-        if Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(Path(__file__).parents[1]):
+        raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if raised_in.is_relative_to(_PACKAGE):
             raise
         raise UsageError(f"{what}: {brief(error)} Choose another model.") from error
 
 
 def brief(error: BaseException) -> str:
     """The first line of a library's error, which is the part that fits into a message of ours."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
-
-
-class WrongColumns(BadRow):
-    """If the first row has this fault, the whole file has it."""
-
-
-class UnclearColumn(BadRow):
-    """The row is sound, so skipping it settles nothing. The user has to say what a column is."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:_LONGEST_BRIEF] if lines else type(error).__name__

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,27 +16,37 @@ from nibbletune.io import console
 from nibbletune.io.errors import Failure, UsageError, brief
 
 PARTIAL = ".partial"
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DIGEST_LENGTH = 24
 
 
 @contextmanager
 def reporting_full_disk(path: Path) -> Iterator[None]:
+    """Turn a full disk, in any library's error, into a message."""
     try:
         yield
     except Exception as error:
-        # safetensors and tokenizers pass the error number on only as text.
-        full = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if any(getattr(error, "errno", None) == code or f"os error {code})" in str(error) for code in full):
-            raise Failure(
-                f"the disk is full: cannot write {os.path.realpath(path)} ({brief(error)}). "
-                "What was saved before is intact. Free some space and run the same command again."
-            ) from error
-        raise
+        if not _is_disk_full(error):
+            raise
+        raise Failure(
+            f"the disk is full: cannot write {os.path.realpath(path)} ({brief(error)}). "
+            "What was saved before is intact. Free some space and run the same command again."
+        ) from error
+
+
+def _is_disk_full(error: Exception) -> bool:
+    if getattr(error, "errno", None) in _DISK_FULL:
+        return True
+    # safetensors and tokenizers pass the error number on only as text.
+    return any(f"os error {code})" in str(error) for code in _DISK_FULL)
 
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """Yield a path beside `target` to make a file or a folder at; it takes `target`'s place on success."""
-    staging, displaced = (target.with_name(f".{target.name}{suffix}") for suffix in (PARTIAL, f".old{PARTIAL}"))
+    # Fixed names, unlike tempfile's, let the next write clear away what a killed one left.
+    staging = target.with_name(f".{target.name}{PARTIAL}")
+    displaced = target.with_name(f".{target.name}.old{PARTIAL}")
     try:
         with reporting_full_disk(target):
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -47,7 +57,7 @@ def staged(target: Path) -> Iterator[Path]:
                 if path.is_file():  # safetensors makes its files private, whatever the umask.
                     path.chmod(0o666 & ~_umask())
                 flush(path)
-            if staging.is_dir() and target.is_dir():
+            if staging.is_dir() and target.is_dir():  # A rename cannot replace a folder that holds anything.
                 target.rename(displaced)
             staging.replace(target)
             flush(target.parent)
@@ -57,10 +67,10 @@ def staged(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def exclusive(folder: Path, path: Path | None = None) -> Iterator[None]:
+def exclusive(folder: Path, lock_path: Path | None = None) -> Iterator[None]:
     """Keep other jobs out of a folder. The system releases the lock when this process ends, however it ends."""
-    path = path or folder.with_name(f".{folder.name}.lock")
-    lock = FileLock(path, blocking=False, fallback_to_soft=False)  # A soft lock would outlive a killed job.
+    lock_path = lock_path or folder.with_name(f".{folder.name}.lock")
+    lock = FileLock(lock_path, blocking=False, fallback_to_soft=False)  # A soft lock would outlive a killed job.
     try:
         lock.acquire()
     except Timeout:
@@ -72,30 +82,37 @@ def exclusive(folder: Path, path: Path | None = None) -> Iterator[None]:
     try:
         yield
     finally:
-        path.unlink(missing_ok=True)
+        lock_path.unlink(missing_ok=True)  # filelock leaves it behind.
         lock.release()
 
 
 @contextmanager
 def written_whole(path: Path) -> Iterator[TextIO]:
     """A new file, which replaces the one that `path` leads to once it is whole. A pipe is just written to."""
-    with nullcontext(path) if is_stream(path) else staged(path.resolve()) as target, target.open("a") as file:
-        yield file
+    if is_stream(path):
+        with path.open("a") as file:
+            yield file
+    else:
+        with staged(path.resolve()) as staging, staging.open("a") as file:
+            yield file
 
 
 def cache_folder(cache_dir: str | None) -> Path:
-    """It holds users' text, so only they may read it."""
-    folder = Path(cache_dir or os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nibbletune").expanduser()
+    """Our folder in the cache, made if need be. It holds users' text, so only they may read it."""
+    root = cache_dir or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = Path(root, "nibbletune").expanduser()
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     return folder
 
 
 def _umask() -> int:
-    os.umask(mask := os.umask(0o077))
+    mask = os.umask(0o077)  # It can be read only by setting it.
+    os.umask(mask)
     return mask
 
 
 def flush(path: Path) -> None:
+    """Wait until a file or a folder is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -104,11 +121,14 @@ def flush(path: Path) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe or a device. /dev/stdout is one even where it leads to a file."""
-    return str(path.parent) in ("/dev", "/dev/fd", "/proc/self/fd") or (path.exists() and not path.is_file())
+    """Whether it is a pipe or a device. /dev/stdout is one even where it leads to a file."""
+    if str(path.parent) in ("/dev", "/dev/fd", "/proc/self/fd"):
+        return True
+    return path.exists() and not path.is_file()
 
 
 def remove(path: Path) -> None:
+    """Delete a file, a link or a whole folder, if it is there."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     elif os.path.lexists(path):
@@ -125,14 +145,16 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def read_json(path: Path, needs: Iterable[str] = ()) -> dict[str, Any]:
+    """The object in a JSON file, which must have a value for each key in `needs`."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {brief(error)}. Restore the file from a copy.") from None
     if not isinstance(content, dict):
         raise UsageError(f"{path} does not hold a JSON object. Restore the file from a copy.")
-    if missing := [key for key in needs if content.get(key) is None]:
-        raise UsageError(f"{path} lacks {missing[0]}. Restore the file from a copy.")
+    for key in needs:
+        if content.get(key) is None:
+            raise UsageError(f"{path} lacks {key}. Restore the file from a copy.")
     return content
 
 
@@ -141,5 +163,7 @@ def checksum(path: Path, algorithm: Any = "sha256") -> str:
         return hashlib.file_digest(file, algorithm).hexdigest()
 
 
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+def digest(*values: Any) -> str:
+    """A short hash of the values, which is the same in every process."""
+    text = json.dumps(values, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_LENGTH]

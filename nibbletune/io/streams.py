@@ -5,14 +5,17 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 from nibbletune.io.errors import OutputLost
 
 
 class _Guarded:
+    """A stream that hands its write errors to a function. It covers what libraries print, too."""
+
     def __init__(self, stream: TextIO, on_error: Callable[[OSError], None]) -> None:
-        self._stream, self._on_error = stream, on_error
+        self._stream = stream
+        self._on_error = on_error
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -33,12 +36,15 @@ class _Guarded:
 
 @contextmanager
 def guarded() -> Iterator[None]:
-    """A message that cannot be written is dropped, since it is not worth a run. A result raises `OutputLost`."""
+    """Guard the streams for a block.
+
+    A message that cannot be written is dropped, since it is not worth a run. A result raises `OutputLost`.
+    """
     with ExitStack() as restore:
         for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-            if getattr(sys, name) is None:  # Writes fail, and no file of ours gets the closed descriptor.
+            if getattr(sys, name) is None:
                 restore.callback(setattr, sys, name, None)
-                setattr(sys, name, open(os.open(os.devnull, os.O_RDONLY), mode, closefd=False))  # noqa: SIM115
+                setattr(sys, name, _stand_in(mode))
         if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that knows only ASCII must not end a run.
             restore.callback(sys.stdout.reconfigure, errors=sys.stdout.errors)
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -50,12 +56,18 @@ def guarded() -> Iterator[None]:
             yield
 
 
+def _stand_in(mode: str) -> IO[Any]:
+    """A stream in place of a closed one. Writes to it fail, and no file of ours gets the closed descriptor."""
+    descriptor = os.open(os.devnull, os.O_RDONLY)
+    return open(descriptor, mode, closefd=False)
+
+
 def _raise_output_lost(error: OSError) -> None:
     raise OutputLost(f"cannot write to standard output: {error.strerror}.") from error
 
 
 def _discard_if_stuck(stream: TextIO) -> None:
-    """Python would try again as it exits, and fail with a status of its own."""
+    """Drop what cannot be flushed. Python would try again as it exits, and fail with a status of its own."""
     try:
         stream.flush()
     except OSError:
