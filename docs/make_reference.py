@@ -11,12 +11,20 @@ HERE = Path(__file__).parent
 TABLE_HEADING = "## Every flag\n"
 INTRODUCTION = """# Options
 
-This page is made from `nibbletune/options.py` by `make docs`.
+Most runs need only a model and data. Every other flag has a default, and `--help` lists a script's flags.
 
-Every flag takes `--name=value` or `--name value`, with hyphens or underscores. A boolean takes `--name`, `--name=True`
-or `--name False`. A list takes `a b`, `a,b`, `[a,b]` or `"['a','b']"`; the items of `--stop` and `--special_tokens` are
-taken as typed. A repeated flag adds to a list and replaces anything else. `--config FILE` reads `name: value` lines of
-YAML, and flags win over it.
+```sh
+python finetune.py --base_model MODEL --data_path data.jsonl
+```
+
+| Kind of flag | How to write it |
+|---|---|
+| Any | `--name=value` or `--name value`, with hyphens or underscores in the name |
+| A boolean | `--name`, `--name=True` or `--name False` |
+| A list | `a b`, `a,b`, `[a,b]` or `"['a','b']"`. The items of `--stop` and `--special_tokens` are taken as typed |
+
+A repeated flag adds to a list and replaces anything else. `--config FILE` reads `name: value` lines of YAML, and flags
+win over it. [Other tools' flags and files](other-tools.md) work too.
 
 Results go to stdout, progress and notices to stderr.
 
@@ -26,44 +34,46 @@ Results go to stdout, progress and notices to stderr.
 | 2 | Bad input: one message with the cause and the fix |
 | 130, 143 | Stopped by Ctrl-C or SIGTERM, after saving |
 | 1 | Anything else |
+
+`make docs` makes this page from `nibbletune/config/options.py`.
 """
+SCRIPTS: dict[str, type[options.Config]] = {
+    "All three scripts": options.Config,
+    "finetune.py": options.TrainConfig,
+    "export_hf_checkpoint.py": options.ExportConfig,
+    "generate.py": options.GenerateConfig,
+}
 
 
 def options_page() -> str:
-    scripts: dict[str, type[options.Config]] = {
-        "All three scripts": options.Config,
-        "finetune.py": options.TrainConfig,
-        "export_hf_checkpoint.py": options.ExportConfig,
-        "generate.py": options.GenerateConfig,
-    }
-    lines = [INTRODUCTION.rstrip()]
-    for script, kind in scripts.items():
+    blocks = [INTRODUCTION]
+    for script, kind in SCRIPTS.items():
         for section in kind.sections().values():
-            if section is options.HubOptions and kind is not options.Config:
-                continue
-            lines += [
-                "",
-                f"## {script}: {section.__doc__.lower()}",
-                "",
-                "| Flag | Default | Meaning |",
-                "|---|---|---|",
-            ]
-            for item in fields(section):
-                takes, default = flags.describe(item)
-                flag = f"--{item.name} {takes}".strip().replace("|", "\\|")
-                lines.append(f"| `{flag}` | {default} | {item.metadata['help']} |")
+            is_listed_above = section is options.HubOptions and kind is not options.Config
+            if not is_listed_above:
+                blocks.append(f"## {script}: {section.__doc__.lower()}\n")
+                blocks.append(section_table(section))
+    return "\n".join(blocks)
+
+
+def section_table(section: type) -> str:
+    lines = ["| Flag | Default | Meaning |", "|---|---|---|"]
+    for option in fields(section):
+        takes, default = flags.describe(option)
+        flag = f"--{option.name} {takes}".strip().replace("|", "\\|")
+        lines.append(f"| `{flag}` | {default} | {option.metadata['help']} |")
     return "\n".join(lines) + "\n"
 
 
 def other_tools_page() -> str:
-    by_meaning = defaultdict(list)
+    """The page's prose as it stands, and a new table below it."""
+    flags_by_meaning = defaultdict(list)
     for flag, alias in aliases.ALIASES.items():
-        by_meaning[alias.meaning].append(f"`--{flag}`")
-    rows = "".join(f"| {', '.join(names)} | {meaning} |\n" for meaning, names in by_meaning.items())
-    written = (HERE / "other-tools.md").read_text().partition(TABLE_HEADING)[0]
-    return (
-        f"{written}{TABLE_HEADING}\n`make docs` makes this table from the code.\n\n| Theirs | Here |\n|---|---|\n{rows}"
-    )
+        flags_by_meaning[alias.meaning].append(f"`--{flag}`")
+    lines = ["`make docs` makes this table from the code.", "", "| Theirs | Here |", "|---|---|"]
+    lines += [f"| {', '.join(names)} | {meaning} |" for meaning, names in flags_by_meaning.items()]
+    prose = (HERE / "other-tools.md").read_text().partition(TABLE_HEADING)[0]
+    return prose + TABLE_HEADING + "\n" + "\n".join(lines) + "\n"
 
 
 PAGES = {"options.md": options_page, "other-tools.md": other_tools_page}

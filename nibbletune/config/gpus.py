@@ -7,6 +7,8 @@ from nibbletune.io.errors import UsageError
 
 
 class Card(NamedTuple):
+    """One model of GPU."""
+
     gib: float  # As CUDA reports it, which is less than the box says.
     teraflops: float  # NVIDIA's figure for dense 16-bit products that are summed in float32.
     is_ampere_or_later: bool = True  # Earlier ones have neither bfloat16 nor FlashAttention.
@@ -30,22 +32,25 @@ CARDS = {
     "H200": Card(139.7, 989),
     "B200": Card(178.3, 2250),
 }
+_MACHINE_NAME = re.compile(r"(?:(?P<count>[1-9]\d{0,3})X)?(?:RTX-?)?(?P<card>.*?)(?:-80GB)?")
 
 
 class Machine(NamedTuple):
+    """Some GPUs of one model, such as 2x4090."""
+
     cards: int
     name: str
     card: Card
 
     @classmethod
     def named(cls, text: str) -> "Machine":
-        match = re.fullmatch(r"(?:([1-9]\d{0,3})X)?(?:RTX-?)?(.*?)(?:-80GB)?", text.upper().replace(" ", ""))
-        if not match or match[2] not in CARDS:
+        match = _MACHINE_NAME.fullmatch(text.upper().replace(" ", ""))
+        if not match or match["card"] not in CARDS:
             raise UsageError(
                 f"--plan_for takes a card and their number, as in 2x4090, not {text!r}. The cards: {', '.join(CARDS)}. "
                 "For another, name the nearest and add --max_memory."
             )
-        return cls(int(match[1] or 1), match[2], CARDS[match[2]])
+        return cls(cards=int(match["count"] or 1), name=match["card"], card=CARDS[match["card"]])
 
     def ranks(self, split_layers: bool) -> int:
         return 1 if split_layers else self.cards

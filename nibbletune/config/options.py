@@ -35,10 +35,18 @@ LENGTHS = ("num_epochs", "max_steps")  # If both are given, the second wins.
 
 
 def alternatives_to(names: Collection[str], pairs: Iterable[tuple[str, str]] = (*EXCLUSIVE, LENGTHS)) -> set[str]:
-    return {other for pair in pairs for own, other in (pair, pair[::-1]) if own in names}
+    """The options that are paired with any of these."""
+    alternatives = set()
+    for first, second in pairs:
+        if first in names:
+            alternatives.add(second)
+        if second in names:
+            alternatives.add(first)
+    return alternatives
 
 
 def option(default: Any, help: str, **limits: float) -> Any:
+    """A field that is a flag. Its limits are any of `minimum`, `maximum`, `above` and `below`."""
     return field(default=default, metadata={"help": help, **limits})
 
 
@@ -59,6 +67,7 @@ class HubOptions:
     verbose: bool = option(False, "Show the libraries' own warnings.")
 
     def arguments(self) -> dict[str, Any]:
+        """The keywords for a download from the hub."""
         return {"cache_dir": self.cache_dir, "local_files_only": self.local_files_only}
 
 
@@ -182,13 +191,14 @@ class TrainingOptions:
     adam_beta2: float = defining(0.999, "AdamW's second decay rate.", minimum=0, below=1)
     adam_epsilon: float = defining(1e-8, "AdamW's epsilon.", above=0)
     max_grad_norm: float = defining(1.0, "Clip the gradient to this norm; 0 turns clipping off.", minimum=0)
-    seed: int = defining(42, "Fixes the adapter's start, the data's split and order, and dropout.", minimum=0)
+    seed: int = defining(42, "Fixes the adapter's initial weights, the data's split and order, and dropout.", minimum=0)
     data_seed: int | None = defining(None, "Another seed for the data's split and order.", minimum=0)
     sweep: tuple[str, ...] = option((), "Train every combination, as in learning_rate=1e-4,3e-4 lora_r=8,32.")
     do_train: bool = option(True, "False only evaluates the base, or the adapter in --lora_weights.")
 
     @property
     def order_seed(self) -> int:
+        """The seed of the data's split and order."""
         return self.seed if self.data_seed is None else self.data_seed
 
 
@@ -244,9 +254,9 @@ class OutputOptions:
 class SpeedOptions:
     """Speed and memory"""
 
-    fast: bool = option(True, "False is the stock path of transformers and PEFT.")
+    fast: bool = option(True, "False runs transformers' and PEFT's own code, without the fast path.")
     gradient_checkpointing: bool | None = option(None, "Recompute all layers or none (default: as few as fit).")
-    micro_batch_size: int | None = option(None, "At most this many examples per forward pass.", minimum=1)
+    micro_batch_size: int | None = option(None, "At most this many examples in a micro-batch.", minimum=1)
     max_memory: str | None = option(
         None, "Plan for this much memory per device, such as 24GiB (default: what is free)."
     )
@@ -281,6 +291,7 @@ class ExportOptions:
 
     @property
     def merges(self) -> bool:
+        """Whether the adapter is merged into the base, which it is unless only --gguf_adapter is asked for."""
         return bool(self.gguf) or not self.gguf_adapter
 
 
@@ -333,16 +344,20 @@ class DecodingOptions:
 
 @dataclass(frozen=True)
 class Config:
+    """A script's options, in sections, and which of them were set. This base has those of every script."""
+
     given: frozenset[str]  # The options that the user set, under whichever spelling.
     implied: frozenset[str]  # Those that another tool's defaults or an earlier run's record set.
     hub: HubOptions
 
     @classmethod
     def sections(cls) -> dict[str, Any]:
+        """Each section's class, by its name here."""
         return {item.name: item.type for item in fields(cls) if item.name not in ("given", "implied")}
 
     @classmethod
     def declared(cls) -> dict[str, Field[Any]]:
+        """Every option's field, by its name."""
         return {item.name: item for section in cls.sections().values() for item in fields(section)}
 
     @classmethod
@@ -352,32 +367,39 @@ class Config:
 
     @classmethod
     def of(cls, **values: Any) -> Self:
-        """From the flags' names, with defaults for the rest."""
+        """A config with these values, by their flags' names, and with defaults for the rest."""
         implied = values.pop("implied", frozenset())
-        given, sections = values.pop("given", frozenset(values)), {}
+        given = values.pop("given", frozenset(values))
+        sections = {}
         for name, section in cls.sections().items():
-            own = {item.name: values.pop(item.name) for item in fields(section) if item.name in values}
-            sections[name] = section(**own)
+            section_values = {item.name: values.pop(item.name) for item in fields(section) if item.name in values}
+            sections[name] = section(**section_values)
         return cls(given, implied, **sections, **values)  # Any value that is left over is an error.
 
     def as_dict(self) -> dict[str, Any]:
+        """Every option's value, by its name."""
         return {name: value for section in self.sections() for name, value in vars(getattr(self, section)).items()}
 
     def updated(self, **values: Any) -> Self:
-        return self.of(**self.as_dict() | {"given": self.given, "implied": self.implied} | values)
+        """A copy with these values. They do not count as given."""
+        current = self.as_dict() | {"given": self.given, "implied": self.implied}
+        return self.of(**(current | values))
 
     def implying(self, **values: Any) -> Self:
-        """With these values wherever the user has set none."""
+        """A copy with these values wherever the user has set none."""
         values = {name: value for name, value in values.items() if name not in self.given}
         return self.updated(implied=self.implied.union(values), **values)
 
     @property
     def settled(self) -> frozenset[str]:
+        """The options that are not just at their defaults."""
         return self.given | self.implied
 
 
 @dataclass(frozen=True)
 class TrainConfig(Config):
+    """The options of finetune.py."""
+
     model: ModelOptions
     adapter: AdapterOptions
     data: DataOptions
@@ -392,12 +414,16 @@ class TrainConfig(Config):
 
 @dataclass(frozen=True)
 class ExportConfig(Config):
+    """The options of export_hf_checkpoint.py."""
+
     export: ExportOptions
     upload: UploadOptions
 
 
 @dataclass(frozen=True)
 class GenerateConfig(Config):
+    """The options of generate.py."""
+
     model: GenerateModelOptions
     input: InputOptions
     decoding: DecodingOptions

@@ -5,42 +5,51 @@ import re
 
 from nibbletune.config.flags import items
 from nibbletune.config.other_tools import axolotl, llama_factory, rules, trl
-from nibbletune.config.other_tools.rules import Alias, Words, no_effect, only, sets, spellings
+from nibbletune.config.other_tools.rules import Alias, Words, no_effect, only, sets
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError
 
+_KEY_VALUE_SEPARATOR = re.compile(r"['\"]?\s*[:=]\s*['\"]?")
 
-def _strategy(prefix: str) -> Alias:
+
+def _strategy(prefix: str, off_option: str, off_value: str) -> Alias:
+    """Trainer's --eval_strategy or --save_strategy. Its `no` gives `off_option` the value that turns it off."""
+    choices = {"no": {off_option: [off_value]}, "epoch": {f"{prefix}_epochs": ["1"]}, "steps": {}}
+
     def rule(flag: str, words: list[str]) -> Words:
-        choices = {"no": {f"{prefix}_steps": ["0"]}, "epoch": {f"{prefix}_epochs": ["1"]}, "steps": {}}
-        if " ".join(words) not in choices:
-            raise UsageError(f"--{flag} takes no, steps or epoch, not {' '.join(words)!r}.")
-        return {"do_eval": ["False"]} if (prefix, words) == ("eval", ["no"]) else choices[words[0]]
+        choice = " ".join(words)
+        if choice not in choices:
+            raise UsageError(f"--{flag} takes no, steps or epoch, not {choice!r}.")
+        return choices[choice]
 
-    never = "do_eval False" if prefix == "eval" else "save_steps 0"
-    return Alias(f"no: `--{never}`; epoch: `--{prefix}_epochs 1`; steps: the default", rule)
+    return Alias(f"no: `--{off_option} {off_value}`; epoch: `--{prefix}_epochs 1`; steps: the default", rule)
 
 
 def _column_dict(option: str) -> Alias:
+    """h2ogpt's mapping from columns to parts, as in {'Q': 'instruction'}."""
+
     def rule(flag: str, words: list[str]) -> Words:
-        pairs = [re.split(r"['\"]?\s*[:=]\s*['\"]?", pair) for pair in items([" ".join(words).strip("{} ")])]
+        inside_braces = " ".join(words).strip("{} ")
+        pairs = [_KEY_VALUE_SEPARATOR.split(pair) for pair in items([inside_braces])]
         return {option: ["=".join(reversed(pair)) for pair in pairs]}
 
     return Alias(f"`--{option}`, with each pair the other way round", rule)
 
 
-def _token(flag: str, words: list[str]) -> Words:
-    if " ".join(words).lower() in (*spellings(True), *spellings(False)):
-        return no_effect("the token from `hf auth login` or HF_TOKEN is used when there is one").rule(flag, words)
-    os.environ["HF_TOKEN"] = words[0]
-    console.notice(f"--{flag} is used and not stored. Prefer HF_TOKEN: other users can read a command line.")
+def _hub_token(flag: str, words: list[str]) -> Words:
+    if rules.is_switch(words):
+        rules.notice_no_effect(flag, "the token from `hf auth login` or HF_TOKEN is used when there is one")
+    else:
+        os.environ["HF_TOKEN"] = words[0]
+        console.notice(f"--{flag} is used and not stored. Prefer HF_TOKEN: other users can read a command line.")
     return {}
 
 
 def _whole_modules(flag: str, words: list[str]) -> Words:
     if not set(items(words)) <= {"embed_tokens", "lm_head"}:
         raise UsageError(f"--{flag} is not supported like this: {rules.LORA_ONLY}. Leave the flag out.")
-    return no_effect("of the embedding and the head, the rows of added tokens are trained").rule(flag, words)
+    rules.notice_no_effect(flag, "of the embedding and the head, the rows of added tokens are trained")
+    return {}
 
 
 _RENAMED = {
@@ -77,7 +86,9 @@ PER_DEVICE = ("per_device_train_batch_size", "batch_size_training")
 ACCUMULATION = "gradient_accumulation_steps"
 BATCH_FLAGS = (*PER_DEVICE, ACCUMULATION)
 _IN_BATCH_SIZE = Alias("`--batch_size` = per device x accumulation steps x ranks")
-METHODS, LOSSES = ("rl", "stage"), ("loss_type", "pref_loss")
+METHOD_FLAGS = ("rl", "stage")
+LOSS_FLAGS = ("loss_type", "pref_loss")
+FOUR_BIT_FLAGS = ("train_4bit", "load_in_4bit", "q_lora")
 _IN_OBJECTIVE = Alias("`--objective`; `sigmoid` is dpo, and a second loss `sft` is `--sft_weight`")
 _LAUNCHER = "the launcher (torchrun or accelerate) decides the ranks"
 
@@ -86,16 +97,16 @@ ALIASES: dict[str, Alias] = {
     **dict.fromkeys(BATCH_FLAGS, _IN_BATCH_SIZE),
     "pref_ftx": Alias("`--sft_weight`; for orpo, on top of its own 1"),
     "cpo_alpha": Alias("`--sft_weight`, for simpo. CPO itself is refused"),
-    **dict.fromkeys((*METHODS, *LOSSES, "loss_weights"), _IN_OBJECTIVE),
-    **dict.fromkeys(("train_4bit", "load_in_4bit", "q_lora"), sets("bits", "4")),
+    **dict.fromkeys((*METHOD_FLAGS, *LOSS_FLAGS, "loss_weights"), _IN_OBJECTIVE),
+    **dict.fromkeys(FOUR_BIT_FLAGS, sets("bits", "4")),
     **dict.fromkeys(("train_8bit", "load_in_8bit"), sets("bits", "8")),
     "ddp": sets("split_layers", "True", when=False),
-    **dict.fromkeys(("evaluation_strategy", "eval_strategy"), _strategy("eval")),
-    "save_strategy": _strategy("save"),
+    **dict.fromkeys(("evaluation_strategy", "eval_strategy"), _strategy("eval", "do_eval", "False")),
+    "save_strategy": _strategy("save", "save_steps", "0"),
     "data_col_dict": _column_dict("columns"),
     "data_mix_in_col_dict": _column_dict("data_mix_in_columns"),
     **dict.fromkeys(
-        ("use_auth_token", "token", "hub_token", "hf_hub_token"), Alias("Used as `HF_TOKEN`, never stored", _token)
+        ("use_auth_token", "token", "hub_token", "hf_hub_token"), Alias("Used as `HF_TOKEN`, never stored", _hub_token)
     ),
     "dataset_format": no_effect("the shape is detected from the columns, or set by --columns"),
     "group_by_length": no_effect("examples are packed without padding"),
@@ -124,7 +135,7 @@ ALIASES: dict[str, Alias] = {
             _whole_modules,
         ),
     ),
-    **rules.noted(
+    **rules.without_effect(
         {
             "gradient_checkpointing_kwargs": "layers are recomputed in the non-reentrant way",
             "save_only_model save_safetensors": "a checkpoint holds all that a resume needs, as safetensors",
@@ -133,7 +144,7 @@ ALIASES: dict[str, Alias] = {
             "logging_first_step include_num_input_tokens_seen": "--logging_steps decides what is logged",
         }
     ),
-    **rules.lacking({"neftune_noise_alpha": "we have no NEFTune", "loraplus_lr_ratio": "we have no LoRA+"}),
+    **rules.only_off({"neftune_noise_alpha": "we have no NEFTune", "loraplus_lr_ratio": "we have no LoRA+"}),
     **trl.ALIASES,
     **axolotl.ALIASES,
     **llama_factory.ALIASES,
@@ -149,7 +160,8 @@ VALUES: dict[str, dict[str, str | None]] = {
         "adamw_torch_8bit": "adamw_8bit",
     },
     "max_steps": {"-1": None},
-    **{name: {"auto": None} for name in ("bf16", "fp16")},
+    "bf16": {"auto": None},
+    "fp16": {"auto": None},
     "tf32": {"auto": "False"},
     "gradient_checkpointing": dict.fromkeys(("offload", "offload_disk", "unsloth"), "True"),
     "report_to": {"none": None},
@@ -158,5 +170,6 @@ VALUES: dict[str, dict[str, str | None]] = {
     "val_metrics": {"sacrebleu": "bleu", "em": "exact_match"},
     "fsdp": {"full_shard": "True", "full_shard auto_wrap": "True", "auto_wrap full_shard": "True", "": "False"},
 }
-NEAREST = {("optim", "adamw_torch_4bit"): "adamw_8bit"}  # With a notice.
-LISTS = ("report_to", "lora_target_modules", "val_metrics")
+# Values that we lack, and the nearest that we have. It is taken with a notice.
+NEAREST = {("optim", "adamw_torch_4bit"): "adamw_8bit"}
+LISTS = ("report_to", "lora_target_modules", "val_metrics")  # Their values are looked up item by item.

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from nibbletune.config import data_list
 from nibbletune.config.flags import boolean, items
 from nibbletune.config.other_tools import rules
@@ -11,6 +13,7 @@ from nibbletune.io import files
 from nibbletune.io.errors import Problems, UsageError
 
 _INFO = "dataset_info.json"
+# Its names for the parts of a row, where ours differ.
 _PARTS = {
     "query": "input",
     "chosen": "response",
@@ -19,6 +22,7 @@ _PARTS = {
     "videos": "media",
     "audios": "media",
 }
+# Its tags for a conversation's fields and speakers, as settings of --columns.
 _TAGS = {
     "role_tag": "role_key",
     "content_tag": "content_key",
@@ -29,13 +33,15 @@ _TAGS = {
     "observation_tag": "tool_role",
 }
 _TEMPLATES = {"alpaca": "alpaca", "vicuna": "vicuna", "empty": "raw"}
-_ON_OTHER_HUBS = ("script_url", "cloud_file_name", "folder")
+_UNSUPPORTED_LOCATIONS = {"script_url", "cloud_file_name", "folder"}
+_DEFAULT_RANK = 8
 
 
 def _template(flag: str, words: list[str]) -> Words:
-    if (name := " ".join(words)) in _TEMPLATES:
+    name = " ".join(words)
+    if name in _TEMPLATES:
         return {"prompt_type": [_TEMPLATES[name]]}
-    rules.own_template(flag, name)
+    rules.notice_template_unused(flag, name)
     return {}
 
 
@@ -67,9 +73,9 @@ ALIASES = {
     "disable_gradient_checkpointing": rules.sets("gradient_checkpointing", "False"),
     "finetuning_type": only("lora", rules.LORA_ONLY),
     "quantization_method": only("bnb or bitsandbytes", "we quantize as bitsandbytes does"),
-    **rules.noted(
+    **rules.without_effect(
         {
-            "overwrite_cache preprocessing_num_workers preprocessing_batch_size tokenized_path": (rules.CACHED),
+            "overwrite_cache preprocessing_num_workers preprocessing_batch_size tokenized_path": rules.CACHED,
             "flash_attn enable_liger_kernel use_unsloth use_unsloth_gc": rules.OWN_KERNELS,
             "neat_packing": rules.ALWAYS_PACKED,
             "upcast_layernorm": "norms always compute in float32",
@@ -78,7 +84,7 @@ ALIASES = {
             "freeze_vision_tower freeze_multi_modal_projector image_max_pixels video_max_pixels": "we train on text",
         }
     ),
-    **rules.lacking(
+    **rules.only_off(
         {
             "mask_history": "every answer is trained, unless its turn has a weight of 0",
             "create_new_adapter": "export the first adapter, and train on that",
@@ -88,55 +94,84 @@ ALIASES = {
 }
 
 
-def _respell(flags: Words, everything: Words) -> Words:
-    """Names of data sets become paths. `max_samples` is for each of them."""
-    flags, folder = dict(flags), Path(" ".join(everything.get("dataset_dir", ["data"]))).expanduser()
-    limit = " ".join(everything.get("max_samples", []))
-    is_text = everything.get("stage") == ["pt"]
-    if (names := flags.pop("dataset", None)) and "data_path" not in everything:
-        flags |= rules.data_options(_entries(names, folder, limit, is_text), "eval_dataset" in everything)
+def _respell(flags: Words, all_flags: Words) -> Words:
+    """The flags, with paths for the names of data sets. `max_samples` is for each of them."""
+    flags = dict(flags)
+    names = flags.pop("dataset", None)
+    if names and "data_path" not in all_flags:
+        flags |= rules.data_options(_entries(names, all_flags), has_test_set="eval_dataset" in all_flags)
     if "eval_dataset" in flags:
-        flags["eval_dataset"] = [data_list.spell(_entries(flags["eval_dataset"], folder, limit, is_text))]
-    if "dataset" in everything and "data_path" not in everything:
+        flags["eval_dataset"] = [data_list.spell(_entries(flags["eval_dataset"], all_flags))]
+    if "dataset" in all_flags and "data_path" not in all_flags:
         flags.pop("max_samples", None)
-    return flags | ({"stage": ["sft"]} if flags.get("stage") == ["pt"] else {})
+    if flags.get("stage") == ["pt"]:
+        flags["stage"] = ["sft"]
+    return flags
 
 
-def _entries(words: list[str], folder: Path, limit: str, is_text: bool) -> list[data_list.Entry]:
-    known, entries = files.read_json(folder / _INFO) if (folder / _INFO).exists() else {}, []
+def _entries(words: list[str], all_flags: Words) -> list[data_list.Entry]:
+    """The data sets that these words name: entries of dataset_info.json, or else paths."""
+    folder = Path(rules.text_of(all_flags, "dataset_dir", "data")).expanduser()
+    descriptions = files.read_json(folder / _INFO) if (folder / _INFO).exists() else {}
+    is_pretraining = all_flags.get("stage") == ["pt"]
+
+    entries = []
     with Problems() as problems:
         for name in items(words):
             with problems.collecting():
-                if name not in known and not Path(name).expanduser().exists():
+                if name in descriptions:
+                    entries.append(_described_entry(name, descriptions[name], folder, is_pretraining))
+                elif Path(name).expanduser().exists():
+                    entries.append(data_list.Entry(name))
+                else:
                     raise UsageError(f"the data set {name} is neither a file nor in {folder / _INFO}. Set dataset_dir.")
-                entries.append(
-                    _described(name, known[name], folder, is_text) if name in known else data_list.Entry(name)
-                )
-    return [
-        entry._replace(split=f"{entry.split or 'train'}[:{limit}]") if limit and "[" not in str(entry.split) else entry
-        for entry in entries
-    ]
+    max_samples = rules.text_of(all_flags, "max_samples")
+    return [_limited(entry, max_samples) for entry in entries]
 
 
-def _described(name: str, info: Any, folder: Path, is_text: bool) -> data_list.Entry:
-    if not isinstance(info, dict) or not info.keys() & {"file_name", "hf_hub_url"} or info.keys() & {*_ON_OTHER_HUBS}:
+def _limited(entry: data_list.Entry, max_samples: str) -> data_list.Entry:
+    """The entry's first rows, unless it names a part of its split already."""
+    if not max_samples or "[" in str(entry.split):
+        return entry
+    return msgspec.structs.replace(entry, split=f"{entry.split or 'train'}[:{max_samples}]")
+
+
+def _described_entry(name: str, info: Any, folder: Path, is_pretraining: bool) -> data_list.Entry:
+    has_location = isinstance(info, dict) and info.keys() & {"file_name", "hf_hub_url"}
+    if not has_location or info.keys() & _UNSUPPORTED_LOCATIONS:
         raise UsageError(f"in {folder / _INFO}, {name} must be a file_name or a whole hf_hub_url.")
     if "num_samples" in info:
         raise UsageError(f"in {folder / _INFO}, {name} has num_samples, which we lack. Try --data_mix_in_factor.")
-    columns = {_PARTS.get(part, part): column for part, column in (info.get("columns") or {}).items() if column}
-    if is_text:
+
+    their_columns = info.get("columns") or {}
+    columns = {_PARTS.get(part, part): column for part, column in their_columns.items() if column}
+    if is_pretraining:
         columns = {"text": columns.get("prompt", "instruction")}
-    named = tuple(f"{part}={column}" for part, column in columns.items())
-    named += rules.role_columns((setting, (info.get("tags") or {}).get(tag)) for tag, setting in _TAGS.items())
-    return data_list.Entry(
-        info.get("hf_hub_url") or str(folder / info["file_name"]), info.get("subset"), info.get("split"), named
-    )
+    tags = info.get("tags") or {}
+    pairs = tuple(f"{part}={column}" for part, column in columns.items())
+    pairs += rules.role_columns((setting, tags.get(tag)) for tag, setting in _TAGS.items())
+
+    path = info.get("hf_hub_url") or str(folder / info["file_name"])
+    return data_list.Entry(path, config=info.get("subset"), split=info.get("split"), columns=pairs)
 
 
 def _defaults(flags: Words) -> dict[str, str]:
-    rank = " ".join(flags.get("lora_r", ["8"]))
-    adapter = {"bits": "16", "lora_r": "8", "lora_alpha": str(2 * int(rank) if rank.isdecimal() else 16)}
-    return adapter | {"learning_rate": "5e-5", "lr_scheduler_type": "linear", "warmup_ratio": "0", "val_set_size": "0"}
+    given_rank = rules.text_of(flags, "lora_r")
+    rank = int(given_rank) if given_rank.isdecimal() else _DEFAULT_RANK
+    return {
+        "bits": "16",
+        "lora_r": str(_DEFAULT_RANK),
+        "lora_alpha": str(2 * rank),
+        "learning_rate": "5e-5",
+        "lr_scheduler_type": "linear",
+        "warmup_ratio": "0",
+        "val_set_size": "0",
+    }
 
 
-TOOL = Tool("LLaMA-Factory", ({"finetuning_type"}, {"dataset_dir"}, {"template", "dataset"}), _respell, _defaults)
+TOOL = Tool(
+    "LLaMA-Factory",
+    telltales=({"finetuning_type"}, {"dataset_dir"}, {"template", "dataset"}),
+    respell=_respell,
+    defaults=_defaults,
+)

@@ -28,7 +28,7 @@ ALIASES = {
     "dataset_test_split": only("test or validation", "a data set's own held-out split is found by its name"),
     "lora_task_type": only("causal_lm", "nibbletune trains causal language models only"),
     "truncation_mode": only("keep_start", "an example loses its end; see --source_max_len"),
-    **rules.noted(
+    **rules.without_effect(
         {
             "packing packing_strategy eval_packing padding_free": rules.ALWAYS_PACKED,
             "eos_token pad_token": rules.NO_TOKEN_ROLES,
@@ -38,7 +38,7 @@ ALIASES = {
             "activation_offloading": "the memory plan offloads what it must",
         }
     ),
-    **rules.lacking(
+    **rules.only_off(
         {
             "sync_ref_model": "the reference is the model as training began",
             "num_processes accelerate_config": "start finetune.py with `accelerate launch` or torchrun",
@@ -47,8 +47,8 @@ ALIASES = {
 }
 
 
-def _respell(flags: Words, everything: Words) -> Words:
-    if rules.is_on(everything, "assistant_only_loss"):
+def _respell(flags: Words, all_flags: Words) -> Words:
+    if rules.is_on(all_flags, "assistant_only_loss"):
         flags.pop("completion_only_loss", None)
     return flags
 
@@ -56,21 +56,27 @@ def _respell(flags: Words, everything: Words) -> Words:
 def _defaults(flags: Words) -> dict[str, str]:
     if not rules.is_on(flags, "use_peft"):
         raise UsageError("without --use_peft, TRL trains every weight, and we train LoRA alone. Add --use_peft.")
-    command = " ".join(flags[COMMAND])
+    command = rules.text_of(flags, COMMAND)
     if command == "sft" and not flags.keys() & {"assistant_only_loss", "completion_only_loss", "train_on_inputs"}:
         console.notice(
             "only answers are trained, where TRL trains all of a `messages` row. --train_on_inputs does that."
         )
     if "lora_target_modules" not in flags:
         console.notice("every linear layer is adapted, where TRL takes q_proj and v_proj. See --lora_target_modules.")
-    adapter = {"bits": "16", "double_quant": "False", "lora_dropout": "0.05" if command == "sft" else "0"}
-    schedule = {
+
+    defaults = {
+        "bits": "16",
+        "double_quant": "False",
+        "lora_dropout": "0.05" if command == "sft" else "0",
         "learning_rate": _LEARNING_RATES.get(command, "2e-5"),
         "lr_scheduler_type": "linear",
         "warmup_ratio": "0",
+        "cutoff_len": "1024",
     }
     is_evaluated = any(rules.is_on(flags, flag) for flag in ("eval_strategy", "evaluation_strategy", "val_set_size"))
-    return adapter | schedule | {"cutoff_len": "1024"} | ({} if is_evaluated else {"val_set_size": "0"})
+    if not is_evaluated:
+        defaults["val_set_size"] = "0"
+    return defaults
 
 
-TOOL = Tool("TRL", ({COMMAND},), _respell, _defaults)
+TOOL = Tool("TRL", telltales=({COMMAND},), respell=_respell, defaults=_defaults)
