@@ -46,11 +46,11 @@ def _train(job: Job, upload: Upload | None = None, base_cache: BaseWeightsCache 
     from nibbletune.train.loop import Trainer
     from nibbletune.train.run_dir import RunDir
 
-    with claim_run_folder(job) as claim, tuned_allocator(job.planner.largest_kept):
+    with claim_run_folder(job) as claim, tuned_allocator(job.planner.largest_reused_bytes):
         # 1. Plan the memory. This is the last moment at which a refusal costs nothing.
         plan = job.planner.choose(claim.saved_plan)
         summary.show_job(job, plan)
-        refuse_if_too_large(job.planner, plan, judges_device=not claim.resumed)
+        refuse_if_too_large(job.planner, plan, checks_device=not claim.resumed)
         if upload:
             job.world.from_main(lambda: upload.claim(Content.ADAPTER))
 
@@ -86,10 +86,10 @@ def _evaluate(job: Job) -> Results:
     from nibbletune.train.claim import claim_run_folder
     from nibbletune.train.run_dir import save_evaluation
 
-    with claim_run_folder(job) as claim, tuned_allocator(job.planner.largest_kept):
+    with claim_run_folder(job) as claim, tuned_allocator(job.planner.largest_reused_bytes):
         plan = job.planner.choose()
         summary.show_job(job, plan)
-        refuse_if_too_large(job.planner, plan, judges_device=False)
+        refuse_if_too_large(job.planner, plan, checks_device=False)
 
         evaluator = Evaluator(job.load_engine(plan), job.objective, job.data.eval_set, job.benchmarks)
         scores = evaluator.held_out_loss(step=0) | evaluator.run_benchmarks()
@@ -164,7 +164,7 @@ def _sweep(sweep: Sweep) -> Results:
                 train_unless_done(trial)
             except Diverged as failure:
                 console.notice(f"{failure} The sweep goes on.")
-            allocator.start_afresh(world.devices)
+            allocator.reset_between_runs(world.devices)
         return world.from_main(lambda: sweep_report.finish(sweep, world.size))
 
 

@@ -36,7 +36,7 @@ _SIZES = {  # Each size, and the settings that get it under all the names that c
 }
 _MOST_WEIGHTS = 40_000_000
 _USAGE_ERROR = 2  # The scripts' exit status for what they refuse.
-_NOT_BUILT = "Stock transformers does not run it at this size"
+_NOT_BUILT = "Plain transformers does not run it at this size"
 
 
 def tiny_config(config_class: Any, tokenizer: Any) -> Any:

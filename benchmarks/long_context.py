@@ -21,7 +21,7 @@ from markdown_table import print_headings, print_row
 import finetune
 from nibbletune.kernels.fast_path import Optimization
 from nibbletune.memory import advice, forecast
-from nibbletune.memory.estimate import MicroBatchSize
+from nibbletune.memory.activations import MicroBatchSize
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.planner import Planner
 from nibbletune.model import adapters

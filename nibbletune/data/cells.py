@@ -57,7 +57,7 @@ def is_within(text: str, other: str) -> bool:
 def _refuse_non_text(row: dict[str, Any], schema: Schema) -> None:
     for column in schema.media:
         if has_media(row[column]):
-            raise BadRow(f"it has {column}, {NO_MEDIA}. If the text stands alone, pass --columns media=")
+            raise BadRow(f"it has {column}, {NO_MEDIA}. If the text stands alone, pass {schema.asked.flag} media=")
     for column in (*schema.columns.values(), *schema.inputs, *schema.choices):
         if isinstance(row[column], Unreadable):
             raise BadRow(f"its {column} holds {row[column]}")

@@ -34,7 +34,8 @@ REJECTED = re.compile(r"rejected(_messages|_response)?|non_preferred_output")
 
 _PART_OF = {name: part for part, names in NAMES.items() for name in names}
 # These tell a header from a title, and a row from what is around it. A list of rows may well be called "answers".
-KNOWN = frozenset(_PART_OF) - {"answers"}
+KNOWN_ONLY_IN_HEADERS = frozenset({"answers"})  # In JSON, a list of rows may well be called so.
+KNOWN = frozenset(_PART_OF) - KNOWN_ONLY_IN_HEADERS
 _SINGLE_PARTS = (*NAMES, "reasoning", "solution", "answer_index", "answer_number", "rejected", "label", "media")
 _REPEATABLE_PARTS = ("input", "choices", "unused")
 _ALL_PARTS = tuple(dict.fromkeys((*_SINGLE_PARTS, *_REPEATABLE_PARTS, *RoleNames.SETTINGS)))

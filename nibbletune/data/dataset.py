@@ -174,7 +174,10 @@ class Data:
         return len(self.train_set) + len(self.eval_set)
 
     def unrelated_to(self, group: Group) -> Group:
-        """A group of the same set with another prompt, if a few tries find one. It is always the same group."""
+        """A group of the same set with another prompt, if a few tries find one. It is always the same group.
+
+        It comes from anywhere in the set, since neighbouring rows often share a prompt.
+        """
         dataset = self.train_set if group.index < len(self.train_set) else self.eval_set
         for index in np.random.default_rng(group.index).integers(len(dataset), size=_TRIES_FOR_ANOTHER_PROMPT):
             other = dataset[index]

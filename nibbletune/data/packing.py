@@ -48,7 +48,7 @@ class Batch:
         return np.concatenate(values, dtype=np.float32)
 
 
-class Rows(NamedTuple):
+class PaddedRows(NamedTuple):
     """Some of a pack's sequences as a padded batch."""
 
     tokens: np.ndarray  # Where their tokens are in the pack.
@@ -123,7 +123,7 @@ def pad(groups: list[Group], budget: int, at_most: int | None = None) -> list[Ba
     return batches
 
 
-def unpack(batch: Batch, pads: bool = True, carries: bool = False) -> tuple[list[Rows], np.ndarray]:
+def unpack(batch: Batch, pads: bool = True, carries: bool = False) -> tuple[list[PaddedRows], np.ndarray]:
     """A pack as padded batches, and the order that puts all their own cells back into the pack.
 
     With `carries`, what a tree's sequences all begin with is a batch of its own, and theirs leave it out.
@@ -133,7 +133,7 @@ def unpack(batch: Batch, pads: bool = True, carries: bool = False) -> tuple[list
     bounds = itertools.pairwise((*batch.starts, len(reach)))
     paths = [_Path(np.flatnonzero(reach[:end] > start), start) for start, end in bounds]
 
-    batches: list[Rows] = []
+    batches: list[PaddedRows] = []
     whole_paths = []
     for root, paths_from_root in itertools.groupby(paths, key=lambda path: path.tokens[0]):
         tree = list(paths_from_root)
@@ -151,7 +151,7 @@ def unpack(batch: Batch, pads: bool = True, carries: bool = False) -> tuple[list
     return batches, places_in_pack.argsort()
 
 
-def _padded(paths: list[_Path], pads: bool, after: int | None = None) -> list[Rows]:
+def _padded(paths: list[_Path], pads: bool, after: int | None = None) -> list[PaddedRows]:
     """The paths as batches. Those of about equal length go together, or with `pads` off, those of equal length."""
     waiting = sorted(paths, key=lambda path: -len(path.tokens))
     batches = []
@@ -164,7 +164,7 @@ def _padded(paths: list[_Path], pads: bool, after: int | None = None) -> list[Ro
         places = np.stack([np.pad(path.tokens, (0, width - len(path.tokens)), "edge") for path in taken])
         tokens, cells, grid = np.unique(places, return_index=True, return_inverse=True)
         own_cells = [row * width + np.flatnonzero(path.tokens >= path.own_start) for row, path in enumerate(taken)]
-        batches.append(Rows(tokens, grid.reshape(places.shape), cells, np.concatenate(own_cells), after))
+        batches.append(PaddedRows(tokens, grid.reshape(places.shape), cells, np.concatenate(own_cells), after))
     return batches
 
 

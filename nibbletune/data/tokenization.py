@@ -254,7 +254,7 @@ class Tokenization:
         code = sorted(Path(__file__).parent.rglob("*.py"))
         return files.digest(
             [self.columns, self.encoding, vars(self.options), self.skip_bad_rows, self.row_kind, self.asks_about_rows],
-            [self.columns_flag],  # The cache keeps the messages about skipped rows, which may name it.
+            [self.columns_flag, self.objective],  # The cache keeps messages about skipped rows, which may name these.
             [settings.prompt_type, settings.system_prompt, settings.variables, day, tokenizer.chat_template],
             [settings.added_tokens],
             [backend.to_str() if backend else tokenizer.get_vocab(), tokenizer.special_tokens_map],

@@ -69,7 +69,7 @@ def peak(devices: list[torch.device]) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def start_afresh(devices: list[torch.device]) -> None:
+def reset_between_runs(devices: list[torch.device]) -> None:
     """Between two runs in one process: free the first's model, and forget its peak."""
     gc.collect()
     return_freed_memory()
@@ -92,10 +92,10 @@ def fits(function: Callable[..., object], *arguments: Any) -> bool:
 
 
 @contextmanager
-def tuned_allocator(largest_kept: int) -> Iterator[None]:
+def tuned_allocator(largest_reused_bytes: int) -> Iterator[None]:
     """Have glibc keep freed tensors up to this size for reuse, which saves page faults and leaves holes in the heap."""
-    if largest_kept:
-        _set_malloc_thresholds(mmap=largest_kept, trim=2**31 - 1)
+    if largest_reused_bytes:
+        _set_malloc_thresholds(mmap=largest_reused_bytes, trim=2**31 - 1)
     else:
         _set_malloc_thresholds(mmap=1 << 20, trim=64 << 20)
     try:

@@ -41,3 +41,6 @@ class PlannedWorld(World):
 
     def from_main(self, compute: Callable[[], Value]) -> Value:
         return compute()
+
+    def any(self, flag: bool) -> bool:
+        return flag

@@ -34,7 +34,7 @@ class BaseWeightsCache:
     def keep(self, engine: Engine) -> None:
         """Keep a finished run's tensors, unless offloading or FSDP has split them up."""
         if not engine.plan.host_layers and not engine.planner.options.fsdp:
-            self._tensors = engine.policy.model.frozen()
+            self._tensors = engine.policy.model.frozen_matrices()
 
 
 def _key(weights: FrozenWeights) -> tuple[object, ...]:

@@ -27,7 +27,7 @@ class Prompt(NamedTuple):
         return cls(ids[:start].tolist(), ids[start:].tolist())
 
     @classmethod
-    def each_of(cls, sequence: TokenSequence) -> list["Prompt"]:
+    def for_each_answer(cls, sequence: TokenSequence) -> list["Prompt"]:
         """One for each answer."""
         edges = np.flatnonzero(np.diff(sequence.trained, prepend=False, append=False)).reshape(-1, 2)
         return [cls(sequence.ids[:start].tolist(), sequence.ids[start:end].tolist()) for start, end in edges if start]

@@ -56,7 +56,7 @@ class Questions:
         prompts = []
         unreadable = 0
         for sequence in sequences:
-            for prompt in Prompt.each_of(sequence):
+            for prompt in Prompt.for_each_answer(sequence):
                 calls = reader.read(self.reference(prompt))
                 if calls is None:
                     unreadable += 1

@@ -33,7 +33,7 @@ _TIMES_ROUNDING = 4  # and this multiple of what rounding alone does to the base
 _MOST_KL = 0.1  # but never more than this.
 _LEAST_AGREEMENT = 0.2  # Below this, a lossy file is broken.
 _KL_BETWEEN_DEVICES = 1e-6  # What two devices may differ by, though both compute in float32.
-_SMALL = 1 << 20  # A unit with fewer weights than this is not worth streaming.
+_FEWEST_STREAMED_WEIGHTS = 1 << 20  # A unit with fewer weights than this is not worth streaming.
 _CHECK_THE_FILES = "Check that the files of the adapter and of the base are unchanged."
 _TRY_FLOAT32 = "Export with --dtype float32 to keep the fine-tune."
 
@@ -257,7 +257,10 @@ def _streaming(model: AdaptedModel, units: dict[str, list[str]], read: Reader, d
 
     with ExitStack() as hooks, bars.phase("Measuring"):
         for unit, names in units.items():
-            is_small = unit not in anatomy.layers and sum(anatomy.shapes[name].numel() for name in names) < _SMALL
+            is_small = (
+                unit not in anatomy.layers
+                and sum(anatomy.shapes[name].numel() for name in names) < _FEWEST_STREAMED_WEIGHTS
+            )
             if is_small:
                 load(names)  # The model reads some such units' tensors without running them, so no hook would fire.
                 continue

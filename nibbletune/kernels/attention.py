@@ -22,7 +22,8 @@ from nibbletune.data.packing import Batch
 from nibbletune.devices.copies import on_device_of
 
 IMPLEMENTATION = "nibbletune_packed"
-_BLOCK_TOKENS = 192  # Short examples share a call up to this size.
+# Short examples share a call up to this size. Splitting it to skip masked scores saves 2% at best, and takes memory.
+_BLOCK_TOKENS = 192
 _ALIGNMENT = 16  # Of a mask's rows.
 _SINK_WIDTH = 8  # Kernels want heads whose size divides by it.
 

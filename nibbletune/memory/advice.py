@@ -47,13 +47,13 @@ def _plan_in_words(planner: Planner, plan: MemoryPlan) -> str:
     return words
 
 
-def refuse_if_too_large(planner: Planner, plan: MemoryPlan, judges_device: bool = True) -> None:
-    """Raise if the plan does not fit the host or, with `judges_device`, the device.
+def refuse_if_too_large(planner: Planner, plan: MemoryPlan, checks_device: bool = True) -> None:
+    """Raise if the plan does not fit the host or, with `checks_device`, the device.
 
     A job that resumes or only evaluates may try a device that seems too small. A host that is too small would kill it.
     """
     on_device = planner.needed(plan)
-    if judges_device and on_device > planner.limit:
+    if checks_device and on_device > planner.limit:
         raise UsageError(
             f"this run needs about {console.size(on_device)} a device at the least, and the limit is "
             f"{console.size(planner.limit)}. {remedies(planner, plan)} --max_memory sets another limit."

@@ -76,7 +76,7 @@ def _training_seconds(planner: Planner, plan: MemoryPlan, card: Card, case: _Cas
             return max(computing, copying, launching)
         return computing + copying + launching
 
-    return steps.total * fmean(map(step_seconds, planner.sample))
+    return steps.total * fmean(map(step_seconds, planner.sampled_shares))
 
 
 def _forward_operations(anatomy: Anatomy, groups: list[Group], tokens: int) -> tuple[float, float]:

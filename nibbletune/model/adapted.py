@@ -114,7 +114,7 @@ class AdaptedModel:
         self._plug_in_experts()
         self.adapter_values = {key: parameter.detach() for key, parameter in adapters.parameters(self.module).items()}
 
-    def frozen(self) -> dict[str, Tensor | Quantized]:
+    def frozen_matrices(self) -> dict[str, Tensor | Quantized]:
         """The base's matrices, with no reference to this model. Its layers must be neither offloaded nor sharded."""
         names = [name for layer in self.anatomy.layers for name in self.matrices(layer)]
         for table in (f"{self.anatomy.embedding}.weight", f"{self.anatomy.head}.weight"):

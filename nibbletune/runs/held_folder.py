@@ -40,7 +40,7 @@ class HeldFolder(ExitStack):
             )
         return self._path
 
-    def remade_handle(self) -> Path:
+    def handle_remade_if_deleted(self) -> Path:
         """`handle`, for a job that has written nothing yet, and so loses nothing if the folder was deleted."""
         self.remake_if_deleted()
         return self.handle

@@ -2,6 +2,7 @@
 
 from nibbletune.config.options import TrainConfig
 from nibbletune.data.dataset import Data
+from nibbletune.data.notes import Note
 from nibbletune.distributed.world import World
 from nibbletune.formats.precision import dtype_name
 from nibbletune.io import files
@@ -30,7 +31,7 @@ def new_record(
     """run.json, as far as it is known before any weight is read."""
     prompts = data.chat.settings
     thinking_rows = data.thinking_rows()
-    reasoning_rows = data.rows_with("reasoning")
+    reasoning_rows = data.rows_with(Note.REASONING)
     if initial_adapter and initial_adapter.record:
         thinking_rows += initial_adapter.record.thinking_rows
         reasoning_rows += initial_adapter.record.reasoning_rows

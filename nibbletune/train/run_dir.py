@@ -16,6 +16,7 @@ from nibbletune import runs
 from nibbletune.base.repository import Repository
 from nibbletune.base.tokenizer import make_transformers_agree, make_visible, save_tokenizer
 from nibbletune.data import requests
+from nibbletune.data.notes import Note
 from nibbletune.devices import allocator
 from nibbletune.engine.engine import Engine
 from nibbletune.io import bars, console, files
@@ -58,7 +59,7 @@ class RunDir:
         if claim.resumed:
             require_resumable(claim.resumed, self.record)  # Now that every byte of the base has been read.
         if claim.folder:
-            self._tokenizer_files = _tokenizer_files(job, scratch_in=claim.folder.remade_handle())
+            self._tokenizer_files = _tokenizer_files(job, scratch_in=claim.folder.handle_remade_if_deleted())
             self._begin(claim.overwrites)
 
     def folder(self) -> Path:
@@ -164,7 +165,7 @@ def save_evaluation(claim: Claim, job: Job, scores: Line) -> None:
     """All that a job which trains nothing writes, if it has a folder."""
     if not claim.folder:
         return
-    folder = claim.folder.remade_handle()
+    folder = claim.folder.handle_remade_if_deleted()
     record = job.record.with_base(job.model.weights.identity(every_byte=True))
     folders.clear(folder)
     files.write_text(folder / runs.METRICS, json.dumps({"step": 0} | scores) + "\n")
@@ -174,7 +175,7 @@ def save_evaluation(claim: Claim, job: Job, scores: Line) -> None:
 def _tokenizer_files(job: Job, scratch_in: Path) -> dict[Path, bytes]:
     """The trained tokenizer's files, which the run folder and every checkpoint get."""
     chat = job.data.chat
-    tokenizer = chat.tokenizer_to_save(with_tools=job.data.rows_with("tools") > 0)
+    tokenizer = chat.tokenizer_to_save(with_tools=job.data.rows_with(Note.TOOLS) > 0)
     with files.reporting_full_disk(scratch_in), tempfile.TemporaryDirectory(files.PARTIAL, ".", scratch_in) as name:
         scratch = Path(name)
         save_tokenizer(tokenizer, scratch)

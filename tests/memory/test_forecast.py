@@ -86,3 +86,8 @@ def test_a_plan_outlasts_the_self_check_and_follows_the_machine(run, model, toke
         assert planner.needed(smaller) <= planner.limit
     planner.limit *= 8
     assert planner.choose(plan) == plan.resident()
+
+
+def test_another_machine_is_planned_for_with_no_cutoff_given(run):
+    rows, _ = planned(run, "8B", 3000, plan_for="2x4090", cutoff_len=None)
+    assert "2 x 4090" in rows["devices"] and "0 cut" in rows["data"]

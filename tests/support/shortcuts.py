@@ -9,10 +9,10 @@ from nibbletune.report import charts, examples
 
 
 def trust_the_fast_path(patch):
-    def use_every_part(policy, plan, tokenizer, on_any_rank, recover, for_plan=()):
+    def enable_everything(policy, plan, tokenizer, on_any_rank, recover, for_plan=()):
         policy.fast_path.use([*policy.fast_path.candidates(), *for_plan])
 
-    patch.setattr(selfcheck, "enable_what_passes", use_every_part)
+    patch.setattr(selfcheck, "enable_what_passes", enable_everything)
 
 
 def shorten_the_report(patch):

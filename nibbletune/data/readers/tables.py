@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from nibbletune.data.columns import KNOWN_ONLY_IN_HEADERS
 from nibbletune.data.readers.text import BYTE_ORDER_MARK, MAX_ROW_CHARACTERS, TOO_LONG, Reading, RowWithPlace, lines
 from nibbletune.io.errors import BadRow, UsageError
 
@@ -16,7 +17,6 @@ _HEAD_CHARACTERS = 1 << 18
 _LONGEST_HEADER = 4096
 _RECORDS_TO_COMPARE = 10
 _MOST_WORDS_IN_A_NAME = 2
-_KNOWN_ONLY_IN_HEADERS = ("answers",)
 
 Record = tuple[str, list[str]]  # Where it is, and its cells.
 
@@ -100,7 +100,7 @@ def header_merit(records: list[list[str]], known_columns: Collection[str]) -> He
     """How much the first record looks like the header of the rest."""
     filled = [[cell.strip().lower() for cell in cells if cell.strip()] for cells in records]
     names = filled[0]
-    known_names = set(names) & {*known_columns, *_KNOWN_ONLY_IN_HEADERS}
+    known_names = set(names) & {*known_columns, *KNOWN_ONLY_IN_HEADERS}
     records_as_wide = sum(len(cells) == len(names) for cells in filled) if len(names) > 1 else 0
     return HeaderMerit(min(2, len(known_names)), bool(names), records_as_wide)
 
