@@ -24,7 +24,7 @@ libraries.import_bitsandbytes()  # As the scripts do, before anything else impor
 from nibbletune.base.frozen import FrozenWeights
 from nibbletune.devices import fusion
 from nibbletune.devices.copies import Copier
-from nibbletune.distributed.sharding import Replicas, Shards
+from nibbletune.distributed.sharding import FullSharding, Sharding
 from nibbletune.engine.policy import Policy
 from nibbletune.formats.codec import Codec, Encoded, stack
 from nibbletune.formats.grouped import Grouped
@@ -185,20 +185,20 @@ def _even_row_starts(expert_of_row: Tensor, expert_count: int) -> tuple[Tensor, 
 
 
 @contextmanager
-def _first_rank_of(shards: int, model: AdaptedModel, plan: MemoryPlan) -> Iterator[Replicas]:
+def _first_rank_of(shards: int, model: AdaptedModel, plan: MemoryPlan) -> Iterator[Sharding]:
     """Real FSDP, in a process group whose collectives do nothing."""
     if shards == 1:
-        yield Replicas()
+        yield Sharding()
         return
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=shards)
     world: Any = SimpleNamespace(size=shards, device=_CPU)
     try:
-        yield Shards(model, world, shards, plan.host_layers, can_hold_model=False)
+        yield FullSharding(model, world, shards, plan.host_layers, can_hold_model=False)
     finally:
         dist.destroy_process_group()
 
 
-def _shard(sharding: Replicas, model: AdaptedModel, plan: MemoryPlan, tally: Tally, unit: str) -> None:
+def _shard(sharding: Sharding, model: AdaptedModel, plan: MemoryPlan, tally: Tally, unit: str) -> None:
     """Shard a unit. Here the device is the CPU too, so the shards that FSDP sends to the host are counted off."""
     sharding.shard(unit)
     for parameter in model.module.get_submodule(unit).parameters():

@@ -45,7 +45,7 @@ import numpy as np
 
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.devices.copies import on_device_of
-from nibbletune.objectives.objective import Objective, Scores
+from nibbletune.objectives.objective import Objective, BatchLoss
 from nibbletune.sampling.sampler import Request, SamplingSettings
 
 
@@ -73,12 +73,12 @@ class Reinforce(Objective):
     def step_source(self, rows, engine):
         return Rollouts(rows, engine)
 
-    def counts(self, groups):
-        return {"loss": sum(group.label_count for group in groups)}
+    def count(self, groups):
+        return sum(group.label_count for group in groups)
 
     def score(self, policy, batch):
         logprobs = policy.logprobs(batch).values
-        return Scores(-logprobs * on_device_of(logprobs, batch.per_label("reward")), batch.group_indices(), {})
+        return BatchLoss(-logprobs * on_device_of(logprobs, batch.per_label("reward")), batch.group_indices(), {})
 
 
 OBJECTIVE = Reinforce

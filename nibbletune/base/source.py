@@ -16,7 +16,7 @@ from nibbletune.base.anatomy import Anatomy
 from nibbletune.base.repository import Repository
 from nibbletune.base.skeletons import View
 from nibbletune.formats import registry
-from nibbletune.formats.checkpoint_format import ExpandedFormat, KeptFormat
+from nibbletune.formats.checkpoints.checkpoint_format import ExpandedFormat, KeptFormat
 from nibbletune.io import files
 from nibbletune.io.errors import UsageError, brief
 from nibbletune.runs.record import ExportRecord

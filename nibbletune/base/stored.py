@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
 
 from nibbletune.base.source import ModelSource
 from nibbletune.base.tensor_files import WeightFiles
-from nibbletune.formats.checkpoint_format import KeptFormat
+from nibbletune.formats.checkpoints.checkpoint_format import KeptFormat
 from nibbletune.formats.codec import Encoded
 from nibbletune.io import files
 from nibbletune.io.errors import UsageError

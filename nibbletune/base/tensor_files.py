@@ -9,7 +9,7 @@ from torch import Tensor
 from xxhash import xxh3_128_hexdigest
 
 from nibbletune.base.repository import Repository
-from nibbletune.formats.checkpoint_format import ExpandedFormat
+from nibbletune.formats.checkpoints.checkpoint_format import ExpandedFormat
 from nibbletune.io import console, files
 from nibbletune.io.errors import UsageError, brief
 

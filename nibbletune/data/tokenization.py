@@ -12,7 +12,10 @@
    make one `Group`. A long text is split, and makes several.
 6. Check. `coverage.py` refuses the row if any of its text was lost on the way.
 
-The stages leave `Note`s about the row, which `row_stats.py` counts. `cache.py` stores the counts and the groups.
+The stages leave `Note`s about the row, which `row_stats.py` counts. `loading.py` is the caller: it has `cache.py` store
+the groups on disk, once for each node, and splits them into the two `Dataset`s from which steps and evaluations read.
+
+For a plain question and answer, the way is `examples`, `_groups`, `_supervised_groups` and `_sequences`.
 """
 
 import time

@@ -21,11 +21,10 @@ from nibbletune.io.errors import Failure
 from nibbletune.model.adapted import AdaptedModel
 
 
-class Replicas:
-    """Plain data parallelism, where every rank holds all the weights.
+class Sharding:
+    """How the frozen weights lie on the ranks. This base class shards nothing: every rank holds them all.
 
-    No collective runs inside a micro-batch, so ranks need not keep in step. This is also the base class of `Shards`,
-    and the type by which other code knows either. The methods that do nothing here are those that FSDP needs.
+    No collective then runs inside a micro-batch, so ranks need not keep in step, and most methods have nothing to do.
     """
 
     can_hold_model = True  # Whether one rank can run the model without the others.
@@ -46,7 +45,7 @@ class Replicas:
         return all(allocator.fits(run, batch) for batch in batches)
 
 
-class Shards(Replicas):
+class FullSharding(Sharding):
     """FSDP, where each run of `ranks` neighbours holds one copy of the frozen weights."""
 
     def __init__(self, model: AdaptedModel, world: World, ranks: int, host_layers: int, can_hold_model: bool) -> None:

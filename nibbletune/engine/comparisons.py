@@ -4,10 +4,11 @@ In half precision, rounding alone moves a deep model's gradient by a tenth or mo
 model is compared whole, and then layer by layer, where rounding does not compound and each tensor can be judged.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -38,10 +39,10 @@ _SHORT_WINDOW = 16
 _ADAPTER_STRENGTH = 0.5  # The norm of a layer's update over that of its weight.
 
 
-class WholeModel:
-    """Compares the model as it is about to be trained. The reference is measured once, without the fast path."""
+class Comparison(ABC):
+    """Some figures of the model, against a reference. Making one measures that, without the fast path."""
 
-    gradient_tolerances = {torch.float32: 1e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}  # noqa: RUF012
+    gradient_tolerances: ClassVar[dict[torch.dtype, float]]
 
     def __init__(self, policy: Policy, groups: list[Group]) -> None:
         self.policy = policy
@@ -95,11 +96,9 @@ class WholeModel:
         tolerances = _LOSS_TOLERANCES if name == _LOSS else self.gradient_tolerances
         return tolerances[self.dtype]
 
+    @abstractmethod
     def _measure(self) -> Figures:
-        loss, gradients = self._backward(adapters.parameters(self.policy.module))
-        with torch.no_grad():  # Kernels may take another way here, as in evaluation.
-            evaluated = sum(-self.policy.logprobs(batch).values.sum().item() for batch in self._batches())
-        return {_LOSS: torch.tensor([loss, evaluated]), _GRADIENT: torch.cat(list(gradients.values()))}
+        """Run the model with the optimizations that are on."""
 
     def _batches(self) -> list[Batch]:
         packs = Optimization.PACKING in self.policy.fast_path.enabled
@@ -121,7 +120,19 @@ class WholeModel:
             self.policy.module.zero_grad()
 
 
-class LayerByLayer(WholeModel):
+class WholeModel(Comparison):
+    """Compares the model as it is about to be trained."""
+
+    gradient_tolerances = {torch.float32: 1e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}  # noqa: RUF012
+
+    def _measure(self) -> Figures:
+        loss, gradients = self._backward(adapters.parameters(self.policy.module))
+        with torch.no_grad():  # Kernels may take another way here, as in evaluation.
+            evaluated = sum(-self.policy.logprobs(batch).values.sum().item() for batch in self._batches())
+        return {_LOSS: torch.tensor([loss, evaluated]), _GRADIENT: torch.cat(list(gradients.values()))}
+
+
+class LayerByLayer(Comparison):
     """Compares the layers side by side: each gets the first one's input, and the head gets the mean of their outputs.
 
     The adapter is made strong enough to be missed, and any window short enough to hide something.

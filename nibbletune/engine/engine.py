@@ -2,6 +2,8 @@
 
 Each rank takes a share of the work, in micro-batches that the memory plan allows. When memory runs out all the same,
 the engine makes the pieces smaller and repeats the work. No other code recovers from that.
+
+Every rank has the whole adapter. The frozen weights are on every rank too, unless --fsdp shards them.
 """
 
 from collections.abc import Callable
@@ -16,7 +18,7 @@ from nibbletune.data.groups import Group
 from nibbletune.data.packing import Batch
 from nibbletune.data.steps import split_over_ranks
 from nibbletune.devices import allocator
-from nibbletune.distributed.sharding import Replicas
+from nibbletune.distributed.sharding import Sharding
 from nibbletune.engine.optimizer import Optimizer, Reduction
 from nibbletune.engine.policy import Policy
 from nibbletune.io import bars, console
@@ -35,7 +37,7 @@ Score = TypeVar("Score")
 class Engine:
     """A loaded, sharded and planned model. All ranks call its methods together, with the same arguments."""
 
-    def __init__(self, policy: Policy, sharding: Replicas, planner: Planner, plan: MemoryPlan) -> None:
+    def __init__(self, policy: Policy, sharding: Sharding, planner: Planner, plan: MemoryPlan) -> None:
         """`loading.load_engine` makes these parts."""
         self.policy = policy
         self.sharding = sharding
@@ -48,33 +50,36 @@ class Engine:
     def backward(
         self,
         groups: list[Group],
-        figures_of: Callable[[Batch], dict[str, Tensor]],
+        forward: Callable[[Batch], dict[str, Tensor]],
         optimizer: Optimizer,
         seed: int,
         step: int,
     ) -> Reduction:
         """Leave the gradient of one step in the optimizer, summed over all micro-batches and ranks.
 
-        `figures_of` gives a batch's share of the step's `loss` and of its metrics.
+        `forward` runs the model on one micro-batch, and gives its share of the step's `loss` and metrics.
         """
 
-        def accumulate(batch: Batch) -> None:
-            figures = figures_of(batch)
-            optimizer.backward(figures.pop("loss"))
-            optimizer.add(figures)
+        def forward_and_backward(batch: Batch) -> None:
+            metrics = forward(batch)
+            optimizer.backward(metrics.pop("loss"))
+            optimizer.buffer.add_to_totals(metrics)
 
         own_groups = self._share_of(groups)
         dropout_seed = np.random.SeedSequence([seed, step, self.world.rank]).generate_state(1)[0]
         self.policy.module.train()
-        while True:
+        while True:  # Usually once.
             torch.manual_seed(int(dropout_seed))
-            optimizer.zero()
-            fitted = self._run(accumulate, self._batches(own_groups, self.plan.token_budget))
-            reduction = optimizer.reduce(out_of_memory=not fitted, stop_signal=self.world.watchdog.stop_signal)
-            if reduction.out_of_memory:
+            optimizer.buffer.zero()
+            micro_batches = self._batches(own_groups, self.plan.token_budget)
+            fitted = self._for_each_batch(forward_and_backward, micro_batches)
+            reduction = optimizer.all_reduce_gradient(not fitted, self.world.watchdog.stop_signal)
+            if reduction.out_of_memory:  # On any rank. All repeat the step with less memory.
                 self._lower_plan(step)
-            elif not reduction.needs_lower_loss_scale:
-                return reduction
+                continue
+            if reduction.needs_lower_loss_scale:  # float16 overflowed. The optimizer has lowered its scale.
+                continue
+            return reduction
 
     @torch.no_grad()
     def score(
@@ -86,7 +91,7 @@ class Engine:
         self.policy.module.eval()
         while True:
             batches = self._batches(own_groups, self._scoring_budget)
-            fitted = self._run(lambda batch: results.append((batch, score_of(batch))), batches)
+            fitted = self._for_each_batch(lambda batch: results.append((batch, score_of(batch))), batches)
             largest = max((batch.input_ids.size for batch in batches), default=1)
             failed_at = max(self.world.all_gather(0 if fitted else largest))
             if not failed_at:
@@ -128,13 +133,17 @@ class Engine:
         return [by_index.get(index) for index in range(len(requests))]
 
     def _share_of(self, groups: list[Group]) -> list[Group]:
+        """This rank's groups. All ranks get about as many tokens."""
         return split_over_ranks(groups, self.world.size)[self.world.rank]
 
     def _batches(self, groups: list[Group], token_budget: int) -> list[Batch]:
         return self.policy.batches(groups, token_budget, self.planner.options.micro_batch_size)
 
-    def _run(self, run: Callable[[Batch], None], batches: list[Batch]) -> bool:
-        """False if memory ran out on this rank."""
+    def _for_each_batch(self, run: Callable[[Batch], None], batches: list[Batch]) -> bool:
+        """Call `run` on each batch. False if memory ran out on this rank.
+
+        Under FSDP, ranks must run equally many batches, so one that has fewer runs empty filler too.
+        """
         return self.sharding.run_batches(run, batches, self.policy.filler)
 
     @property

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nibbletune.config.options import TrainConfig
 from nibbletune.devices import allocator
-from nibbletune.distributed.sharding import Replicas
+from nibbletune.distributed.sharding import Sharding
 from nibbletune.engine import selfcheck
 from nibbletune.engine.engine import Engine
 from nibbletune.engine.policy import Policy
@@ -64,7 +64,7 @@ def load_engine(
     return Engine(policy, sharding, planner, final_plan)
 
 
-def _check_fast_path(policy: Policy, sharding: Replicas, planner: Planner, plan: MemoryPlan, tokenizer: Any) -> None:
+def _check_fast_path(policy: Policy, sharding: Sharding, planner: Planner, plan: MemoryPlan, tokenizer: Any) -> None:
     for_this_plan = planner.optimizations_for(plan)
     has_room = planner.micro_batch_tokens(plan) >= selfcheck.PACK_TOKENS and Optimization.TILES not in for_this_plan
     if not has_room:

@@ -1,7 +1,7 @@
-"""The update: one flat gradient, its sum over the ranks, clipping, AdamW's step, and AdamW's state."""
+"""The update: the gradient's sum over the ranks, clipping, AdamW's step, and AdamW's state."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from nibbletune.config.options import TrainingOptions
 from nibbletune.distributed.watchdog import SIGNALS
 from nibbletune.distributed.world import World
+from nibbletune.engine.step_buffer import StepBuffer
 
 _OUT_OF_MEMORY = "out of memory"
 _BITSANDBYTES_CLASSES = {
@@ -31,11 +32,7 @@ class Reduction(NamedTuple):
 
 
 class Optimizer:
-    """AdamW on gradients that are all views of one buffer for each device.
-
-    The step's loss, its metrics and a few flags lie at the end of that buffer, so that a step needs one all-reduce and
-    waits for the GPU once.
-    """
+    """AdamW on the adapter, with float16's loss scale. Its `buffer` holds the gradient while a step adds it up."""
 
     def __init__(
         self,
@@ -48,65 +45,42 @@ class Optimizer:
         self.parameters = parameters
         self.options = options
         self.world = world
-        self._figure_names = ["loss", *metrics]
-        names = [*self._figure_names, _OUT_OF_MEMORY, *(signal.name for signal in SIGNALS)]
-        devices = dict.fromkeys(parameter.device for parameter in parameters.values())
-        self._buffers = [self._allocate_gradients(device, spare=len(names)) for device in devices]
-        self._sums = dict(zip(names, self._buffers[0][-len(names) :], strict=True))
-        self._last_update: Any = None  # A CUDA event.
+        self.metrics = metrics
+        # The flags travel with the gradient, so that the ranks need no further collective to agree on them.
+        flags = [_OUT_OF_MEMORY, *(signal.name for signal in SIGNALS)]
+        self.buffer = StepBuffer(parameters.values(), ["loss", *metrics, *flags])
         self.adamw = _adamw(parameters, options)
         self.scaler = torch.amp.GradScaler(world.device.type, init_scale=2.0**14, enabled=fp16)
-        self.scaler.scale(self._buffers[0][:1])  # It sets itself up at the first loss, and a rank may have none.
-
-    def _allocate_gradients(self, device: torch.device, spare: int) -> Tensor:
-        parameters = [parameter for parameter in self.parameters.values() if parameter.device == device]
-        sizes = [parameter.numel() for parameter in parameters]
-        buffer = torch.zeros(sum(sizes) + spare, device=device)
-        for parameter, gradient in zip(parameters, buffer[:-spare].split(sizes), strict=True):
-            parameter.grad = gradient.view_as(parameter)
-        return buffer
-
-    def zero(self) -> None:
-        for buffer in self._buffers:
-            buffer.zero_()
+        self.scaler.scale(torch.zeros(1, device=world.device))  # It sets itself up at a loss, and a rank may have none.
+        self._last_update: Any = None  # A CUDA event.
 
     def backward(self, loss: Tensor) -> None:
         """Add a micro-batch's loss, and its gradient, to the step's."""
         self.scaler.scale(loss).backward()
-        self.add({"loss": loss})
+        self.buffer.add_to_totals({"loss": loss})
 
-    def add(self, figures: Mapping[str, Tensor | float]) -> None:
-        for name, value in figures.items():
-            total = self._sums[name]
-            total.add_(value.detach().to(total.device) if isinstance(value, Tensor) else value)
-
-    def reduce(self, out_of_memory: bool, stop_signal: int) -> Reduction:
-        """Sum the gradient and the figures over the ranks, and tell them this rank's news."""
+    def all_reduce_gradient(self, out_of_memory: bool, stop_signal: int) -> Reduction:
+        """Sum the gradient, the loss and the metrics over the ranks. The arguments are this rank's news for them."""
         if out_of_memory:
-            self.add({_OUT_OF_MEMORY: 1})
-        self.add({signal.name: 1 for signal in SIGNALS if signal == stop_signal})
-
-        spare = len(self._sums)
-        summed = self.world.all_reduce(self._buffers[0])[-spare:]  # A job with several ranks has one device in each.
+            self.buffer.add_to_totals({_OUT_OF_MEMORY: 1})
+        self.buffer.add_to_totals({signal.name: 1 for signal in SIGNALS if signal == stop_signal})
+        self.buffer.all_reduce(self.world)
         self.scaler.unscale_(self.adamw)
-        norm = torch.stack([buffer[:-spare].norm().to(summed.device) for buffer in self._buffers]).norm()
-        grad_norm, *values = torch.cat([norm[None], summed]).tolist()
+        grad_norm, totals = self.buffer.read()
         self.scaler.update()
 
-        sums = dict(zip(self._sums, values, strict=True))
-        has_overflowed = math.isfinite(sums["loss"]) and not math.isfinite(grad_norm)
+        has_overflowed = math.isfinite(totals["loss"]) and not math.isfinite(grad_norm)
         return Reduction(
-            figures={"loss": sums["loss"], "grad_norm": grad_norm} | {name: sums[name] for name in self._figure_names},
-            out_of_memory=bool(sums[_OUT_OF_MEMORY]),
+            figures={"loss": totals["loss"], "grad_norm": grad_norm} | {name: totals[name] for name in self.metrics},
+            out_of_memory=bool(totals[_OUT_OF_MEMORY]),
             needs_lower_loss_scale=has_overflowed and self.scaler.is_enabled() and self.scaler.get_scale() >= 1,
-            stop_signal=next((signal for signal in SIGNALS if sums[signal.name]), 0),
+            stop_signal=next((signal for signal in SIGNALS if totals[signal.name]), 0),
         )
 
     def update(self, learning_rate: float, grad_norm: float) -> None:
         """Clip the gradient, and take AdamW's step."""
         if 0 < self.options.max_grad_norm < grad_norm:
-            for buffer in self._buffers:
-                buffer.mul_(self.options.max_grad_norm / (grad_norm + 1e-6))
+            self.buffer.scale_gradient(self.options.max_grad_norm / (grad_norm + 1e-6))
         for group in self.adamw.param_groups:
             group["lr"] = learning_rate * group["lr_scale"]
         self.adamw.step()
@@ -125,8 +99,7 @@ class Optimizer:
         """Free the gradient and AdamW's state."""
         self.adamw.state.clear()
         self.adamw.zero_grad()
-        self._buffers.clear()
-        self._sums.clear()
+        del self.buffer
 
     def state(self) -> dict[str, Tensor]:
         """AdamW's state in host memory, under the names PARAMETER/STATISTIC."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.devices import fusion
 from nibbletune.devices.copies import FAULTY_COPIES
-from nibbletune.engine.comparisons import FAILED_ELSEWHERE, LayerByLayer, WholeModel
+from nibbletune.engine.comparisons import FAILED_ELSEWHERE, Comparison, LayerByLayer, WholeModel
 from nibbletune.engine.policy import Policy
 from nibbletune.formats.layers import QuantizedLinear, dequantize_with
 from nibbletune.io import bars, console
@@ -62,7 +62,9 @@ def enable_what_passes(
     fast_path = policy.fast_path
     usual_tile_tokens = fast_path.tile_tokens
     fast_path.tile_tokens = _TILE_TOKENS
-    passed = check.one_by_one(candidates) if check.fault(candidates) else candidates
+    passed = candidates
+    if check.fault(candidates):  # Usually all pass together, which is much quicker to find.
+        passed = check.one_by_one(candidates)
     fast_path.tile_tokens = usual_tile_tokens
 
     useful = [
@@ -78,7 +80,7 @@ class _Check:
     """Tries sets of optimizations, on all ranks together."""
 
     policy: Policy
-    comparisons: list[WholeModel]
+    comparisons: list[Comparison]
     leak_groups: list[Group]
     on_any_rank: Callable[[bool], bool]
     recover: Callable[[], None]

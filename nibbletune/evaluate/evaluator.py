@@ -17,8 +17,8 @@ from nibbletune.evaluate.mmlu import MMLU
 from nibbletune.evaluate.row_scores import RowScore, worst_first
 from nibbletune.io import bars
 from nibbletune.io.errors import Failure
-from nibbletune.objectives.objective import Objective, Scores
-from nibbletune.runs.state import Line
+from nibbletune.objectives.objective import BatchLoss, Objective
+from nibbletune.runs.state import LogLine
 
 _GROUPS_AT_ONCE = 256
 
@@ -34,7 +34,7 @@ class Evaluator:
         self.questions, self.mmlu = benchmarks
         self._row_scores: dict[int, list[RowScore]] = {}  # Of the last evaluation, under its step.
 
-    def held_out_loss(self, step: int) -> Line:
+    def held_out_loss(self, step: int) -> LogLine:
         """`eval_loss` and the objective's metrics, or nothing if no row is held out. The adapter is that of `step`."""
         if not len(self.eval_set):
             return {}
@@ -52,10 +52,10 @@ class Evaluator:
             self.held_out_loss(step)
         return self._row_scores.get(step, [])
 
-    def run_benchmarks(self) -> Line:
+    def run_benchmarks(self) -> LogLine:
         """The scores that --val_metrics and --do_mmlu_eval ask for."""
         questions = self.questions
-        scores: Line = {}
+        scores: LogLine = {}
         if questions.for_text:
             scores |= score_answers(*self._answers_and_references(questions.for_text), questions.metrics)
         if questions.call_reader:
@@ -70,10 +70,10 @@ class Evaluator:
         size = len(self.eval_set)
         losses = np.zeros(size)
         loss_counts = np.zeros(size)
-        totals = torch.zeros(len(objective.metrics), dtype=torch.float64, device=self.world.device)
+        totals = torch.zeros(len(objective.metric_names), dtype=torch.float64, device=self.world.device)
         counts = Counter[str]()
 
-        def score(batch: Batch) -> Scores:
+        def score(batch: Batch) -> BatchLoss:
             scores = objective.score(self.engine.policy, batch)
             update(advance=len(set(scores.group_of_loss)) * self.world.size)
             return scores
@@ -84,9 +84,9 @@ class Evaluator:
                 groups = [self.eval_set[index] for index in range(start, end)]
                 objective.prepare(groups, self.engine)
                 counts.update(objective.counts(groups))
-                loss_counts[start:end] = [objective.counts([group])["loss"] for group in groups]
+                loss_counts[start:end] = [objective.count([group]) for group in groups]
                 for batch, scores in self.engine.score(groups, score):
-                    for total, name in zip(totals, objective.metrics, strict=True):
+                    for total, name in zip(totals, objective.metric_names, strict=True):
                         total.add_(scores.metrics[name].to(total))
                     if len(batch.labels):  # FSDP's filler has none.
                         places = scores.group_of_loss - self.eval_set.first_index
@@ -94,7 +94,7 @@ class Evaluator:
 
         sums = np.sum(self.world.all_gather(totals.tolist()), axis=0).tolist()
         means = {
-            name: total / counts[name] for name, total in zip(objective.metrics, sums, strict=True) if counts[name]
+            name: total / counts[name] for name, total in zip(objective.metric_names, sums, strict=True) if counts[name]
         }
         return np.sum(self.world.all_gather(losses), axis=0), loss_counts, means
 
@@ -105,7 +105,7 @@ class Evaluator:
             raise Failure("there is no memory to answer the held-out prompts. Leave out --val_metrics and resume.")
         return [str(text).strip() for text in answers], [questions.reference(prompt).strip() for prompt in prompts]
 
-    def _score_mmlu(self, mmlu: MMLU) -> Line:
+    def _score_mmlu(self, mmlu: MMLU) -> LogLine:
         def letter_logits(batch: Batch) -> Tensor:
             update(advance=len(batch.labels) * self.world.size)
             return self.engine.policy.logits(batch, mmlu.letter_ids)

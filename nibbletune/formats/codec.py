@@ -1,8 +1,10 @@
 """What a weight format provides: a way from a matrix to a few named tensors, and a way back.
 
 To add one, write `formats/NAME.py` with a subclass of `Codec` and the line `CODEC = ThatClass`, and add NAME to
-`QuantType` in `config/options.py`. `--quant_type NAME` then trains, plans, exports and answers with it.
-`int8.py` is a short example.
+`QuantType` in `config/options.py`. `--quant_type NAME` then trains, plans, exports and answers with it, and
+`tests/formats/test_codecs.py` checks its round trip. `int8.py` shows the shortest form of such a file.
+
+`--quant_type` chooses among the formats of `--bits 4`, the default. `Precision.codec` has the choice of the others.
 """
 
 from abc import ABC, abstractmethod
@@ -46,7 +48,7 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, encoded: Encoded, shape: Shape, dtype: torch.dtype, fuse: Fuse = eager) -> Tensor:
-        """The matrix in floating point. `fuse(function)` makes an element-wise function one kernel on a GPU."""
+        """The matrix, in `dtype`. `fuse(function)` makes an element-wise function one kernel on a GPU."""
 
     def decode_stack(self, stacked: Encoded, shape: Shape, dtype: torch.dtype, fuse: Fuse = eager) -> Tensor:
         """Several matrices of `shape`, as `stack` left them, one below the other. Override it to be faster."""

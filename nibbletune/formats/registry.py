@@ -4,12 +4,12 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from nibbletune.formats.bnb_checkpoint import Bitsandbytes
-from nibbletune.formats.checkpoint_format import CheckpointFormat, Settings, Unreadable
+from nibbletune.formats.checkpoints.bnb import Bitsandbytes
+from nibbletune.formats.checkpoints.checkpoint_format import CheckpointFormat, Settings, Unreadable
+from nibbletune.formats.checkpoints.fp8 import FP8
+from nibbletune.formats.checkpoints.gptq import GPTQ
+from nibbletune.formats.checkpoints.mxfp4 import MXFP4
 from nibbletune.formats.codec import Codec
-from nibbletune.formats.fp8 import FP8
-from nibbletune.formats.gptq import GPTQ
-from nibbletune.formats.mxfp4 import MXFP4
 from nibbletune.io import files
 from nibbletune.io.errors import UsageError
 

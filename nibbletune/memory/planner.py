@@ -14,7 +14,7 @@ from nibbletune.data import packing
 from nibbletune.data.packing import Batch
 from nibbletune.data.steps import DatasetSteps, split_over_ranks
 from nibbletune.devices import allocator
-from nibbletune.distributed.sharding import Replicas, Shards
+from nibbletune.distributed.sharding import FullSharding, Sharding
 from nibbletune.distributed.world import World
 from nibbletune.io import console
 from nibbletune.kernels import attention, tiles
@@ -109,10 +109,10 @@ class Planner:
             or _below_smallest_budget(plan)
         )
 
-    def sharding(self, plan: MemoryPlan) -> Replicas:
+    def sharding(self, plan: MemoryPlan) -> Sharding:
         if not self.options.fsdp:
-            return Replicas()
-        return Shards(self.model, self.world, self.shards, plan.host_layers, self.can_hold_model())
+            return Sharding()
+        return FullSharding(self.model, self.world, self.shards, plan.host_layers, self.can_hold_model())
 
     def can_hold_model(self) -> bool:
         """Whether a rank has room for all the layers beside its own shard, which it keeps."""

@@ -20,7 +20,7 @@ class DPO(Preference):
     def __init__(self, config: TrainConfig, data: Data) -> None:
         super().__init__(config, data)
         self.reference = ReferenceLogprobs(len(data))
-        self.references = {"answers": self.reference.table}
+        self.checkpointed_arrays = {"answers": self.reference.table}
 
     def prepare(self, groups: list[Group], engine: Engine) -> None:
         self.reference.compute_missing(groups, engine)

@@ -28,7 +28,10 @@ class KTO(Preference):
         self.baseline = 0.0
         self.reference = ReferenceLogprobs(len(data))
         self.mismatched_reference = ReferenceLogprobs(len(data))
-        self.references = {"answers": self.reference.table, "mismatched_answers": self.mismatched_reference.table}
+        self.checkpointed_arrays = {
+            "answers": self.reference.table,
+            "mismatched_answers": self.mismatched_reference.table,
+        }
         self._warn_of_uneven_labels()
 
     def prepare(self, groups: list[Group], engine: Engine) -> None:
@@ -39,9 +42,9 @@ class KTO(Preference):
         answers = sum(len(group.sides) for group in others)
         self.baseline = self.beta * max(0.0, float(log_ratios.sum()) / answers)
 
-    def counts(self, groups: list[Group]) -> dict[str, int]:
-        answers = sum(len(set(group.sides)) for group in groups)
-        return super().counts(groups) | {"loss": answers}
+    def count(self, groups: list[Group]) -> int:
+        """The answers: a pair has two."""
+        return sum(len(set(group.sides)) for group in groups)
 
     def rewards(self, pairs: PairLogprobs) -> Tensor:
         return (self.beta * self.reference.log_ratios(pairs) - self.baseline) * (pairs.lengths > 0)

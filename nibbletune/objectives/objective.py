@@ -3,13 +3,12 @@
 A step's loss and metrics are sums over all its batches on all ranks, each divided by its count for the whole step.
 
 To add one, write `objectives/NAME.py` with a subclass of `Objective` and the line `OBJECTIVE = ThatClass`, and add NAME
-to `ObjectiveName` in `config/options.py`. Only `counts` and `score` are required; `sft.py` is a short example. One that
+to `ObjectiveName` in `config/options.py`. Only `count` and `score` are required; `sft.py` is a short example. One that
 compares a chosen with a rejected answer is shorter as a `Preference`, like `simpo.py`.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -22,14 +21,21 @@ from nibbletune.data.packing import Batch
 from nibbletune.data.steps import DatasetSteps, StepSource
 from nibbletune.engine.engine import Engine
 from nibbletune.engine.policy import Policy
-from nibbletune.runs.state import Line
+from nibbletune.runs.state import LogLine
 
 # Two models' widths, and their default learning rates. docs/tuning.md has the measurements.
 _NARROW_WIDTH, _NARROW_RATE = 576, 1e-3
 _WIDE_WIDTH, _WIDE_RATE = 4096, TrainingOptions.learning_rate
 
 
-class Scores(NamedTuple):
+class Metric(NamedTuple):
+    """A mean that is logged beside the loss."""
+
+    name: str
+    chart: str | None = None  # With this title, the report draws it and the progress bar shows it.
+
+
+class BatchLoss(NamedTuple):
     """One batch's part of a step's sums."""
 
     losses: Tensor  # The terms of the loss: one for each label, say, or one for each group.
@@ -51,24 +57,33 @@ class Objective(ABC):
     """What training minimizes, and all else that depends on that. No other code tests an objective's name."""
 
     row_kind: ClassVar[RowKind] = RowKind.ANSWER
-    metrics: ClassVar[tuple[str, ...]] = ()  # Logged beside the loss.
-    charts: ClassVar[Mapping[str, str]] = {}  # The metrics that the report draws, by their titles.
-    flags: ClassVar[tuple[str, ...]] = ()  # The `ObjectiveOptions` that it reads.
+    metrics: ClassVar[tuple[Metric, ...]] = ()
+    # The `ObjectiveOptions` that it reads. A flag of its own is a new field there. `beta` and `sft_weight` are None
+    # unless the user gives them, or `with_defaults` does.
+    flags: ClassVar[tuple[str, ...]] = ()
     has_reference: ClassVar[bool] = False  # Whether it runs `policy.as_reference()`, the model as training began.
     allows_dropout: ClassVar[bool] = True  # If not, the only dropout is that which --lora_dropout asks for.
     prefers_small_batches: ClassVar[bool] = True  # Whether few rows lower the default --batch_size.
 
     def __init__(self, config: TrainConfig, data: Data) -> None:
         self.options = config.objective
-        self.references: dict[str, np.ndarray] = {}  # Arrays that checkpoints keep, and that a resume fills again.
+        self.checkpointed_arrays: dict[str, np.ndarray] = {}  # A resume fills them again, in place.
 
     @abstractmethod
-    def counts(self, groups: list[Group]) -> dict[str, int]:
-        """For these groups, what the sum of `loss` and that of each metric are divided by."""
+    def count(self, groups: list[Group]) -> int:
+        """What the sum of these groups' losses is divided by."""
 
     @abstractmethod
-    def score(self, policy: Policy, batch: Batch) -> Scores:
+    def score(self, policy: Policy, batch: Batch) -> BatchLoss:
         """Run the policy on a micro-batch. Under FSDP, a batch may have no labels."""
+
+    def counts(self, groups: list[Group]) -> dict[str, int]:
+        """`count` for the loss and for each metric. Override it for a metric that is a mean over something else."""
+        return dict.fromkeys(["loss", *self.metric_names], self.count(groups))
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [metric.name for metric in self.metrics]
 
     def prepare(self, groups: list[Group], engine: Engine) -> None:  # noqa: B027 - not every objective needs it.
         """Called with all the groups of a step or of an evaluation, before any of their batches."""
@@ -78,7 +93,7 @@ class Objective(ABC):
         return rows
 
     @classmethod
-    def settle(cls, config: TrainConfig) -> TrainConfig:
+    def with_defaults(cls, config: TrainConfig) -> TrainConfig:
         """Check the options, and return them with this objective's own defaults."""
         return config
 
@@ -93,15 +108,16 @@ class Objective(ABC):
         """For the run's summary."""
         return ", ".join([self.options.objective, *(f"{flag} {getattr(self.options, flag)}" for flag in self.flags)])
 
-    def progress_text(self, line: Line) -> str:
+    def progress_text(self, line: LogLine) -> str:
         """What to show of a step's metrics, beside its loss."""
-        return ""
+        shown = [metric.name for metric in self.metrics if metric.chart and line.get(metric.name) is not None]
+        return "  ".join(f"{name} {line[name]:.3g}" for name in shown)
 
     def eval_metrics(self, mean_loss: float) -> dict[str, float]:
         """What else an evaluation reports, worked out from its loss."""
         return {}
 
     @classmethod
-    def find_collapse(cls, history: list[Line]) -> str | None:
+    def find_collapse(cls, history: list[LogLine]) -> str | None:
         """A warning, if the run's log shows that the model got worse in a way that the loss hides."""
         return None

@@ -23,10 +23,10 @@ class ORPO(Preference):
         return -self.beta * F.logsigmoid(margins(log_odds))
 
     @classmethod
-    def settle(cls, config: TrainConfig) -> TrainConfig:
+    def with_defaults(cls, config: TrainConfig) -> TrainConfig:
         if config.objective.sft_weight == 0:
             console.notice("with --sft_weight 0, orpo loses its supervised term, which is most of what it learns from.")
-        return super().settle(config)
+        return super().with_defaults(config)
 
 
 OBJECTIVE = ORPO

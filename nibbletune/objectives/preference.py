@@ -5,7 +5,6 @@ Tensors have a row for each group, and a column each for its chosen and its reje
 
 import statistics
 from abc import abstractmethod
-from collections.abc import Mapping
 from typing import ClassVar
 
 import numpy as np
@@ -18,12 +17,13 @@ from nibbletune.data.groups import CHOSEN, REJECTED, Group, RowKind
 from nibbletune.data.packing import Batch
 from nibbletune.engine.policy import PairLogprobs, Policy
 from nibbletune.io.errors import UsageError
-from nibbletune.objectives.objective import DefaultRate, Objective, Scores
-from nibbletune.runs.state import Line, series
+from nibbletune.objectives.objective import BatchLoss, DefaultRate, Metric, Objective
+from nibbletune.runs.state import LogLine, series
 
 _LEARNING_RATE = 5e-5
-# Falls in the log-probability of a token. Between these two, one of half its size is a collapse.
-_SMALLEST_COLLAPSE, _CERTAIN_COLLAPSE = 0.2, 0.5
+# The chosen answers have collapsed if their log-probability a token falls by half of its size, within these bounds.
+_SMALLEST_COLLAPSE = 0.2
+_CERTAIN_COLLAPSE = 0.5
 _STEPS_AVERAGED = 5
 
 
@@ -31,13 +31,12 @@ class Preference(Objective):
     """A loss on the rewards of a pair's two answers. A subclass gives `rewards` and `losses`."""
 
     row_kind = RowKind.PAIR
-    metrics = ("reward_accuracy", "reward_margin", "chosen_logprob", "rejected_logprob")
-    charts: ClassVar[Mapping[str, str]] = {
-        "Reward accuracy": "reward_accuracy",
-        "Reward margin": "reward_margin",
-        "Chosen answers' log-probability a token": "chosen_logprob",
-        "Rejected answers' log-probability a token": "rejected_logprob",
-    }
+    metrics = (
+        Metric("reward_accuracy", "Reward accuracy"),
+        Metric("reward_margin", "Reward margin"),
+        Metric("chosen_logprob", "Chosen answers' log-probability a token"),
+        Metric("rejected_logprob", "Rejected answers' log-probability a token"),
+    )
     flags: ClassVar[tuple[str, ...]] = ("beta", "sft_weight")
     allows_dropout = False  # It would drown a reward, which is a small difference of two long sums.
     prefers_small_batches = False
@@ -46,7 +45,7 @@ class Preference(Objective):
 
     def __init__(self, config: TrainConfig, data: Data) -> None:
         super().__init__(config, data)
-        assert self.options.beta is not None and self.options.sft_weight is not None, "`settle` gives them"
+        assert self.options.beta is not None and self.options.sft_weight is not None, "`with_defaults` gives them"
         self.beta = self.options.beta
         self.sft_weight = self.options.sft_weight
 
@@ -58,16 +57,18 @@ class Preference(Objective):
     def losses(self, pairs: PairLogprobs, rewards: Tensor) -> Tensor:
         """Each group's loss."""
 
+    def count(self, groups: list[Group]) -> int:
+        return len(groups)
+
     def counts(self, groups: list[Group]) -> dict[str, int]:
-        return {
-            "loss": len(groups),
+        return super().counts(groups) | {
             "reward_accuracy": len(groups),
             "reward_margin": len(groups),
             "chosen_logprob": sum(CHOSEN in group.sides for group in groups),
             "rejected_logprob": sum(REJECTED in group.sides for group in groups),
         }
 
-    def score(self, policy: Policy, batch: Batch) -> Scores:
+    def score(self, policy: Policy, batch: Batch) -> BatchLoss:
         pairs = policy.pair_logprobs(batch)
         rewards = self.rewards(pairs)
         per_token = pairs.per_token()
@@ -78,10 +79,10 @@ class Preference(Objective):
             "rejected_logprob": per_token[:, REJECTED].sum(),
         }
         losses = self.losses(pairs, rewards) - self.sft_weight * per_token[:, CHOSEN]
-        return Scores(losses, np.array([group.index for group in pairs.groups], np.int64), metrics)
+        return BatchLoss(losses, np.array([group.index for group in pairs.groups], np.int64), metrics)
 
     @classmethod
-    def settle(cls, config: TrainConfig) -> TrainConfig:
+    def with_defaults(cls, config: TrainConfig) -> TrainConfig:
         options = config.objective
         if config.prompts.train_on_inputs:
             raise UsageError(
@@ -101,7 +102,7 @@ class Preference(Objective):
         supervised = f", with {self.sft_weight:g} of supervised loss" if self.sft_weight else ""
         return f"{self.options.objective}, beta {self.beta:g}{supervised}"
 
-    def progress_text(self, line: Line) -> str:
+    def progress_text(self, line: LogLine) -> str:
         if line.get("reward_accuracy") is None:
             return ""
         logprobs = [f"{line[name]:.2f}" if name in line else "-" for name in ("chosen_logprob", "rejected_logprob")]
@@ -110,7 +111,7 @@ class Preference(Objective):
         )
 
     @classmethod
-    def find_collapse(cls, history: list[Line]) -> str | None:
+    def find_collapse(cls, history: list[LogLine]) -> str | None:
         """The loss also falls when both answers become unlikely, as long as the rejected one does so faster."""
         values = list(series(history, "eval_chosen_logprob").values())
         count = 1

@@ -21,4 +21,4 @@ def settle_objective(config: TrainConfig) -> TrainConfig:
         if flag in config.given and flag not in ("objective", *kind.flags):
             users = [other for other in typing.get_args(ObjectiveName) if flag in objective_class(other).flags]
             console.notice(f"--{flag} has no effect with --objective {name}. It is for {', '.join(users)}.")
-    return kind.settle(config)
+    return kind.with_defaults(config)

@@ -5,7 +5,7 @@ import math
 from nibbletune.data.groups import Group
 from nibbletune.data.packing import Batch
 from nibbletune.engine.policy import Policy
-from nibbletune.objectives.objective import Objective, Scores
+from nibbletune.objectives.objective import BatchLoss, Metric, Objective
 
 _LARGEST_EXPONENT = 700  # Beyond it, exp overflows.
 
@@ -13,17 +13,17 @@ _LARGEST_EXPONENT = 700  # Beyond it, exp overflows.
 class Supervised(Objective):
     """Cross-entropy, with the same weight for every trained token of a step."""
 
-    metrics = ("token_accuracy",)
+    metrics = (Metric("token_accuracy"),)
 
-    def counts(self, groups: list[Group]) -> dict[str, int]:
-        trained_tokens = sum(group.label_count for group in groups)
-        return {"loss": trained_tokens, "token_accuracy": trained_tokens}
+    def count(self, groups: list[Group]) -> int:
+        return sum(group.label_count for group in groups)
 
-    def score(self, policy: Policy, batch: Batch) -> Scores:
+    def score(self, policy: Policy, batch: Batch) -> BatchLoss:
+        # A label is a trained token. Its log-probability comes from the model's output at the token before it.
         logprobs = policy.logprobs(batch)
-        return Scores(
+        return BatchLoss(
             losses=-logprobs.values,
-            group_of_loss=batch.group_indices(),
+            group_of_loss=batch.group_indices(),  # So that an evaluation can tell each row's own loss.
             metrics={"token_accuracy": logprobs.is_likeliest.sum()},
         )
 

@@ -2,14 +2,15 @@
 
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
-from nibbletune.runs.state import Line, series
+from nibbletune.objectives.objective import Metric
+from nibbletune.runs.state import LogLine, series
 
 _COLUMNS = 2
 _PANELS = {
@@ -27,9 +28,9 @@ class _Decimals(LogFormatter):
         return f"{x:g}" if super().__call__(x, pos) else ""
 
 
-def of_a_run(history: list[Line], metrics: Mapping[str, str]) -> str:
-    """The usual panels, and one for each of the objective's `metrics`, which are listed by their titles."""
-    panels = {**_PANELS, **metrics}
+def of_a_run(history: list[LogLine], metrics: Sequence[Metric]) -> str:
+    """The usual panels, and one for each of the objective's `metrics` that asks for a chart."""
+    panels = _PANELS | {metric.chart: metric.name for metric in metrics if metric.chart}
     chart = _chart(list(panels), row_height=2.6)
     for axes, key in zip(chart.axes, panels.values(), strict=True):
         _plot(axes, series(history, key), "training", "-")
@@ -40,7 +41,7 @@ def of_a_run(history: list[Line], metrics: Mapping[str, str]) -> str:
     return _as_svg(chart)
 
 
-def overlaid(histories: dict[str, list[Line]]) -> str:
+def overlaid(histories: dict[str, list[LogLine]]) -> str:
     """The losses of a sweep's trials, by their labels. On a logarithmic scale, their ends can be told apart."""
     chart = _chart(["Held-out loss", "Training loss"], row_height=4)
     for axes, key, style in zip(chart.axes, ("eval_loss", "loss"), ("o-", "-"), strict=True):

@@ -1,13 +1,13 @@
 """Numbers from metrics.jsonl, as people read them."""
 
-from nibbletune.runs.state import Line
+from nibbletune.runs.state import LogLine
 
 
 def figure(value: float | None) -> str:
     return "not finite" if value is None else f"{value:,.4f}"
 
 
-def named_scores(evaluation: Line) -> dict[str, str]:
+def named_scores(evaluation: LogLine) -> dict[str, str]:
     """An evaluation's figures, under their names in words."""
     return {
         key.replace("eval_loss", "held-out loss").removeprefix("eval_").replace("_", " "): figure(value)

@@ -2,7 +2,7 @@
 
 import statistics
 
-from nibbletune.runs.state import Line, TrainState
+from nibbletune.runs.state import LogLine, TrainState
 
 _LEARNT_LOSS = 0.05  # Below this there is little left to learn, and a small change is a large share.
 _STEPS_AVERAGED = 5
@@ -15,7 +15,7 @@ def good_news(state: TrainState) -> list[str]:
     return []
 
 
-def warnings(state: TrainState, history: list[Line]) -> list[str]:
+def warnings(state: TrainState, history: list[LogLine]) -> list[str]:
     """What the user may want to act on."""
     found = _of_held_out_loss(state)
     losses = [line["loss"] for line in history if line.get("loss") is not None]
@@ -53,5 +53,5 @@ def _of_held_out_loss(state: TrainState) -> list[str]:
     return found
 
 
-def _finite_evaluations(state: TrainState) -> list[Line]:
+def _finite_evaluations(state: TrainState) -> list[LogLine]:
     return [line for line in state.evaluations if line["eval_loss"] is not None]

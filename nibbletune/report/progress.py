@@ -8,7 +8,7 @@ from datetime import timedelta
 from nibbletune.devices import allocator
 from nibbletune.io import bars, console
 from nibbletune.report.figures import figure, named_scores
-from nibbletune.runs.state import Line
+from nibbletune.runs.state import LogLine
 from nibbletune.train.job import Job
 from nibbletune.train.loop import Callback
 from nibbletune.train.run_dir import RunDir
@@ -30,7 +30,7 @@ class Progress(ExitStack, Callback):
         self._steps = 0
         self._update_bar = self.enter_context(bars.phase("Training", self.total, run.first_step - 1))
 
-    def on_step(self, step: int, line: Line, seconds: float) -> None:
+    def on_step(self, step: int, line: LogLine, seconds: float) -> None:
         self._seconds += seconds
         self._steps += 1
         if bars.are_shown():
@@ -39,7 +39,7 @@ class Progress(ExitStack, Callback):
             console.say(f"step {step}/{self.total}  {self._describe(step, line)}")
             self._printed_at = time.monotonic()
 
-    def on_log(self, line: Line) -> None:
+    def on_log(self, line: LogLine) -> None:
         if "loss" not in line:  # An evaluation.
             scores = "  ".join(f"{name} {value}" for name, value in named_scores(line).items())
             console.say(f"step {line['step']}/{self.total}  {scores}")
@@ -51,7 +51,7 @@ class Progress(ExitStack, Callback):
             return step % self.print_every == 0
         return time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES
 
-    def _describe(self, step: int, line: Line) -> str:
+    def _describe(self, step: int, line: LogLine) -> str:
         parts = [
             f"loss {figure(line['loss'])}",
             self.objective.progress_text(line),

@@ -7,7 +7,7 @@ from nibbletune.io import console
 from nibbletune.memory import advice
 from nibbletune.report import charts, examples, findings, page, summary
 from nibbletune.report.figures import named_scores
-from nibbletune.runs.state import Line, TrainState
+from nibbletune.runs.state import LogLine, TrainState
 from nibbletune.train.job import Job
 from nibbletune.train.loop import Callback
 from nibbletune.train.run_dir import RunDir
@@ -32,7 +32,7 @@ class Report(Callback):
             latest = state.evaluations[-1] if state.evaluations and state.step else {}
             self._write(state, f"Step {state.step:,} of {total:,}", latest, worst_rows=[])
 
-    def finish(self, state: TrainState, scores: Line, row_scores: list[RowScore]) -> None:
+    def finish(self, state: TrainState, scores: LogLine, row_scores: list[RowScore]) -> None:
         """Write the last page, with the trained model's answers, and repeat its warnings on the terminal."""
         if self.samples:
             self.samples |= self._sample_answers("After")
@@ -56,7 +56,7 @@ class Report(Callback):
             )
         return found
 
-    def _write(self, state: TrainState, status: str, scores: Line, worst_rows: list[dict[str, str]]) -> None:
+    def _write(self, state: TrainState, status: str, scores: LogLine, worst_rows: list[dict[str, str]]) -> None:
         job = self.job
         if not job.world.is_main:
             return
@@ -67,7 +67,7 @@ class Report(Callback):
             status=f"{status}. {_QUOTES_DATA}",
             findings=findings.good_news(state) + self._warnings(state),
             scores=[(name, before, now.get(name, "")) for name, before in named_scores(state.before).items()],
-            curves=charts.of_a_run(self.run.history, job.objective.charts) if state.step else "",
+            curves=charts.of_a_run(self.run.history, job.objective.metrics) if state.step else "",
             samples=[dict(zip(self.samples, row, strict=True)) for row in zip(*self.samples.values(), strict=True)],
             worst=worst_rows,
             summary=self.overview,

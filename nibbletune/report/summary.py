@@ -14,7 +14,7 @@ from nibbletune.memory import advice, forecast
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.model import adapter_servers, adapters
 from nibbletune.report.figures import named_scores
-from nibbletune.runs.state import Line
+from nibbletune.runs.state import LogLine
 from nibbletune.train.job import Job
 from nibbletune.train.run_dir import FinishedRun
 
@@ -29,7 +29,7 @@ def show_dry_run(job: Job, plan: MemoryPlan) -> None:
     console.result(data_summary.long(job.data))
 
 
-def show_scores(evaluation: Line) -> None:
+def show_scores(evaluation: LogLine) -> None:
     console.result(console.table(named_scores(evaluation)))
     for subject, share in evaluation.get("mmlu_by_subject", {}).items():
         console.result(f"  {subject:<40} {share:.3f}")

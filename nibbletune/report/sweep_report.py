@@ -13,7 +13,7 @@ from nibbletune.objectives.registry import objective_class
 from nibbletune.report import charts, page
 from nibbletune.report.figures import named_scores
 from nibbletune.runs.record import RunRecord
-from nibbletune.runs.state import Line
+from nibbletune.runs.state import LogLine
 from nibbletune.train.sweep import HEADING, Sweep, Trial
 
 _CURVES_SHOWN = 10
@@ -107,5 +107,5 @@ def _findings(sweep: Sweep, outcomes: list[_Outcome]) -> list[str]:
     return found
 
 
-def _history(trial: Trial) -> list[Line]:
+def _history(trial: Trial) -> list[LogLine]:
     return [json.loads(line) for line in (trial.folder / runs.METRICS).read_text().splitlines()]

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from nibbletune import runs
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError, brief
-from nibbletune.runs.state import Line
+from nibbletune.runs.state import LogLine
 from nibbletune.train.job import Job
 from nibbletune.train.loop import Callback
 from nibbletune.train.run_dir import RunDir
@@ -30,7 +30,7 @@ class Trackers(ExitStack, Callback):
                     f"--report_to {name} cannot start: {brief(error)} Set it up, or leave it out."
                 ) from None
 
-    def on_log(self, line: Line) -> None:
+    def on_log(self, line: LogLine) -> None:
         numbers = {name: value for name, value in line.items() if isinstance(value, float)}
         for name, track in list(self.trackers.items()):
             try:

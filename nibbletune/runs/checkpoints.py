@@ -17,12 +17,15 @@ from nibbletune.io import console, files
 from nibbletune.io.errors import UsageError
 from nibbletune.runs import migrations
 from nibbletune.runs.record import RunRecord
-from nibbletune.runs.state import Line, TrainState
+from nibbletune.runs.state import LogLine, TrainState
 from nibbletune.runs.stored import list_checkpoints, read_record
 
 STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"
 REFERENCES = "references.safetensors"
+_EVAL_HISTORY = (
+    "history"  # Its key in state.json. The steps' own lines stay in metrics.jsonl, as they grow with the run.
+)
 
 
 @dataclass
@@ -36,7 +39,7 @@ class Checkpoint:
     adapter: dict[str, Tensor]
     optimizer: dict[str, Tensor]
     references: dict[str, np.ndarray]  # The reference model's log-probabilities.
-    history: list[Line]  # metrics.jsonl up to its step.
+    history: list[LogLine]  # metrics.jsonl up to its step.
 
     def release_tensors(self) -> None:
         self.adapter.clear()
@@ -55,9 +58,7 @@ def save(
 ) -> None:
     """`write_adapter` puts the adapter and its tokenizer into the folder that it is given."""
     saved_state = {"plan": plan} | asdict(state)
-    saved_state["history"] = saved_state.pop(
-        "scores"
-    )  # The steps' lines stay in metrics.jsonl: they grow with the run.
+    saved_state[_EVAL_HISTORY] = saved_state.pop("eval_history")
     with files.staged(folder / f"checkpoint-{state.step}") as staging:
         staging.mkdir()
         write_adapter(staging)
@@ -115,21 +116,21 @@ def load(path: Path) -> Checkpoint:
         raise UsageError(f"{path} is no whole checkpoint: {fault}. Name another, or start from it with --lora_weights.")
     saved = migrations.checkpoint_state(files.read_json(path / STATE), record.config.training.batch_size)
     plan = saved.pop("plan")
-    scores = saved.pop("history")
+    eval_history = saved.pop(_EVAL_HISTORY)
     step_lines = saved.pop("logged_steps") or _logged_steps(path, saved["step"])
     return Checkpoint(
         path=path,
         record=record,
-        state=TrainState(**saved, scores=scores),
+        state=TrainState(**saved, eval_history=eval_history),
         plan=plan,
         adapter=load_file(path / runs.ADAPTER_WEIGHTS),
         optimizer=load_file(path / OPTIMIZER),
         references=safetensors.numpy.load_file(path / REFERENCES) if (path / REFERENCES).exists() else {},
-        history=sorted(step_lines + scores, key=lambda line: line["step"]),
+        history=sorted(step_lines + eval_history, key=lambda line: line["step"]),
     )
 
 
-def _logged_steps(checkpoint: Path, last_step: int) -> list[Line]:
+def _logged_steps(checkpoint: Path, last_step: int) -> list[LogLine]:
     logs = [folder / runs.METRICS for folder in (checkpoint, checkpoint.parent)]
     log = next((path for path in logs if path.is_file()), None)
     if log is None:

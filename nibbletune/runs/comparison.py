@@ -12,7 +12,7 @@ _CONFIG_KEYS_SHOWN = 3
 
 
 def differences(before: RunRecord, now: RunRecord, options: Iterable[str] | None = None) -> list[str]:
-    """In their data, their base, and these options: by default, those that may not change when a run resumes."""
+    """How two runs differ in data, base and `options`. By default, those are the options that a resume must keep."""
     found = differing_options(before.config, now.config, options)
     if before.data_fingerprint != now.data_fingerprint:
         found.append("the tokenized data")

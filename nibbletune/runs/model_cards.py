@@ -17,8 +17,8 @@ _GROWING_CODE = """if len(tokenizer) > base.get_input_embeddings().num_embedding
     base.resize_token_embeddings(len(tokenizer))  # The adapter has the rows of the added tokens.
 """
 _SETTINGS = (
-    "objective bits quant_type qalora lora_r lora_alpha lora_dropout use_dora use_rslora batch_size learning_rate "
-    "cutoff_len seed"
+    "objective beta sft_weight bits quant_type qalora lora_r lora_alpha lora_dropout use_dora use_rslora batch_size "
+    "learning_rate cutoff_len seed"
 )
 
 
@@ -56,7 +56,9 @@ def run_facts(run: RunRecord) -> dict[str, Any]:
     data = shareable(data_path) if data_path else "nibbletune's synthetic example"
     return {
         "data": f"{data}, {run.training_examples:,} examples",
-        "settings": ", ".join(f"{name}={run.options[name]}" for name in _SETTINGS.split() if name in run.options),
+        "settings": ", ".join(
+            f"{name}={run.options[name]}" for name in _SETTINGS.split() if run.options.get(name) is not None
+        ),
         **figures(run.results),
     }
 

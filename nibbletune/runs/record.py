@@ -31,10 +31,10 @@ def installed_versions() -> dict[str, str]:
 class Conventions:
     """How a run treats its data where no option says. Whatever resumes, evaluates or exports it does the same."""
 
-    follows_tokenizer_json: bool = True  # Or the rules of transformers' tokenizer class.
-    splits_by_prompt: bool = True  # Or by row.
-    limits_by_sample: bool = True  # Or by taking the first rows.
-    asks_about_rows: bool = True  # Or trains on what it can make of them.
+    follows_tokenizer_json: bool = True  # False tokenizes by the rules of transformers' tokenizer class.
+    splits_by_prompt: bool = True  # False holds rows out one by one, even if they share a prompt.
+    limits_by_sample: bool = True  # False makes --max_train_samples and --max_eval_samples take the first rows.
+    asks_about_rows: bool = True  # False trains on what can be made of an unclear row, where True stops and asks.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class PromptFormat:
 
 
 class BaseIdentity(NamedTuple):
-    """What tells one base model from another. None is not known."""
+    """What tells one base model from another. A field is None where it is not known."""
 
     config: dict[str, Any] | None
     fingerprint: str | None  # Of the first values of each tensor.
@@ -112,7 +112,7 @@ class ExportRecord(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord(Record):
-    """run.json, of a run folder or of a checkpoint. None is not known."""
+    """run.json, of a run folder or of a checkpoint. A field is None where it is not known."""
 
     status: Status
     world_size: int = 1

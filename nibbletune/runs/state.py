@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-Line = dict[str, Any]  # Of metrics.jsonl: a `step`, and either that step's figures or an evaluation's.
+LogLine = dict[str, Any]  # Of metrics.jsonl: a `step`, and either that step's figures or an evaluation's.
 
 
 @dataclass
@@ -18,24 +18,24 @@ class TrainState:
     timed_examples: int = 0
     timed_seconds: float = 0.0
     scaler: dict[str, Any] = field(default_factory=dict)  # float16's loss scale.
-    scores: list[Line] = field(default_factory=list)  # The evaluations' lines.
+    eval_history: list[LogLine] = field(default_factory=list)  # The evaluations' lines.
 
     @property
-    def evaluations(self) -> list[Line]:
+    def evaluations(self) -> list[LogLine]:
         """The lines that have a held-out loss."""
-        return [line for line in self.scores if "eval_loss" in line]
+        return [line for line in self.eval_history if "eval_loss" in line]
 
     @property
-    def before(self) -> Line:
+    def before(self) -> LogLine:
         """The scores from before the first step."""
-        return self.scores[0] if self.scores and self.scores[0]["step"] == 0 else {}
+        return self.eval_history[0] if self.eval_history and self.eval_history[0]["step"] == 0 else {}
 
-    def best(self) -> Line | None:
+    def best(self) -> LogLine | None:
         """The evaluation with the lowest loss since training began."""
         scored = [line for line in self.evaluations if line["step"] and line["eval_loss"] is not None]
         return min(scored, key=lambda line: line["eval_loss"], default=None)
 
 
-def series(history: list[Line], name: str) -> dict[int, float]:
+def series(history: list[LogLine], name: str) -> dict[int, float]:
     """One figure's values by step, wherever the log has it."""
     return {line["step"]: line[name] for line in history if line.get(name) is not None}

@@ -1,6 +1,11 @@
 """Claiming the run folder: it is locked, and the checkpoint to resume is found. Nothing in it changes yet.
 
-Only the first rank touches the folder, and it shares what it reads.
+Only the first rank touches the folder, and it shares what it reads. A job resumes from the first of these that applies:
+
+1. A launcher is repeating this very job: the folder's newest checkpoint, whatever the flags say.
+2. --overwrite_output_dir: nothing of the folder's own, but what --resume_from_checkpoint names elsewhere.
+3. --resume_from_checkpoint names something in the folder, or the folder has no checkpoint: the one that is named.
+4. Otherwise: the folder's newest checkpoint, if it has one.
 """
 
 from collections.abc import Iterator
@@ -55,7 +60,6 @@ def claim_run_folder(job: Job) -> Iterator[Claim]:
         )
         if resumed:
             require_resumable(resumed, job.record)
-            require_resumable(resumed, job.record.with_base(job.model.weights.identity()))  # This may download.
         if finished_steps > job.steps.total:
             raise UsageError(
                 f"{path} holds the finished adapter of step {finished_steps}, which this shorter run would replace. "
@@ -66,6 +70,8 @@ def claim_run_folder(job: Job) -> Iterator[Claim]:
                 f"{resumed.path} is past --max_steps and --num_epochs, which end the run at step {job.steps.total}. "
                 "Raise them, or export that checkpoint."
             )
+        if resumed:  # Last, since it may download the base.
+            require_resumable(resumed, job.record.with_base(job.model.weights.identity()))
         yield Claim(path, folder, resumed, overwrites, finished_steps)
 
 

@@ -1,4 +1,8 @@
-"""What a job keeps from the run that it will resume, before it reads its data or builds its adapter."""
+"""What a job keeps from the run that it will resume, before it reads its data or builds its adapter.
+
+`claim.py` decides what is resumed, but needs the job's record for that, and the record depends on what is kept here.
+So this is a look ahead, with no lock. Should it find another run than the claim does, the records' comparison says so.
+"""
 
 import datetime
 from dataclasses import dataclass, field

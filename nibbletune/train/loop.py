@@ -1,7 +1,10 @@
 """The training loop.
 
-A step is a set of groups. Its loss is the objective's sum over them, divided by its count for the whole step, so
-neither packing, nor the token budget, nor the number of ranks changes the gradient.
+A step trains on `--batch_size` groups. A `Group` is usually one tokenized example; for a preference, it is a pair.
+`data/steps.py` picks them from the shuffled training set, by the seed and the step's number alone, so all ranks agree.
+
+A step's loss is the objective's sum over its groups, divided by the objective's count for the whole step. So neither
+packing, nor the size of a micro-batch, nor the number of ranks changes the gradient.
 """
 
 import math
@@ -24,7 +27,7 @@ from nibbletune.io.errors import Diverged, Failure, Stopped
 from nibbletune.model import adapter_files, adapters
 from nibbletune.runs import checkpoints
 from nibbletune.runs.checkpoints import Checkpoint
-from nibbletune.runs.state import Line, TrainState
+from nibbletune.runs.state import LogLine, TrainState
 from nibbletune.train.job import Job
 from nibbletune.train.run_dir import RunDir
 from nibbletune.train.schedule import EvalAndSaveSchedule, LearningRateSchedule
@@ -36,10 +39,10 @@ _FITTED_LOSS = 1e-3  # Below this, a gradient may round to zero because there is
 class Callback:
     """Watches a run. It changes nothing."""
 
-    def on_step(self, step: int, line: Line, seconds: float) -> None:
+    def on_step(self, step: int, line: LogLine, seconds: float) -> None:
         """After every step, with its figures."""
 
-    def on_log(self, line: Line) -> None:
+    def on_log(self, line: LogLine) -> None:
         """For every line of metrics.jsonl."""
 
     def on_evaluation(self, state: TrainState) -> None:
@@ -51,41 +54,42 @@ class Trained(NamedTuple):
 
     state: TrainState
     adapter_step: int
-    scores: Line  # That adapter's held-out loss and metrics.
+    scores: LogLine  # That adapter's held-out loss and metrics.
 
 
 class Trainer:
     """Takes a run from its first step, or from its checkpoint, to its last."""
 
     def __init__(
-        self, job: Job, engine: Engine, run: RunDir, evaluator: Evaluator, callbacks: Sequence[Callback] = ()
+        self, job: Job, engine: Engine, run_dir: RunDir, evaluator: Evaluator, callbacks: Sequence[Callback] = ()
     ) -> None:
         config = job.config
         self.options = config.training
         self.world = job.world
         self.objective = job.objective
         self.engine = engine
-        self.run = run
+        self.run_dir = run_dir
         self.evaluator = evaluator
         self.callbacks = callbacks
 
-        self.state = run.resumed.state if run.resumed else TrainState(job.warmup_steps)
+        self.state = run_dir.resumed.state if run_dir.resumed else TrainState(job.warmup_steps)
         self.steps = self.objective.step_source(job.steps, engine)
         self.schedule = EvalAndSaveSchedule(config.evaluation, config.output, job.steps)
         self.learning_rate = LearningRateSchedule(self.options, job.steps.total, self.state.warmup_steps)
         parameters = adapters.parameters(engine.policy.module)
         fp16 = job.model.precision.dtype == torch.float16
-        self.optimizer = Optimizer(parameters, self.options, self.world, fp16, self.objective.metrics)
+        self.optimizer = Optimizer(parameters, self.options, self.world, fp16, self.objective.metric_names)
         if not self.objective.allows_dropout:
             engine.policy.remove_base_dropout()
-        if run.resumed:
-            self._restore(run.resumed)
-            self._explain_new_length(run.resumed, job)
+        if run_dir.resumed:
+            self._restore(run_dir.resumed)
+            self._explain_new_length(run_dir.resumed, job)
 
         self._between_steps = threading.RLock()  # Whoever holds it sees a whole step. The watchdog saves under it.
         self._saved_at = time.monotonic()
-        is_from_elsewhere = run.resumed and run.resumed.path.parent != run.path
-        self._saved_step = -1 if is_from_elsewhere else self.state.step
+        is_from_elsewhere = run_dir.resumed and run_dir.resumed.path.parent != run_dir.path
+        # A step that is on disk already, or whose save has failed, or at which the run has diverged.
+        self._step_not_to_save = None if is_from_elsewhere else self.state.step
 
     def train(self) -> Trained:
         state = self.state
@@ -122,7 +126,7 @@ class Trainer:
             seconds = time.perf_counter() - started
             tokens = sum(group.token_count for group in groups)
             self._count_step(step, is_usable, tokens, len(groups), seconds)
-            line: Line = dict(figures) if is_finite else dict.fromkeys(figures)
+            line: LogLine = dict(figures) if is_finite else dict.fromkeys(figures)
             line["learning_rate"] = self.learning_rate(step)
             line["tokens_per_second"] = tokens / seconds
             if self.schedule.is_logged(step):
@@ -136,13 +140,15 @@ class Trainer:
         self.objective.prepare(groups, self.engine)
         counts = self.objective.counts(groups)
 
-        def share_of_the_means(batch: Batch) -> dict[str, Tensor]:
+        def loss_and_metrics(batch: Batch) -> dict[str, Tensor]:
+            """The forward pass of one micro-batch. Over all of them, the results add up to the step's means."""
             sums = self.objective.score(self.engine.policy, batch).sums()
+            assert sums.keys() == counts.keys(), f"{type(self.objective).__name__}.score must give just its `metrics`"
             return {name: total / max(1, counts[name]) for name, total in sums.items()}
 
-        reduction = self.engine.backward(groups, share_of_the_means, self.optimizer, self.options.seed, step)
+        reduction = self.engine.backward(groups, loss_and_metrics, self.optimizer, self.options.seed, step)
         # A metric may be a mean of nothing, such as that of the rejected answers in a step that has none.
-        empty = [name for name in self.objective.metrics if not counts[name]]
+        empty = [name for name in self.objective.metric_names if not counts[name]]
         return reduction._replace(figures={name: mean for name, mean in reduction.figures.items() if name not in empty})
 
     def _judge_gradient(self, step: int, figures: dict[str, float], is_finite: bool) -> bool:
@@ -155,7 +161,7 @@ class Trainer:
         reason = "it has a loss but no gradient" if is_finite else "its loss or its gradient is not finite"
         console.notice(f"step {step} is skipped: {reason}.")
         if self.state.skipped_in_a_row + 1 >= _MOST_SKIPS_IN_A_ROW:
-            self._saved_step = self.state.step  # What diverged must not displace the last good checkpoint.
+            self._step_not_to_save = self.state.step  # What diverged must not displace the last good checkpoint.
             raise Diverged(
                 f"training diverged: {_MOST_SKIPS_IN_A_ROW} steps in a row were skipped. "
                 "Earlier checkpoints are intact. Lower --learning_rate, or use --bf16 in place of --fp16."
@@ -180,7 +186,7 @@ class Trainer:
         state.updates += is_applied
         state.skipped_in_a_row = 0 if is_applied else state.skipped_in_a_row + 1
         state.scaler = self.optimizer.scaler.state_dict()
-        if step != self.run.first_step or self.schedule.total == 1:  # The first step also warms up.
+        if step != self.run_dir.first_step or self.schedule.total == 1:  # The first step also warms up.
             state.timed_tokens += tokens
             state.timed_examples += examples
             state.timed_seconds += seconds
@@ -191,28 +197,28 @@ class Trainer:
             scores |= self.evaluator.run_benchmarks()
         if scores:
             with self._between_steps:
-                self.state.scores.append({"step": self.state.step} | scores)
+                self.state.eval_history.append({"step": self.state.step} | scores)
                 self._log(scores)
         for callback in self.callbacks:
             callback.on_evaluation(self.state)
 
-    def _log(self, figures: Line) -> None:
+    def _log(self, figures: LogLine) -> None:
         line = {"step": self.state.step} | figures
-        self.run.log(line)
+        self.run_dir.log(line)
         for callback in self.callbacks:
             callback.on_log(line)
 
     def _save(self) -> int:
-        """Returns the step that is safe on disk. It makes no collective call, so it works when peers are gone."""
+        """Save the last whole step, and return its number. It makes no collective call: peers may be gone."""
         with self._between_steps:
             state = self.state
-            if self.world.is_main and state.step != self._saved_step:
-                self._saved_step = state.step  # A full disk is not tried twice.
+            if self.world.is_main and state.step != self._step_not_to_save:
+                self._step_not_to_save = state.step  # A full disk is not tried twice.
                 with self.optimizer.readable():
-                    self.run.save_checkpoint(state, self.optimizer.state(), self.objective.references)
+                    self.run_dir.save_checkpoint(state, self.optimizer.state(), self.objective.checkpointed_arrays)
                 if self.schedule.checkpoints_kept:
                     best_step = self.schedule.kept_best(state).get("step")
-                    checkpoints.prune(self.run.folder(), state.step, self.schedule.checkpoints_kept, best_step)
+                    checkpoints.prune(self.run_dir.folder(), state.step, self.schedule.checkpoints_kept, best_step)
                 self._saved_at = time.monotonic()
             return state.step
 
@@ -221,7 +227,7 @@ class Trainer:
         self.optimizer.restore(checkpoint.optimizer)
         self.optimizer.scaler.load_state_dict(checkpoint.state.scaler)
         for name, table in checkpoint.references.items():
-            self.objective.references[name][:] = table
+            self.objective.checkpointed_arrays[name][:] = table
         checkpoint.release_tensors()
 
     def _explain_new_length(self, checkpoint: Checkpoint, job: Job) -> None:
@@ -258,7 +264,7 @@ class Trainer:
             return None
         step = best["step"]
         if step != self.state.step:
-            tensors = self.run.adapter_at(step)
+            tensors = self.run_dir.adapter_at(step)
             if not tensors:
                 console.notice(f"the best checkpoint, of step {step}, is lost. The adapter is the last step's.")
                 return None

@@ -1,4 +1,8 @@
-"""From the options as typed to the run's config: what the base, the first adapter and an earlier run decide."""
+"""From the options as typed to the run's config: what the base, the first adapter and an earlier run decide.
+
+A config never changes: `updated` and `implying` return a new one. An option is `given` if the user set it, `implied` if
+an earlier run or another tool's defaults did, and `settled` in either case. No default here replaces a settled option.
+"""
 
 import math
 from typing import Any
@@ -129,7 +133,7 @@ def _check_quantization(config: TrainConfig, source: ModelSource) -> None:
     four_bit_flags = config.given & {"quant_type", "double_quant"}
     if four_bit_flags and (adapter.qalora or not quantizes_to_four_bits):
         console.notice(
-            f"--{min(four_bit_flags)} has no effect: it is for a base that bitsandbytes quantizes to 4 bits here."
+            f"--{min(four_bit_flags)} has no effect: it is for a base that is quantized as it loads, with --bits 4."
         )
 
 

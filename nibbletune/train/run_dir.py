@@ -24,7 +24,7 @@ from nibbletune.io.errors import Diverged
 from nibbletune.model import adapter_files
 from nibbletune.model.probe import Probe
 from nibbletune.runs import checkpoints, folders, model_cards
-from nibbletune.runs.state import Line, TrainState
+from nibbletune.runs.state import LogLine, TrainState
 from nibbletune.train.claim import Claim, require_resumable
 from nibbletune.train.job import Job
 
@@ -34,8 +34,8 @@ class FinishedRun(NamedTuple):
 
     folder: Path
     results: dict[str, Any]  # As run.json has them.
-    scores_before: Line
-    scores_after: Line
+    scores_before: LogLine
+    scores_after: LogLine
 
 
 class RunDir:
@@ -70,7 +70,7 @@ class RunDir:
         self.path = self._held.locate()
         return self._held.handle
 
-    def log(self, line: Line) -> None:
+    def log(self, line: LogLine) -> None:
         if self._held:
             path = self.folder() / runs.METRICS
             with files.reporting_full_disk(path), path.open("a") as file:
@@ -115,7 +115,7 @@ class RunDir:
             adapter_files.save(job.model, self.folder())
             probe.save(self.folder() / runs.PROBE)
 
-    def finish(self, state: TrainState, scores: Line) -> FinishedRun:
+    def finish(self, state: TrainState, scores: LogLine) -> FinishedRun:
         """Write the results and the model card. `scores` are those of the saved adapter."""
         world = self._job.world
         results = _results(state, scores, peak_memory=max(world.all_gather(allocator.peak(world.devices))))
@@ -161,7 +161,7 @@ class RunDir:
         files.write_text(folder / runs.METRICS, "".join(json.dumps(line) + "\n" for line in self.history))
 
 
-def save_evaluation(claim: Claim, job: Job, scores: Line) -> None:
+def save_evaluation(claim: Claim, job: Job, scores: LogLine) -> None:
     """All that a job which trains nothing writes, if it has a folder."""
     if not claim.folder:
         return
@@ -184,7 +184,7 @@ def _tokenizer_files(job: Job, scratch_in: Path) -> dict[Path, bytes]:
         return {path.relative_to(scratch): path.read_bytes() for path in scratch.rglob("*") if path.is_file()}
 
 
-def _results(state: TrainState, scores: Line, peak_memory: int) -> dict[str, Any]:
+def _results(state: TrainState, scores: LogLine, peak_memory: int) -> dict[str, Any]:
     seconds = state.timed_seconds
     return {
         "steps": state.step,

@@ -7,7 +7,7 @@ import transformers
 
 from nibbletune.config.options import EvaluationOptions, OutputOptions, TrainingOptions
 from nibbletune.data.steps import DatasetSteps
-from nibbletune.runs.state import Line, TrainState
+from nibbletune.runs.state import LogLine, TrainState
 
 SECONDS_BETWEEN_SAVES = 300
 _TIMED_CHECKPOINTS_KEPT = 2
@@ -69,6 +69,6 @@ class EvalAndSaveSchedule:
             return False
         return sum(line["step"] > best["step"] for line in state.evaluations) >= self.patience
 
-    def kept_best(self, state: TrainState) -> Line:
+    def kept_best(self, state: TrainState) -> LogLine:
         """The evaluation whose adapter --load_best_model_at_end would finish with. Empty if there is none."""
         return (self.keeps_best and state.best()) or {}

@@ -133,5 +133,5 @@ def test_the_report_shows_questions_and_whole_steps_and_owns_up_to_leaks(run):
     ("losses", "advises"), [((2, 1, 0.5), True), ((2, 0.01, 0.004), False), ((2, 0.003, 0.004), False)]
 )
 def test_a_task_that_is_learnt_gets_no_advice(losses, advises):
-    state = TrainState(0, scores=[{"step": step, "eval_loss": loss} for step, loss in enumerate(losses)])
+    state = TrainState(0, eval_history=[{"step": step, "eval_loss": loss} for step, loss in enumerate(losses)])
     assert len(findings.good_news(state)) == 1 and len(findings.warnings(state, [])) == advises

@@ -65,7 +65,7 @@ def test_a_killed_sweep_resumes_and_another_is_refused(run, monkeypatch):
     run.finetune(*sweep, **options, output_dir="whole")
 
     def dying(trainer, number):
-        if (trainer.run.path.name, number) == ("lora_r-4", 3):
+        if (trainer.run_dir.path.name, number) == ("lora_r-4", 3):
             raise KeyboardInterrupt
         return step(trainer, number)
 

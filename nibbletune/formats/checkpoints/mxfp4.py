@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from nibbletune.formats.checkpoint_format import ExpandedFormat, Settings
+from nibbletune.formats.checkpoints.checkpoint_format import ExpandedFormat, Settings
 
 
 class MXFP4(ExpandedFormat):

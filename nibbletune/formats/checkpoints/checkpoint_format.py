@@ -1,7 +1,7 @@
 """What a reader of quantized checkpoints provides.
 
 To add one, write a subclass of `KeptFormat` or of `ExpandedFormat` in a file of its own, and list it in
-`CHECKPOINT_FORMATS` in `registry.py`.
+`CHECKPOINT_FORMATS` in `formats/registry.py`.
 """
 
 from abc import ABC, abstractmethod

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-from nibbletune.formats.checkpoint_format import ExpandedFormat, Settings, Unreadable
+from nibbletune.formats.checkpoints.checkpoint_format import ExpandedFormat, Settings, Unreadable
 
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")  # After the weight's name. Despite its own name, the first multiplies too.
 # For kernels that also round the activations and the cache. A model in floating point has no place for them.

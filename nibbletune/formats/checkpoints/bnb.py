@@ -6,7 +6,7 @@ import bitsandbytes.functional as bnb
 import torch
 from torch import Tensor
 
-from nibbletune.formats.checkpoint_format import KeptFormat, Settings
+from nibbletune.formats.checkpoints.checkpoint_format import KeptFormat, Settings
 from nibbletune.formats.codec import Codec, Encoded
 from nibbletune.formats.fp4 import FP4
 from nibbletune.formats.int8 import Int8

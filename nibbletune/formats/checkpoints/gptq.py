@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nibbletune.formats import grouped
-from nibbletune.formats.checkpoint_format import KeptFormat, Settings, Unreadable
+from nibbletune.formats.checkpoints.checkpoint_format import KeptFormat, Settings, Unreadable
 from nibbletune.formats.codec import Codec, Encoded
 
 

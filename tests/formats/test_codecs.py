@@ -1,0 +1,43 @@
+"""What every weight format must do."""
+
+import typing
+
+import pytest
+import torch
+
+from nibbletune.config.options import QuantType
+from nibbletune.formats.codec import stack
+from nibbletune.formats.registry import codec_class
+
+SHAPE = (48, 256)
+
+
+@pytest.fixture(params=[*typing.get_args(QuantType), "int8", "grouped"])
+def codec(request):
+    return codec_class(request.param).for_run(double_quant=True)
+
+
+def weights(count):
+    return torch.randn(count, *SHAPE, generator=torch.Generator().manual_seed(0)) / 50
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_weight_comes_back_in_its_shape_and_type_and_near_its_values(codec, dtype):
+    (weight,) = weights(1).to(dtype)
+    decoded = codec.decode(codec.encode(weight), SHAPE, dtype)
+    assert (decoded.shape, decoded.dtype) == (weight.shape, dtype)
+    bits = 8 * codec.bytes_per_weight
+    assert (decoded - weight).norm() / weight.norm() < (0.2 if bits >= 4 else 0.7)
+
+
+def test_a_stack_decodes_as_its_matrices_do(codec):
+    encoded = [codec.encode(weight) for weight in weights(3)]
+    _, stacked = stack([(codec, each) for each in encoded])
+    one_by_one = torch.cat([codec.decode(each, SHAPE, torch.float32) for each in encoded])
+    torch.testing.assert_close(codec.decode_stack(stacked, SHAPE, torch.float32), one_by_one)
+
+
+def test_the_plan_knows_its_size(codec):
+    weight = torch.randn(512, 1024)
+    size = sum(tensor.nbytes for tensor in codec.encode(weight).values())
+    assert size == pytest.approx(weight.numel() * codec.bytes_per_weight, rel=0.02)
