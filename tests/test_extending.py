@@ -76,7 +76,7 @@ class Reinforce(Objective):
     def count(self, groups):
         return sum(group.label_count for group in groups)
 
-    def score(self, policy, batch):
+    def batch_loss(self, policy, batch):
         logprobs = policy.logprobs(batch).values
         return BatchLoss(-logprobs * on_device_of(logprobs, batch.per_label("reward")), batch.group_indices(), {})
 
@@ -127,3 +127,17 @@ def test_a_new_objective_can_train_on_its_own_samples(run, monkeypatch):
     expected = {key: parameter.grad for key, parameter in adapters.parameters(reference.base_model.model).items()}
     assert tiny.metrics()[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
     assert tiny.distance(first_gradient(), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("losses=-logprobs.values", "losses=-logprobs.values.mean()", "not their mean or sum"),
+        ('{"token_accuracy":', '{"accuracy":', r"declares the metrics \['token_accuracy'\], and gives \['accuracy'\]"),
+    ],
+)
+def test_a_slip_in_a_new_objective_is_named(run, monkeypatch, right, wrong, message):
+    source = (tiny.ROOT / "nibbletune/objectives/sft.py").read_text().replace(right, wrong)
+    add_file(monkeypatch, "objectives", "objective", "slipped", source)
+    with pytest.raises(AssertionError, match=message):
+        run.finetune(objective="slipped")

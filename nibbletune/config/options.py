@@ -149,7 +149,7 @@ class ObjectiveOptions:
     """Objective"""
 
     objective: ObjectiveName = defining(
-        "sft", "Supervised training, or a way to learn from chosen and rejected answers."
+        "sft", "What training minimizes. sft is supervised; dpo, orpo, simpo and kto learn from preferences."
     )
     beta: float | None = defining(None, "The scale of an answer's reward (default: 0.1; for simpo, 2).", above=0)
     label_smoothing: float = defining(

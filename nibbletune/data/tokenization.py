@@ -9,13 +9,17 @@
 4. Render and encode. `chat/format.py` applies the chat template and the tokenizer, and gives `Span`s of token ids.
    A span is either prompt, which the model only reads, or an answer with its stop token, which is trained.
 5. Fit. `truncation.py` cuts the spans to the length limits and joins them into `TokenSequence`s. A row's sequences
-   make one `Group`. A long text is split, and makes several.
+   make one `Group`. A long text is split, and makes several groups.
 6. Check. `coverage.py` refuses the row if any of its text was lost on the way.
 
-The stages leave `Note`s about the row, which `row_stats.py` counts. `loading.py` is the caller: it has `cache.py` store
-the groups on disk, once for each node, and splits them into the two `Dataset`s from which steps and evaluations read.
+The stages leave `Note`s about the row, which `row_stats.py` counts. `data/loading.py` is the caller: it has `cache.py`
+store the groups on disk, once for each node, and splits them into the two `Dataset`s that steps and evaluations read.
 
-For a plain question and answer, the way is `examples`, `_groups`, `_supervised_groups` and `_sequences`.
+For a plain row, the way is `examples`, `_groups`, `_supervised_groups` and `_sequences`. With a ChatML template,
+{"question": "2 + 2?", "answer": "4"} ends as one group of one sequence:
+
+    ids       <|im_start|>user  2 + 2?<|im_end|>  <|im_start|>assistant   4     <|im_end|>
+    trained   False ...                                                   True  True
 """
 
 import time

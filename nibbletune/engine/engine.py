@@ -3,7 +3,8 @@
 Each rank takes a share of the work, in micro-batches that the memory plan allows. When memory runs out all the same,
 the engine makes the pieces smaller and repeats the work. No other code recovers from that.
 
-Every rank has the whole adapter. The frozen weights are on every rank too, unless --fsdp shards them.
+Every rank has the whole adapter. All start it from one seed and apply the same summed gradient, so its weights are
+never sent. The frozen weights are on every rank too, unless --fsdp shards them.
 """
 
 from collections.abc import Callable
@@ -38,7 +39,7 @@ class Engine:
     """A loaded, sharded and planned model. All ranks call its methods together, with the same arguments."""
 
     def __init__(self, policy: Policy, sharding: Sharding, planner: Planner, plan: MemoryPlan) -> None:
-        """`loading.load_engine` makes these parts."""
+        """`engine/loading.py` makes these parts."""
         self.policy = policy
         self.sharding = sharding
         self.planner = planner
@@ -62,7 +63,7 @@ class Engine:
 
         def forward_and_backward(batch: Batch) -> None:
             metrics = forward(batch)
-            optimizer.backward(metrics.pop("loss"))
+            optimizer.backward(metrics.pop("loss"))  # It also adds the loss to the totals.
             optimizer.buffer.add_to_totals(metrics)
 
         own_groups = self._share_of(groups)

@@ -74,7 +74,7 @@ class Evaluator:
         counts = Counter[str]()
 
         def score(batch: Batch) -> BatchLoss:
-            scores = objective.score(self.engine.policy, batch)
+            scores = objective.checked(objective.batch_loss(self.engine.policy, batch))
             update(advance=len(set(scores.group_of_loss)) * self.world.size)
             return scores
 
@@ -87,7 +87,7 @@ class Evaluator:
                 loss_counts[start:end] = [objective.count([group]) for group in groups]
                 for batch, scores in self.engine.score(groups, score):
                     for total, name in zip(totals, objective.metric_names, strict=True):
-                        total.add_(scores.metrics[name].to(total))
+                        total.add_(scores.metric_sums[name].to(total))
                     if len(batch.labels):  # FSDP's filler has none.
                         places = scores.group_of_loss - self.eval_set.first_index
                         np.add.at(losses, places, scores.losses.double().cpu().numpy())

@@ -17,7 +17,8 @@ from torch import Tensor
 from nibbletune.devices.fusion import Fuse, eager
 from nibbletune.io.errors import UsageError
 
-Encoded = dict[str, Tensor]  # A matrix in some format: its codes, its scales and so on, under names of the codec's own.
+# A matrix in some format: its codes, its scales and so on, as tensors of any type under names of the codec's own.
+Encoded = dict[str, Tensor]
 Shape = tuple[int, int]  # Outputs, inputs.
 
 
@@ -40,7 +41,7 @@ class Codec(ABC):
     @property
     @abstractmethod
     def bytes_per_weight(self) -> float:
-        """With its share of the scales, for the memory plan."""
+        """With its share of the scales, for the memory plan. It should be right to within 2%."""
 
     @abstractmethod
     def encode(self, weight: Tensor) -> Encoded:

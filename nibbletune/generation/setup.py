@@ -104,7 +104,7 @@ def show_model(
     source: ModelSource, model: AdaptedModel, adapter: SavedAdapter | None, chat: ChatFormat, compares: bool
 ) -> None:
     with_adapter = f" + {adapter.folder}" if adapter else ""
-    console.say(f"{source.name} ({model.precision.bits}-bit){with_adapter}, prompt type {chat.settings.prompt_type}")
+    console.say(f"{source.name} ({model.weights.description}){with_adapter}, prompt type {chat.settings.prompt_type}")
     replacements = model.weights.replacements
     if compares and replacements:
         console.notice(f"the base's answers also use {len(replacements)} tensors that were trained whole.")

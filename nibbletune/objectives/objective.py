@@ -3,8 +3,8 @@
 A step's loss and metrics are sums over all its batches on all ranks, each divided by its count for the whole step.
 
 To add one, write `objectives/NAME.py` with a subclass of `Objective` and the line `OBJECTIVE = ThatClass`, and add NAME
-to `ObjectiveName` in `config/options.py`. Only `count` and `score` are required; `sft.py` is a short example. One that
-compares a chosen with a rejected answer is shorter as a `Preference`, like `simpo.py`.
+to `ObjectiveName` in `config/options.py`. Only `count` and `batch_loss` are required; `sft.py` is a short example. One
+that compares a chosen with a rejected answer is shorter as a `Preference`, like `simpo.py`.
 """
 
 import math
@@ -40,10 +40,10 @@ class BatchLoss(NamedTuple):
 
     losses: Tensor  # The terms of the loss: one for each label, say, or one for each group.
     group_of_loss: np.ndarray  # For each term, its group's `index`. Evaluation adds up each row's loss by that.
-    metrics: dict[str, Tensor]  # The sum of each of the objective's `metrics`.
+    metric_sums: dict[str, Tensor]  # The sum, not the mean, of each of the objective's `metrics`.
 
     def sums(self) -> dict[str, Tensor]:
-        return {"loss": self.losses.sum()} | self.metrics
+        return {"loss": self.losses.sum()} | self.metric_sums
 
 
 class DefaultRate(NamedTuple):
@@ -74,8 +74,19 @@ class Objective(ABC):
         """What the sum of these groups' losses is divided by."""
 
     @abstractmethod
-    def score(self, policy: Policy, batch: Batch) -> BatchLoss:
+    def batch_loss(self, policy: Policy, batch: Batch) -> BatchLoss:
         """Run the policy on a micro-batch. Under FSDP, a batch may have no labels."""
+
+    def checked(self, result: BatchLoss) -> BatchLoss:
+        """A result of `batch_loss`, after a check for the two slips that are easiest to make."""
+        name = type(self).__name__
+        assert result.losses.shape == result.group_of_loss.shape, (
+            f"{name} must give a loss for each entry of group_of_loss, not their mean or sum"
+        )
+        assert result.metric_sums.keys() == set(self.metric_names), (
+            f"{name} declares the metrics {self.metric_names}, and gives {list(result.metric_sums)}"
+        )
+        return result
 
     def counts(self, groups: list[Group]) -> dict[str, int]:
         """`count` for the loss and for each metric. Override it for a metric that is a mean over something else."""
@@ -111,7 +122,7 @@ class Objective(ABC):
     def progress_text(self, line: LogLine) -> str:
         """What to show of a step's metrics, beside its loss."""
         shown = [metric.name for metric in self.metrics if metric.chart and line.get(metric.name) is not None]
-        return "  ".join(f"{name} {line[name]:.3g}" for name in shown)
+        return "  ".join(f"{name.replace('_', ' ')} {line[name]:.3g}" for name in shown)
 
     def eval_metrics(self, mean_loss: float) -> dict[str, float]:
         """What else an evaluation reports, worked out from its loss."""

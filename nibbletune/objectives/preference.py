@@ -68,7 +68,7 @@ class Preference(Objective):
             "rejected_logprob": sum(REJECTED in group.sides for group in groups),
         }
 
-    def score(self, policy: Policy, batch: Batch) -> BatchLoss:
+    def batch_loss(self, policy: Policy, batch: Batch) -> BatchLoss:
         pairs = policy.pair_logprobs(batch)
         rewards = self.rewards(pairs)
         per_token = pairs.per_token()

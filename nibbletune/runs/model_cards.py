@@ -82,7 +82,7 @@ def for_run(name: str, run: RunRecord) -> str:
     bits = run.config.model.bits
     caveat = ""
     if bits < 16:
-        caveat = f"It was trained on {bits}-bit weights, and on others it is a slightly different model.\n\n"
+        caveat = "It was trained on quantized weights, and on others it is a slightly different model.\n\n"
     usage = f"""## How to use it
 
 {caveat}```python

@@ -142,8 +142,8 @@ class Trainer:
 
         def loss_and_metrics(batch: Batch) -> dict[str, Tensor]:
             """The forward pass of one micro-batch. Over all of them, the results add up to the step's means."""
-            sums = self.objective.score(self.engine.policy, batch).sums()
-            assert sums.keys() == counts.keys(), f"{type(self.objective).__name__}.score must give just its `metrics`"
+            batch_loss = self.objective.batch_loss(self.engine.policy, batch)
+            sums = self.objective.checked(batch_loss).sums()
             return {name: total / max(1, counts[name]) for name, total in sums.items()}
 
         reduction = self.engine.backward(groups, loss_and_metrics, self.optimizer, self.options.seed, step)
