@@ -37,6 +37,7 @@ def of_a_run(history: list[LogLine], metrics: Sequence[Metric]) -> str:
         _plot(axes, series(history, f"eval_{key}"), "held-out", "o-")
         if len(axes.lines) > 1:
             axes.legend(frameon=False)
+        axes.yaxis.set_major_formatter("{x:g}")  # The default puts a common factor where the title is.
         axes.set_ylim(bottom=0 if axes.dataLim.ymin >= 0 else None)
     return _as_svg(chart)
 

@@ -23,7 +23,7 @@ from test_gguf import base_gguf
 from test_ollama import EXPORTED
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
-from nibbletune.export.llama_cpp import server_check
+from nibbletune.export.llama_cpp import server, server_check
 from nibbletune.export.llama_cpp.vocabulary import Vocabulary
 
 TEMPLATES = {
@@ -288,6 +288,15 @@ def test_tools_that_a_server_would_rewrite_are_pointed_out(run):
     strict["tools"][0]["function"]["strict"] = True
     _, outcome = run.examples(tiny.write_rows("data.jsonl", [usual, strict]))
     assert "in 1 row, llama.cpp would write a tool otherwise" in outcome.err
+
+
+def test_a_server_that_exits_before_it_logs_why_is_started_again(run, monkeypatch):
+    program = Path("forgetful").absolute()
+    program.write_text("#!/bin/sh\necho loading\n[ -e tried ] && echo 'error: the cause'\ntouch tried\nexit 1\n")
+    program.chmod(0o755)
+    monkeypatch.setattr(server, "PROGRAM", str(program))
+    with pytest.raises(server.ServerError, match=r"^error: the cause$"), server.serving(Path("a.gguf"), 64):
+        pass
 
 
 def test_a_killed_export_leaves_no_server(run):

@@ -22,6 +22,7 @@ _LONGEST_WAIT = 1800  # Seconds, to load a large model or to answer on a small C
 _LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _LOG_LINES_SHOWN = 3
+_TRIES_FOR_A_CAUSE = 4
 
 
 class ServerError(Exception):
@@ -63,19 +64,27 @@ def serving(model: Path, context: int) -> Iterator[Server]:
         environment["LLAMA_ARG_THREADS"] = threads
     command = [PROGRAM, "--model", str(model), "--jinja", "--host", "127.0.0.1", "--port", str(server.port)]
     command += ["--ctx-size", str(context), "--parallel", "1", "--no-warmup"]
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, preexec_fn=_end_with_parent
-        ) as process,
-    ):
-        try:
-            if not _comes_up(server, process):
-                log.seek(0)
-                raise ServerError(_errors_in(log.read().decode(errors="replace")))
-            yield server
-        finally:
-            process.kill()
+    for _ in range(_TRIES_FOR_A_CAUSE):
+        with (
+            tempfile.TemporaryFile() as log,
+            subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, preexec_fn=_end_with_parent
+            ) as process,
+        ):
+            try:
+                if _comes_up(server, process):
+                    yield server
+                    return
+            finally:
+                process.kill()
+            log.seek(0)
+            lines = log.read().decode(errors="replace").strip().splitlines()
+        errors = [line for line in lines if "error" in line.lower()]
+        # A thread writes its log, and on a busy machine it may exit before that has written why.
+        has_lost_the_cause = process.returncode == 1 and not errors
+        if not has_lost_the_cause:
+            break
+    raise ServerError("\n".join(errors[:_LOG_LINES_SHOWN] or lines[-_LOG_LINES_SHOWN:]))
 
 
 def _end_with_parent() -> None:
@@ -90,14 +99,6 @@ def _message(error: urllib.error.HTTPError) -> str:
         return json.load(error)["error"]["message"].strip().rpartition("\n")[2]
     except (ValueError, KeyError):
         return str(error)
-
-
-def _errors_in(log: str) -> str:
-    """The log's first lines that speak of an error, or else its last lines."""
-    lines = log.strip().splitlines()
-    errors = [line for line in lines if "error" in line.lower()]
-    shown = errors[:_LOG_LINES_SHOWN] if errors else lines[-_LOG_LINES_SHOWN:]
-    return "\n".join(shown)
 
 
 def _comes_up(server: Server, process: subprocess.Popen[bytes]) -> bool:
