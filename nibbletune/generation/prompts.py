@@ -101,7 +101,7 @@ class Prompter:
             prompts.append(self._prompt_with_reference(row, options.chat_template_kwargs or "", where))
         if not prompts:
             raise UsageError(f"{location} has no rows. Check --prompts_file.")
-        console.say(f"{source.name}: {console.counted(len(prompts), 'row')}, {schema}")
+        console.say(f"{source.name}: {console.counted(len(prompts), 'row')}, {schema.description}")
         return prompts
 
     def _prompt_with_reference(self, row: Conversation, template_kwargs: str, where: str) -> Prompt:

@@ -38,7 +38,8 @@ def test_a_file_of_prompts_is_batched_and_compared(run, tuned):
     questions = ["Hi", "What is the sum of 1 and 2 and 3?", "What is it?"]
     Path("test.csv").write_text("text,label\n" + "".join(f"{question},yes\n" for question in questions))
     options = {"prompts_file": "test.csv", "output_file": "out/answers.jsonl", "max_new_tokens": 8, "batch_size": 2}
-    run.generate("--compare", columns="prompt=text,response=label", **options)
+    outcome = run.generate("--compare", columns="prompt=text,response=label", **options)
+    assert "test.csv: 3 rows, prompt=text, response=label\n" in outcome.err
     lines = [json.loads(line) for line in Path("out/answers.jsonl").read_text().splitlines()]
     assert [(line["prompt"], line["reference"]) for line in lines] == [(question, "yes") for question in questions]
     assert [line["answer"] for line in lines] == [stock_answer(tuned, question) for question in questions]
