@@ -17,6 +17,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from nibbletune.devices.copies import Copier
 from nibbletune.formats.layers import Quantized
+from nibbletune.kernels.outputs import main_output
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.model.adapted import AdaptedModel
 
@@ -93,7 +94,7 @@ class HostLayers:
         self._fetched[index] = self.copier.start(matrices, copies)
 
     def _fetch_for_backward(self, index: int, layer: nn.Module, inputs: object, output: Any) -> None:
-        hidden = output if isinstance(output, Tensor) else output[0]
+        hidden = main_output(output)
         if hidden.requires_grad:
             hidden.register_hook(lambda _: self.fetch(index, direction=-1))
 

@@ -46,6 +46,11 @@ def read_record(folder: Path) -> RunRecord | None:
     return run.record if run else None
 
 
+def read_finished_record(folder: Path) -> RunRecord | None:
+    run = read_run(folder)
+    return run.record if run and run.status == "finished" else None
+
+
 def read_status(folder: Path) -> Status | None:
     run = read_run(folder)
     return run.status if run else None

@@ -71,7 +71,7 @@ def claim_run_folder(job: Job) -> Iterator[Claim]:
                 "Raise them, or export that checkpoint."
             )
         if resumed:  # Last, since it may download the base.
-            require_resumable(resumed, job.record.with_base(job.model.weights.identity()))
+            require_resumable(resumed, job.record_with_base())
         yield Claim(path, folder, resumed, overwrites, finished_steps)
 
 

@@ -15,7 +15,7 @@ from nibbletune.config.options import TrainConfig
 from nibbletune.model import adapter_files
 from nibbletune.runs import checkpoints, comparison, folders
 from nibbletune.runs.record import RunRecord
-from nibbletune.runs.stored import list_checkpoints, read_record, read_status
+from nibbletune.runs.stored import list_checkpoints, read_finished_record, read_record, read_status
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class EarlierRun:
                 return cls._of_checkpoint(checkpoint)
 
         # A finished run need have no checkpoint, and a sweep compares its trials with what they were.
-        return cls(read_record(folder)) if keeps_folder and read_status(folder) == "finished" else cls()
+        return cls(read_finished_record(folder)) if keeps_folder else cls()
 
     @classmethod
     def _of_checkpoint(cls, checkpoint: Path) -> "EarlierRun":

@@ -44,16 +44,19 @@ class Job:
     planner: Planner
     record: RunRecord  # As far as it is known without the weights.
 
+    def record_with_base(self, every_byte: bool = False) -> RunRecord:
+        """The record with what identifies the base's weights. Ask for `every_byte` once they have been loaded."""
+        return self.record.with_base(self.model.weights.identity(every_byte))
+
     def load_engine(
         self, plan: MemoryPlan, saved_plan: MemoryPlan | None = None, base_cache: BaseWeightsCache | None = None
     ) -> Engine:
         """Read the weights, or take them from the cache. All ranks must have the same."""
-        weights = self.model.weights
-        cached = base_cache.take_for(weights) if base_cache else {}
-        require_ranks_agree(self.record.with_base(weights.identity()), self.world)  # A sample, to fail early.
+        cached = base_cache.take_for(self.model.weights) if base_cache else {}
+        require_ranks_agree(self.record_with_base(), self.world)  # A sample, to fail early.
         tokenizer = self.data.chat.tokenizer
         engine = load_engine(self.config, self.planner, plan, saved_plan, self.initial_adapter, tokenizer, cached)
-        require_ranks_agree(self.record.with_base(weights.identity(every_byte=True)), self.world)
+        require_ranks_agree(self.record_with_base(every_byte=True), self.world)
         return engine
 
 

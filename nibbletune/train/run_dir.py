@@ -47,7 +47,7 @@ class RunDir:
         self.first_step = claim.resumed.state.step + 1 if claim.resumed else 1
         self.history = claim.resumed.history if claim.resumed else []  # The lines of metrics.jsonl.
         self.record = replace(
-            job.record.with_base(job.model.weights.identity(every_byte=True)),
+            job.record_with_base(every_byte=True),
             fast_path=tuple(sorted(engine.policy.fast_path.enabled)),
             plan=asdict(engine.plan),
             estimated_memory_bytes=engine.planner.estimate(engine.plan),
@@ -166,7 +166,7 @@ def save_evaluation(claim: Claim, job: Job, scores: LogLine) -> None:
     if not claim.folder:
         return
     folder = claim.folder.handle_remade_if_deleted()
-    record = job.record.with_base(job.model.weights.identity(every_byte=True))
+    record = job.record_with_base(every_byte=True)
     folders.clear(folder)
     files.write_text(folder / runs.METRICS, json.dumps({"step": 0} | scores) + "\n")
     files.write_json(folder / runs.RUN, replace(record, status="evaluated", results={"steps": 0} | scores).as_json())

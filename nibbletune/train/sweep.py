@@ -19,7 +19,7 @@ from nibbletune.io import commas, console
 from nibbletune.io.errors import Problems, UsageError
 from nibbletune.runs import comparison, folders
 from nibbletune.runs.record import RunRecord
-from nibbletune.runs.stored import read_record, read_status
+from nibbletune.runs.stored import read_finished_record, read_status
 
 HEADING = "A sweep of"  # Of its report.
 MOST_TRIALS = 1000
@@ -48,7 +48,7 @@ class Trial(NamedTuple):
         return [_shown(value) for value in self.values.values()]
 
     def finished_record(self) -> RunRecord | None:
-        return read_record(self.folder) if read_status(self.folder) == "finished" else None
+        return read_finished_record(self.folder)
 
     def is_done(self, record: RunRecord) -> bool:
         """Whether its folder holds this very run, finished. `record` is the one that it would write."""
