@@ -27,8 +27,9 @@ Results = list[dict[str, Any]]
 def _recipe(config: GenerateConfig, prints: bool) -> Results:
     """Answer the prompts. Without `prints`, as in a call from Python, nothing goes to stdout."""
     from nibbletune.devices.selection import default_device
-    from nibbletune.generation import setup
+    from nibbletune.generation import dialogue, setup
     from nibbletune.generation.assistant import Assistant
+    from nibbletune.generation.output import AnswersFile
     from nibbletune.generation.prompts import Prompter, read_tools
 
     # 1. Find the model and its prompt format.
@@ -46,36 +47,35 @@ def _recipe(config: GenerateConfig, prints: bool) -> Results:
 
     # 3. Load the weights.
     setup.show_model(source, model, adapter, chat, options.compare)
-    policy = setup.load_policy(model, adapter, prompts, config.decoding, device)
-    assistant = Assistant(policy, chat, config.decoding, options.compare)
+    policy, capacity = setup.load_policy(model, adapter, chat, prompts, config.decoding, device)
+    assistant = Assistant(policy, chat, config.decoding, capacity, options.compare)
 
     # 4. Answer.
-    return _answer(assistant, prompter, prompts, config, prints)
+    if not options.output_file:
+        return _answer(assistant, prompter, prompts, config, prints)
+    file = AnswersFile(options.output_file, setup.job_digest(model, adapter, prompts, config))
+    with file.writing() as write:
+        return dialogue.answer_all(assistant, prompts, write, file.done)
 
 
 def _answer(
     assistant: Assistant, prompter: Prompter, prompts: list[Prompt], config: GenerateConfig, prints: bool
 ) -> Results:
-    """In one of four ways: a chat, one streamed answer, a table for --compare, or JSON Lines."""
-    from nibbletune.generation import dialogue
+    """With no --output_file: a chat, one streamed answer, a table for --compare, or JSON Lines."""
+    from nibbletune.generation import dialogue, output
 
     options = config.input
-    to_stdout = prints and not options.output_file
     if prints and not prompts:
         dialogue.chat(assistant, prompter)
         return []
-    if to_stdout and options.prompt:
+    if prints and options.prompt:
         return [dialogue.reply(assistant, prompts[0])]
 
-    as_they_come = dialogue.answer_all(assistant, prompts, config.decoding.batch_size)
-    if to_stdout and options.compare and sys.stdout.isatty():
-        results = list(as_they_come)
+    as_table = prints and options.compare and sys.stdout.isatty()
+    as_lines = prints and not as_table
+    results = dialogue.answer_all(assistant, prompts, output.print_line if as_lines else lambda result: None)
+    if as_table:
         dialogue.side_by_side(results, with_prompts=True)
-    elif to_stdout or options.output_file:
-        results = dialogue.write_lines(as_they_come, options.output_file)
-    else:  # They are only returned.
-        results = list(as_they_come)
-    assistant.report_speed()
     return results
 
 
@@ -91,7 +91,10 @@ def generate(argv: Sequence[str] | None = None, **options: Any) -> Results:
         config = flags.parse(GenerateConfig, argv or (), __doc__, keywords=as_flags)
         config = preflight.check_generation(config, reads_stdin=is_command)
         with libraries.prepared(config.hub.verbose):
-            return _recipe(config, prints=is_command)
+            from nibbletune.devices.allocator import tuned_allocator
+
+            with tuned_allocator():
+                return _recipe(config, prints=is_command)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -61,7 +61,7 @@ def run(script: Path, *arguments: object) -> str:
     if done.returncode:
         last_line = done.stderr.strip().rpartition("\n")[2][:200]
         raise ChildProcessError(f"{script.name} ended with status {done.returncode}: {last_line}")
-    return done.stdout.splitlines()[-1]
+    return done.stdout.rstrip().rpartition("\n")[2]
 
 
 def train(job: Job, scratch: Path, *more_flags: str, checkout: Path = HERE.parent) -> Result:

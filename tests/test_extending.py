@@ -46,7 +46,7 @@ import numpy as np
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.devices.copies import on_device_of
 from nibbletune.objectives.objective import Objective, BatchLoss
-from nibbletune.sampling.sampler import Request, SamplingSettings
+from nibbletune.sampling.requests import Request, SamplingSettings
 
 
 class Rollouts:

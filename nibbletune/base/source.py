@@ -123,7 +123,12 @@ class ModelSource:
 
     @property
     def unscaled_length(self) -> int | None:
-        """The length beyond which LongRoPE and dynamic scaling turn to other frequencies, for every position."""
+        """The length beyond which attention depends on the length of the whole batch, and not on positions alone.
+
+        LongRoPE and dynamic scaling then turn to other frequencies, and Llama 4 to another temperature.
+        """
+        if getattr(self.text_config, "attn_temperature_tuning", False):
+            return self.text_config.floor_scale - 1
         rope = getattr(self.text_config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "dynamic":
             return self.text_config.max_position_embeddings

@@ -1,6 +1,8 @@
 """Quiet libraries that fetch no code and report nothing home, for as long as a script runs."""
 
+import atexit
 import csv
+import gc
 import logging
 import os
 import platform
@@ -24,10 +26,31 @@ def prepared(verbose: bool) -> Iterator[None]:
             warnings.simplefilter("ignore")
             restore.callback(logging.disable, logging.root.manager.disable)
             logging.disable(logging.WARNING)
+        if "torch" not in sys.modules:
+            restore.enter_context(_imported_without_collecting())
         import_bitsandbytes()
         restore.enter_context(torch_settings_restored())
         restore.callback(csv.field_size_limit, csv.field_size_limit())
         yield
+
+
+@contextmanager
+def _imported_without_collecting() -> Iterator[None]:
+    """Import the libraries, and hide their million objects from the garbage collector, which takes seconds on them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        import_bitsandbytes()
+        import peft  # noqa: F401 - it imports most of transformers.
+    finally:
+        if was_enabled:
+            gc.enable()
+    gc.freeze()
+    atexit.register(gc.freeze)  # Python would walk them several times more as it ends.
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @contextmanager

@@ -339,7 +339,8 @@ class DecodingOptions:
     repetition_penalty: float = option(1.0, "Above 1, discourages repeated tokens.", above=0)
     seed: int | None = option(None, "Makes sampling repeatable.", minimum=0)
     stop: tuple[str, ...] = option((), "Strings that end an answer.")
-    batch_size: int = option(8, "Rows of --prompts_file answered at once.", minimum=1)
+    batch_size: int = option(16, "Rows of --prompts_file answered at once.", minimum=1)
+    max_memory: str | None = option(None, "Use about this much memory at most, such as 8GiB (default: what is free).")
 
 
 @dataclass(frozen=True)

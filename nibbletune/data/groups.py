@@ -30,6 +30,12 @@ class TokenSequence(NamedTuple):
     # Whatever else an objective needs of it, such as a sampled answer's reward. See `Batch.per_label`.
     extras: Mapping[str, Any] = {}
 
+    @classmethod
+    def answering(cls, prompt: list[int], answer: list[int], **extras: Any) -> "TokenSequence":
+        """A prompt, and after it an answer whose tokens are all labels."""
+        ids = np.array(prompt + answer, np.int32)
+        return cls(ids, np.arange(len(ids)) >= len(prompt), extras)
+
     def last_answer_start(self) -> int:
         """The index of the last answer's first token, or 0 for a text that is trained whole."""
         precedes_answer = ~self.trained[:-1] & self.trained[1:]

@@ -13,7 +13,7 @@ import numpy as np
 
 from nibbletune.data.groups import Group
 
-_MIN_SHARED_TOKENS = 8
+MIN_SHARED_TOKENS = 8
 _SHORT_SEQUENCE = 512
 _MOST_TOKENS_PER_SHARED = 4  # A longer sequence shares its prefix only if the rest is at most this many times as long.
 _FREE_PADDING = 64  # Recurrent layers work in chunks of about this size anyway.
@@ -211,7 +211,7 @@ def _worth_sharing(previous: np.ndarray, ids: np.ndarray) -> int:
     common = min(common_prefix(previous, ids), len(ids) - 1)
     rest = len(ids) - common
     pays_for_the_mask = rest <= _SHORT_SEQUENCE or rest <= common * _MOST_TOKENS_PER_SHARED
-    return common if common >= _MIN_SHARED_TOKENS and pays_for_the_mask else 0
+    return common if common >= MIN_SHARED_TOKENS and pays_for_the_mask else 0
 
 
 def _fill(units: list[_Unit], limit: int, at_most: int | None) -> list[list[_Member]]:

@@ -92,7 +92,7 @@ def fits(function: Callable[..., object], *arguments: Any) -> bool:
 
 
 @contextmanager
-def tuned_allocator(largest_reused_bytes: int) -> Iterator[None]:
+def tuned_allocator(largest_reused_bytes: int = 32 << 20) -> Iterator[None]:
     """Have glibc keep freed tensors up to this size for reuse, which saves page faults and leaves holes in the heap."""
     if largest_reused_bytes:
         _set_malloc_thresholds(mmap=largest_reused_bytes, trim=2**31 - 1)

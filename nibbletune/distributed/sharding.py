@@ -32,10 +32,9 @@ class Sharding:
     def shard(self, unit: str) -> None:
         """Spread a unit's weights over the ranks. Called for each unit as it is loaded."""
 
-    @contextmanager
-    def whole_model(self) -> Iterator[None]:
-        """Within this, a rank can run the model without the others."""
-        yield
+    def run_alone(self, run: Callable[[], None], run_filler: Callable[[], None]) -> bool:
+        """Call `run`, which makes any number of forward passes, another on each rank. False if memory ran out."""
+        return allocator.fits(run)
 
     def recover(self) -> None:
         """Make the model usable again after a micro-batch has failed midway."""
@@ -85,8 +84,42 @@ class FullSharding(Sharding):
         is_frozen_matrix = parameter.ndim > 1 and not parameter.requires_grad
         return name.endswith("qweight") or (is_frozen_matrix and parameter.dtype == self.dtype)
 
+    def run_alone(self, run: Callable[[], None], run_filler: Callable[[], None]) -> bool:
+        if not self.can_hold_model:
+            return self._run_in_step(run, run_filler)
+        with self._whole_model():
+            return allocator.fits(run)
+
+    def _run_in_step(self, run: Callable[[], None], run_filler: Callable[[], None]) -> bool:
+        """Every pass gathers weights from all ranks. So each is announced, and ranks that are done run filler."""
+        is_in_pass = False
+
+        def begin(*_: object) -> None:
+            nonlocal is_in_pass
+            self.world.any(True)
+            self.gathers.count = 0
+            is_in_pass = True
+
+        def end(*_: object) -> None:
+            nonlocal is_in_pass
+            is_in_pass = False
+
+        with self.module.register_forward_pre_hook(begin, prepend=True), self.module.register_forward_hook(end):
+            fitted = allocator.fits(run)
+        if is_in_pass:  # The other ranks wait for the rest of its gathers.
+            self._abandon_pass()
+            run_filler()
+        while self.world.any(False):
+            run_filler()
+        return fitted
+
+    def _abandon_pass(self) -> None:
+        """Let the next pass take the place of one that has failed midway."""
+        self.recover()
+        self.gathers.to_skip = self.gathers.count
+
     @contextmanager
-    def whole_model(self) -> Iterator[None]:
+    def _whole_model(self) -> Iterator[None]:
         """Gather the weights once, where generation would gather them for every token."""
         _root, *units = (module for module in self.module.modules() if isinstance(module, FSDPModule))
         for unit in units:
@@ -119,8 +152,7 @@ class FullSharding(Sharding):
             self.gathers.count = 0
             if fitted and not allocator.fits(run, batch):
                 fitted = False
-                self.recover()
-                self.gathers.to_skip = self.gathers.count
+                self._abandon_pass()
             if not fitted:
                 run(filler)
         return fitted

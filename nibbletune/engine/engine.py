@@ -7,8 +7,8 @@ Every rank has the whole adapter. All start it from one seed and apply the same 
 never sent. The frozen weights are on every rank too, unless --fsdp shards them.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -27,10 +27,10 @@ from nibbletune.io.errors import Failure
 from nibbletune.memory import advice
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.planner import Planner
-from nibbletune.sampling.sampler import Completion, Request, SamplingSettings
+from nibbletune.sampling.requests import PROMPT_TOKENS_AT_ONCE, Capacity, Completion, Request, SamplingSettings
 
 _SMALLEST_SCORING_BUDGET = 16
-_PROMPTS_AT_ONCE = 8
+_ROWS_AT_ONCE = {"cpu": 32, "cuda": 128}  # In sampling. With more, a step takes about as much longer.
 
 Score = TypeVar("Score")
 
@@ -46,6 +46,7 @@ class Engine:
         self.world = planner.world
         self.plan = plan
         self._scoring_limit = 2**31  # Lowered when scoring runs out of memory, which leaves training's plan alone.
+        self._sampling_limit = _ROWS_AT_ONCE[self.world.device.type]  # Likewise for sampling. 0 is the last resort.
         policy.apply_plan(plan)
 
     def backward(
@@ -110,28 +111,56 @@ class Engine:
 
     def sample(self, requests: list[Request], settings: SamplingSettings, label: str) -> list[Completion | None]:
         """Complete the prompts, under a progress bar with that label. None where even one alone ran out of memory."""
-        by_length = sorted(range(len(requests)), key=lambda index: len(requests[index].ids))
-        longest = len(requests[by_length[-1]].ids)
-        at_once = max(1, min(_PROMPTS_AT_ONCE, self._scoring_budget // longest))
-        batches = [by_length[start : start + at_once] for start in range(0, len(requests), at_once)]
-        # Ranks share out the prompts, unless none can hold the model alone. Then all of them run every prompt.
-        settings = replace(settings, synced=not self.sharding.can_hold_model)
-        workers = 1 if settings.synced else self.world.size
+        waiting = self._share_of_requests(requests)
         own: dict[int, Completion] = {}
 
-        def complete(batch: list[int]) -> None:
-            own.update(zip(batch, self.policy.sample([requests[index] for index in batch], settings), strict=True))
-            update(completed=min(len(requests), len(own) * workers))
+        def complete() -> None:
+            indices = list(waiting)
 
-        with self.policy.inference_mode(), bars.phase(label, len(requests)) as update:
-            if self.sharding.can_hold_model:
-                with self.sharding.whole_model():
-                    for batch in batches[self.world.rank :: workers]:
-                        _halve_until_it_fits(complete, batch)
-            elif not all(allocator.fits(complete, batch) for batch in batches):
-                return [None] * len(requests)  # The other ranks are inside a forward pass, so the job has to end.
+            def keep(place: int, completion: Completion) -> None:
+                own[indices[place]] = completion
+                waiting.remove(indices[place])
+                count(self.world.size)
+
+            self.policy.sample([requests[index] for index in indices], settings, self._sampling_capacity(), keep)
+
+        with bars.counting(label, len(requests)) as count:
+            while True:  # Usually once.
+                fitted = self.sharding.run_alone(complete, self._run_filler)
+                allocator.return_freed_memory()
+                if not fitted and not self._lower_sampling_limit(len(waiting)):
+                    del waiting[:1]
+                if not self.world.any(bool(waiting)):
+                    break
         by_index = self.world.merge(own)
         return [by_index.get(index) for index in range(len(requests))]
+
+    def _share_of_requests(self, requests: list[Request]) -> list[int]:
+        """The indices of this rank's requests. Those that begin alike go to one rank, and are neighbours there."""
+        in_order = sorted(range(len(requests)), key=lambda index: requests[index].ids)
+        return np.array_split(np.array(in_order, int), self.world.size)[self.world.rank].tolist()
+
+    def _sampling_capacity(self) -> Capacity:
+        """Keys and values may take all that is free. Copies of weights take only what a step's activations would."""
+        device_type = self.world.device.type
+        prompt_tokens = min(PROMPT_TOKENS_AT_ONCE[device_type], self._scoring_budget)
+        if not self._sampling_limit:
+            return Capacity(1, prompt_tokens, spare_bytes=0, copy_bytes=0)
+        share = self._sampling_limit / _ROWS_AT_ONCE[device_type]
+        spare, for_copies = self.planner.room_for_sampling(self.plan)
+        return Capacity(self._sampling_limit, math.ceil(prompt_tokens * share), spare, for_copies * share)
+
+    def _lower_sampling_limit(self, waiting: int) -> bool:
+        """False if it was the lowest already."""
+        rows = min(self._sampling_limit, waiting)
+        if rows:
+            console.notice(f"out of memory with {console.counted(rows, 'prompt')} at once; answering fewer at a time.")
+            self._sampling_limit = rows // 2
+        return rows > 0
+
+    @torch.no_grad()
+    def _run_filler(self) -> None:
+        self.policy.logprobs(self.policy.filler())
 
     def _share_of(self, groups: list[Group]) -> list[Group]:
         """This rank's groups. All ranks get about as many tokens."""
@@ -175,14 +204,3 @@ class Engine:
             f"out of memory in {purpose}; repeating it with micro-batches of up to {self._scoring_limit:,} tokens."
         )
         allocator.return_freed_memory()
-
-
-def _halve_until_it_fits(complete: Callable[[list[int]], None], batch: list[int]) -> None:
-    if allocator.fits(complete, batch):
-        return
-    allocator.return_freed_memory()
-    half = len(batch) // 2
-    if half:
-        console.notice(f"out of memory with {len(batch)} prompts at once; answering fewer at a time.")
-        _halve_until_it_fits(complete, batch[:half])
-        _halve_until_it_fits(complete, batch[half:])

@@ -9,7 +9,7 @@ from torch import Tensor
 from nibbletune.config.options import TrainConfig
 from nibbletune.devices import allocator
 from nibbletune.distributed.sharding import Sharding
-from nibbletune.engine import selfcheck
+from nibbletune.engine import sampler_check, selfcheck
 from nibbletune.engine.engine import Engine
 from nibbletune.engine.policy import Policy
 from nibbletune.formats.layers import Quantized
@@ -53,6 +53,7 @@ def load_engine(
 
     if config.speed.fast:
         _check_fast_path(policy, sharding, planner, plan, tokenizer)
+        policy.own_loop = sampler_check.fastest_loop(policy, tokenizer, world.any, sharding.recover)
     console.say(console.table({"fast path": str(policy.fast_path)}))
     planner = planner.assuming(policy.fast_path.enabled)
     final_plan = planner.revise(plan, saved_plan)

@@ -18,12 +18,14 @@ from nibbletune.data.packing import Batch
 from nibbletune.devices.copies import on_device_of
 from nibbletune.kernels import attention, loss
 from nibbletune.kernels.fast_path import FastPath, Optimization
+from nibbletune.kernels.patching import forwards_replaced
 from nibbletune.memory.offload import Offloader
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.recompute import recompute_first
 from nibbletune.model import adapters
 from nibbletune.model.adapted import AdaptedModel
-from nibbletune.sampling.sampler import Completion, Request, Sampler, SamplingSettings
+from nibbletune.sampling.requests import Capacity, Completion, OnCompletion, Request, SamplingSettings
+from nibbletune.sampling.sampler import OwnLoop, Sampler
 
 
 class Logprobs(NamedTuple):
@@ -54,6 +56,7 @@ class Policy:
         self.device = device
         self.offloader = offloader or Offloader(model, device)
         self.fast_path = FastPath(model, device, self.offloader.copier)
+        self.own_loop: OwnLoop | None = None  # The sampler's, once it has passed its check.
         self._reference: dict[str, Tensor] = {}
 
     def logprobs(self, batch: Batch) -> Logprobs:
@@ -91,9 +94,15 @@ class Policy:
             return logits
         return _at_labels(batch, self._forward(batch))[:, tokens].float()
 
-    def sample(self, requests: list[Request], settings: SamplingSettings) -> list[Completion]:
+    def sample(
+        self, requests: list[Request], settings: SamplingSettings, capacity: Capacity, on_completion: OnCompletion
+    ) -> list[Completion]:
         with self.inference_mode():
-            return Sampler(self.module, self.model.source, self.device).generate(requests, settings)
+            own_loop = self.own_loop
+            if own_loop and self.offloader.holds_weights:  # A plan may have offloaded them since the check.
+                own_loop = own_loop._replace(replays=False)
+            sampler = Sampler(self.model, self.device, own_loop)
+            return sampler.generate(requests, settings, capacity, on_completion)
 
     def batches(self, groups: list[Group], budget: int, at_most: int | None = None) -> list[Batch]:
         """Micro-batches of up to `budget` tokens and `at_most` groups: packed if possible, else padded."""
@@ -116,7 +125,7 @@ class Policy:
 
     @contextmanager
     def inference_mode(self) -> Iterator[None]:
-        """For inference that transformers drives. Of the fast path, only dequantizing and copying stay on."""
+        """For inference that runs no pack. Of the fast path, only dequantizing and copying stay on."""
         kept = self.fast_path.enabled & {Optimization.COMPILED, Optimization.STREAMS}
         with self.fast_path.using(kept), torch.no_grad(), self.model.precision.autocast(self.device):
             self.module.eval()
@@ -173,11 +182,8 @@ class Policy:
                 results.append(compute(_at_labels(batch, hidden), head))
             return on_device_of(hidden, loss.TRIAL_LOGITS.copy())
 
-        head.forward = forward
-        try:
+        with forwards_replaced({head: forward}):
             returned = self._forward(batch)
-        finally:
-            del head.forward
         return results[0], returned
 
     def _forward(self, batch: Batch) -> Tensor:

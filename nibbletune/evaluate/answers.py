@@ -7,7 +7,7 @@ import numpy as np
 
 from nibbletune.data.groups import TokenSequence
 from nibbletune.engine.engine import Engine
-from nibbletune.sampling.sampler import Request, SamplingSettings
+from nibbletune.sampling.requests import Request, SamplingSettings
 from nibbletune.sampling.text import Detokenizer
 
 _LONGEST_PROMPT_OF_A_TEXT = 128

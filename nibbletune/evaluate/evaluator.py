@@ -75,10 +75,10 @@ class Evaluator:
 
         def score(batch: Batch) -> BatchLoss:
             scores = objective.checked(objective.batch_loss(self.engine.policy, batch))
-            update(advance=len(set(scores.group_of_loss)) * self.world.size)
+            count(len(set(scores.group_of_loss)) * self.world.size)
             return scores
 
-        with bars.phase("Evaluating", size) as update:
+        with bars.counting("Evaluating", size) as count:
             for start in range(0, size, _GROUPS_AT_ONCE):
                 end = min(start + _GROUPS_AT_ONCE, size)
                 groups = [self.eval_set[index] for index in range(start, end)]
@@ -107,11 +107,11 @@ class Evaluator:
 
     def _score_mmlu(self, mmlu: MMLU) -> LogLine:
         def letter_logits(batch: Batch) -> Tensor:
-            update(advance=len(batch.labels) * self.world.size)
+            count(len(batch.labels) * self.world.size)
             return self.engine.policy.logits(batch, mmlu.letter_ids)
 
         picks: dict[int, int] = {}
-        with bars.phase("Scoring MMLU", len(mmlu.groups)) as update:
+        with bars.counting("Scoring MMLU", len(mmlu.groups)) as count:
             for batch, logits in self.engine.score(mmlu.groups, letter_logits):
                 picks.update(zip(batch.group_indices().tolist(), logits.argmax(1).tolist(), strict=True))
         return mmlu.score(self.world.merge(picks))

@@ -27,6 +27,7 @@ class Codec(ABC):
     """One way to store a weight. It holds settings and no tensors, so that equal codecs can share their work."""
 
     input_multiple: ClassVar[int] = 1  # `encode` needs a number of inputs that divides by this.
+    kernel_rows: ClassVar[int] = 0  # For up to so many rows on a GPU, `linear` beats a product with a decoded copy.
 
     @classmethod
     def for_run(cls, double_quant: bool) -> Self:

@@ -106,10 +106,13 @@ class QuantizedLinear(Quantized, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         x = input.to(self.compute_dtype)
-        output = self.codec.linear(x, self.encoded(), (self.out_features, self.in_features))
-        if output is None:
-            output = FrozenProduct.apply(x, self)
+        output = self.product(x)
         return output if self.bias is None else output + self.bias.to(x.dtype)
+
+    def product(self, x: Tensor) -> Tensor:
+        """x W^T, without the bias."""
+        output = self.codec.linear(x, self.encoded(), (self.out_features, self.in_features))
+        return FrozenProduct.apply(x, self) if output is None else output
 
 
 class FrozenProduct(torch.autograd.Function):

@@ -12,6 +12,7 @@ from nibbletune.devices.fusion import Fuse, eager
 from nibbletune.formats.codec import Codec, Encoded, Shape, count_stacked
 
 _SCALES_PER_BLOCK = 256  # Double quantization's blocks.
+_BLOCKS_AT_ONCE = 4096  # As many as a CPU's cache holds.
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class NF4(Codec):
     """Each block of weights has a scale, `absmax`. Double quantization stores those scales in 8 bits."""
 
     quant_type: ClassVar[str] = "nf4"
+    kernel_rows: ClassVar[int] = 8  # With more, bitsandbytes itself dequantizes first on many cards.
     double_quant: bool = True
     blocksize: int = 64
 
@@ -36,6 +38,8 @@ class NF4(Codec):
         return 1 / 2 + bytes_per_scale / self.blocksize
 
     def encode(self, weight: Tensor) -> Encoded:
+        if weight.device.type == "cpu" and self.quant_type == "nf4" and weight.numel() % self.blocksize == 0:
+            return self._encode_on_cpu(weight)
         packed, state = bnb.quantize_4bit(
             weight, blocksize=self.blocksize, quant_type=self.quant_type, compress_statistics=self.double_quant
         )
@@ -65,6 +69,25 @@ class NF4(Codec):
             return None
         return bitsandbytes.matmul_4bit(x, encoded["codes"], self._quant_state(encoded, shape, x.dtype))
 
+    def _encode_on_cpu(self, weight: Tensor) -> Encoded:
+        """The bytes that bitsandbytes gives. It has no kernel for this on a CPU, and takes five times as long."""
+        levels = bnb.get_4bit_type("nf4", device="cpu")
+        pieces = [
+            _nearest_levels(blocks, levels) for blocks in weight.reshape(-1, self.blocksize).split(_BLOCKS_AT_ONCE)
+        ]
+        codes, absmax = map(torch.cat, zip(*pieces, strict=True))
+        encoded = {"codes": codes, "absmax": absmax, "code": levels}
+        if not self.double_quant:
+            return encoded
+        offset = absmax.mean()
+        rounded, of_the_scales = bnb.quantize_blockwise(absmax - offset, blocksize=_SCALES_PER_BLOCK)
+        return encoded | {
+            "absmax": rounded,
+            "offset": offset,
+            "absmax2": of_the_scales.absmax,
+            "code2": of_the_scales.code,
+        }
+
     def _has_whole_blocks_in_a_row(self, shape: Shape) -> bool:
         """Where a block spans two rows, bitsandbytes' AVX-512 kernel takes the wrong scales."""
         return shape[1] % self.blocksize == 0
@@ -85,6 +108,19 @@ class NF4(Codec):
             offset=encoded.get("offset"),
             state2=of_the_scales,
         )
+
+
+def _nearest_levels(blocks: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes, two to a byte, and each block's scale. Counting the midpoints below a weight beats searching them."""
+    blocks = blocks.float()
+    absmax = blocks.abs().amax(1)
+    scaled = blocks * (1 / absmax.clamp(min=1e-38))[:, None]
+    codes = torch.zeros_like(scaled)
+    is_above = torch.empty_like(scaled)
+    for midpoint in ((levels[:-1] + levels[1:]) / 2).tolist():
+        codes += torch.gt(scaled, midpoint, out=is_above)
+    high, low = codes.view(-1, 2).split(1, dim=1)
+    return low.add(high, alpha=16).to(torch.uint8), absmax
 
 
 def from_quant_state(packed: Tensor, state: Any) -> Encoded:

@@ -1,12 +1,8 @@
-"""How answers go out: a stream, a chat, a table, or JSON Lines."""
+"""How answers go out: a stream, a chat, a table, or one line after another."""
 
-import contextlib
-import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, TextIO
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
@@ -16,58 +12,35 @@ from rich.table import Table
 from rich.text import Text
 
 from nibbletune.data.messages import Conversation, Message
-from nibbletune.generation.assistant import Assistant
+from nibbletune.generation.assistant import Assistant, Result
+from nibbletune.generation.output import Write
 from nibbletune.generation.prompts import Prompt, Prompter
-from nibbletune.io import bars, console, files
+from nibbletune.io import bars, console
 from nibbletune.io.errors import UsageError
 
 _PIPED_TABLE_WIDTH = 120
 
 
-def answer_all(assistant: Assistant, prompts: Sequence[Prompt], batch_size: int) -> Iterator[dict[str, Any]]:
-    with bars.phase("Answering", len(prompts)) as update:
-        for start in range(0, len(prompts), batch_size):
-            batch = prompts[start : start + batch_size]
-            yield from map(_result, batch, assistant.answer(batch))
-            update(advance=len(batch))
+def answer_all(
+    assistant: Assistant, prompts: Sequence[Prompt], write: Write, done: Sequence[Result] = ()
+) -> list[Result]:
+    """Write a result for each prompt after those that are `done`, and show how far that has got. Returns all."""
+    results = list(done)
+    if done:
+        console.say(f"Going on after the {console.counted(len(done), 'answer')} that are there.")
+    with bars.counting("Answering", len(prompts), len(done)) as count:
+
+        def take(result: Result) -> None:
+            write(result)
+            results.append(result)
+            count(1)
+
+        assistant.answer_all(prompts, take, first=len(done))
+    assistant.report_speed()
+    return results
 
 
-def _result(prompt: Prompt, answer: dict[str, Any]) -> dict[str, Any]:
-    result = {"prompt": prompt.question} | answer
-    if prompt.reference is not None:
-        result["reference"] = prompt.reference
-    return result
-
-
-def write_lines(results: Iterable[dict[str, Any]], output_file: str | None) -> list[dict[str, Any]]:
-    """Write the results as JSON Lines, to the file or else to stdout, and return them.
-
-    Each line is written as it is ready, so an interrupted job keeps what it had.
-    """
-    written = []
-    output = _opened(Path(output_file).expanduser()) if output_file else contextlib.nullcontext()
-    with output as file:
-        for result in results:
-            print(json.dumps(result, ensure_ascii=not output_file), file=file, flush=True)
-            written.append(result)
-    return written
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
-    """A file for the answers. What `path` already holds stays until all the new ones are there."""
-    is_taken = not files.is_stream(path) and path.exists() and path.stat().st_size > 0
-    growing = Path(f"{path.resolve()}{files.PARTIAL}") if is_taken else path
-    if is_taken:
-        console.notice(f"the answers go to {growing}, which replaces {path} at the end.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with files.reporting_full_disk(path), growing.open("w", encoding="utf-8") as file:
-        yield file
-    if is_taken:
-        growing.replace(path.resolve())
-
-
-def side_by_side(results: Iterable[dict[str, Any]], with_prompts: bool = False) -> None:
+def side_by_side(results: Iterable[Result], with_prompts: bool = False) -> None:
     columns = {"prompt": "prompt"} if with_prompts else {}
     columns |= {"base": "base_answer", "tuned": "answer"}
     table = Table(*columns, show_lines=True, expand=True)
@@ -79,20 +52,20 @@ def side_by_side(results: Iterable[dict[str, Any]], with_prompts: bool = False) 
     Console(width=None if sys.stdout.isatty() else _PIPED_TABLE_WIDTH).print(table)
 
 
-def reply(assistant: Assistant, prompt: Prompt) -> dict[str, Any]:
+def reply(assistant: Assistant, prompt: Prompt) -> Result:
     """Stream the answer to stdout, or with --compare show it beside the base's."""
 
     def show(text: str) -> None:
         print(console.printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
     if assistant.compares:
-        (result,) = assistant.answer([prompt])
+        result = assistant.answer(prompt)
         side_by_side([result])
     else:
-        (result,) = assistant.answer([prompt], show)
+        result = assistant.answer(prompt, show)
         print()
     assistant.report_speed()
-    return _result(prompt, result)
+    return result
 
 
 def chat(assistant: Assistant, prompter: Prompter) -> None:

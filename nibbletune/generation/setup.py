@@ -11,15 +11,15 @@ from nibbletune.base.frozen import FrozenWeights
 from nibbletune.base.repository import Repository, choose_revision
 from nibbletune.base.source import ModelSource
 from nibbletune.base.tokenizer import load_tokenizer
-from nibbletune.config.options import DecodingOptions, GenerateModelOptions, HubOptions, InputOptions
+from nibbletune.config.options import DecodingOptions, GenerateConfig, GenerateModelOptions, HubOptions, InputOptions
 from nibbletune.data.chat.format import ChatFormat, remove_defaults
 from nibbletune.data.readers.text import text_or_file
 from nibbletune.devices import allocator
-from nibbletune.engine import selfcheck
+from nibbletune.engine import sampler_check, selfcheck
 from nibbletune.engine.policy import Policy
 from nibbletune.formats.precision import Precision, default_dtype, wide_enough
 from nibbletune.generation.prompts import Prompt
-from nibbletune.io import console
+from nibbletune.io import console, files
 from nibbletune.io.errors import UsageError
 from nibbletune.memory.estimate import generation_overhead
 from nibbletune.memory.kv_cache import GenerationBytes
@@ -30,8 +30,10 @@ from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.runs import folders
 from nibbletune.runs.record import Conventions, PromptFormat
+from nibbletune.sampling.requests import PROMPT_TOKENS_AT_ONCE, Capacity
 
 _CHAT_TOKENS = 4096  # Room on the GPU for a chat, whose length is not known yet.
+_SHARE_FOR_COPIES = 0.5  # Of the spare memory, the most that dequantized weights take.
 _NOTHING_IN_HOST = MemoryPlan(token_budget=0)  # Of a plan, generation reads only what it offloads.
 
 
@@ -110,17 +112,35 @@ def show_model(
         console.notice(f"the base's answers also use {len(replacements)} tensors that were trained whole.")
 
 
+def job_digest(model: AdaptedModel, adapter: SavedAdapter | None, prompts: list[Prompt], config: GenerateConfig) -> str:
+    """A digest of all that decides the answers."""
+    adapter_checksum = files.checksum(adapter.weights_path) if adapter else None
+    decoding = replace(config.decoding, batch_size=1, max_memory=None)
+    asked = [files.digest(prompt.ids, prompt.reference) for prompt in prompts]
+    return files.digest(
+        model.weights.identity(), model.precision, adapter_checksum, decoding, config.input.compare, asked
+    )
+
+
 def load_policy(
     model: AdaptedModel,
     adapter: SavedAdapter | None,
+    chat: ChatFormat,
     prompts: list[Prompt],
     options: DecodingOptions,
     device: torch.device,
-) -> Policy:
+) -> tuple[Policy, Capacity]:
     """Read the weights, and leave a GPU room to answer these prompts, or for a chat if there are none."""
     lengths = [len(prompt.ids) + options.max_new_tokens for prompt in prompts] or [_CHAT_TOKENS]
     rows = min(len(lengths), options.batch_size)
-    plan = _plan_offloading(model, rows, max(lengths), device) if device.type == "cuda" else _NOTHING_IN_HOST
+    for_tokens = GenerationBytes.of(model.source, rows, max(lengths), model.precision.dtype)
+    weights = WeightSizes(model, [device])
+    limit = allocator.available(device, 1) * allocator.USABLE_SHARE
+    if options.max_memory:
+        limit = allocator.parse_size(options.max_memory)
+    room = limit - generation_overhead(weights, device)
+    plan = _plan_offloading(weights, for_tokens, room) if device.type == "cuda" else _NOTHING_IN_HOST
+
     offloader = Offloader(model, device)
     model.load([device], after_unit=lambda unit: offloader.offload(unit, plan))
     if adapter:
@@ -129,14 +149,15 @@ def load_policy(
     if device.type == "cuda":
         with model.precision.autocast(device):
             selfcheck.compile_dequantizing(policy)
-    return policy
+    policy.own_loop = sampler_check.fastest_loop(policy, chat.tokenizer)
+
+    spare = room - weights.on_device(plan)
+    return policy, Capacity(rows, PROMPT_TOKENS_AT_ONCE[device.type], spare, copy_bytes=spare * _SHARE_FOR_COPIES)
 
 
-def _plan_offloading(model: AdaptedModel, rows: int, length: int, device: torch.device) -> MemoryPlan:
-    """The plan for so many rows of that length at once. It refuses one that the host cannot hold."""
-    weights = WeightSizes(model, [device])
-    room = allocator.available(device, 1) * allocator.USABLE_SHARE - generation_overhead(weights, device)
-    plan = _least_offloading(weights, GenerationBytes.of(model.source, rows, length, model.precision.dtype), room)
+def _plan_offloading(weights: WeightSizes, for_tokens: GenerationBytes, room: float) -> MemoryPlan:
+    """It refuses a plan that the host cannot hold."""
+    plan = _least_offloading(weights, for_tokens, room)
     if plan.host_layers:
         needed = weights.in_host(plan)
         free = allocator.available(torch.device("cpu"), 1)
@@ -145,7 +166,7 @@ def _plan_offloading(model: AdaptedModel, rows: int, length: int, device: torch.
                 f"to fit the GPU, this model needs about {console.size(needed)} of host memory, and "
                 f"{console.size(free)} is free. Try --bits 4, or a larger machine."
             )
-        layers = len(model.layers)
+        layers = len(weights.model.layers)
         console.notice(
             f"to fit the GPU, {plan.host_layers} of {layers} layers are copied from host memory for every token."
         )

@@ -1,9 +1,11 @@
 """A labelled bar on the terminal for each long phase. Phases within a phase stack below it."""
 
 import sys
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from datetime import timedelta
 from functools import partial
 from typing import TypeVar
 
@@ -17,6 +19,7 @@ Item = TypeVar("Item")
 # Nested phases share one display. rich can stack several, but would not line up their columns.
 _display: ContextVar[Progress | None] = ContextVar("display", default=None)
 _BAR_WIDTH = 20
+SECONDS_BETWEEN_LINES = 10  # Of progress, where there is no terminal.
 
 
 def are_shown() -> bool:
@@ -35,6 +38,26 @@ def phase(label: str, total: int | None = None, done: int = 0) -> Iterator[Calla
             yield partial(display.update, task)
         finally:
             display.remove_task(task)
+
+
+@contextmanager
+def counting(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """A bar with the time left, or without a terminal a line now and then. Yields `count(so_many_more)`."""
+    started = reported_at = time.monotonic()
+    counted = 0
+
+    def count(more: int) -> None:
+        nonlocal counted, reported_at
+        counted = min(counted + more, total - done)
+        now = time.monotonic()
+        left = timedelta(seconds=round((now - started) / max(1, counted) * (total - done - counted)))
+        update(completed=done + counted, detail=f"{left} left")
+        if not are_shown() and now - reported_at > SECONDS_BETWEEN_LINES:
+            console.say(f"{label}: {done + counted:,} of {total:,}, {left} left")
+            reported_at = now
+
+    with phase(label, total, done) as update:
+        yield count
 
 
 def over(items: Collection[Item], label: str) -> Iterator[Item]:

@@ -91,17 +91,20 @@ class Layout:
         return np.flatnonzero(self.reach[:end] > start)
 
     def block_spans(self) -> list[tuple[int, int]]:
-        """Where each block of queries starts and ends. It holds whole examples."""
-        size = len(self.reach)
-        edges = [0]
-        for start, end in zip(self.starts[1:], [*self.starts[2:], size], strict=False):
-            if end - edges[-1] > _BLOCK_TOKENS:
-                edges.append(start)
-        return list(zip(edges, [*edges[1:], size], strict=True))
+        return block_spans(self.starts, len(self.reach))
 
     def is_one_example(self, start: int, end: int, keys: int) -> bool:
         """Whether a block with so many keys is plain causal, windows aside."""
         return keys == end - start and self.reach[start:end].min() >= end
+
+
+def block_spans(starts: Sequence[int], size: int) -> list[tuple[int, int]]:
+    """Where each block of queries starts and ends. It holds whole examples, which begin at `starts`."""
+    edges = [starts[0]]
+    for start, end in zip(starts[1:], [*starts[2:], size], strict=False):
+        if end - edges[-1] > _BLOCK_TOKENS:
+            edges.append(start)
+    return list(zip(edges, [*edges[1:], size], strict=True))
 
 
 def block_sizes(batch: Batch, window: int | None) -> BlockSizes:
@@ -161,10 +164,10 @@ def _mask(layout: Layout, start: int, end: int, keys: np.ndarray, like: Tensor) 
         query_positions = on_device_of(like, layout.positions[queries])
         key_positions = on_device_of(like, layout.positions[keys])
         visible &= layout.rule(0, 0, query_positions, key_positions)  # A rule also takes the row and the head.
-    return _additive(visible, like)
+    return additive_mask(visible, like)
 
 
-def _additive(visible: Tensor, like: Tensor) -> Tensor:
+def additive_mask(visible: Tensor, like: Tensor) -> Tensor:
     """A mask to add to the scores. Unless its rows are aligned, CUDA's kernel pads a copy of it in every layer."""
     queries, keys = visible.shape
     padding = -keys % _ALIGNMENT
@@ -176,25 +179,38 @@ def _by_blocks(
     layout: Layout, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, dropout: float, sinks: Tensor | None
 ) -> Tensor:
     """Attention a block at a time, which serves every device and every kind of scoring."""
-    scale = scoring.scale or query.shape[-1] ** -0.5
-    cap = scoring.cap
     blocks: Blocks = layout.prepared(_blocks, query)
-    if repeats_keys(query) or cap:
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    key, value = for_each_head(query, key, value, scoring)
     if blocks.key_index is not None:
         key, value = (x.transpose(1, 2).index_select(1, blocks.key_index).transpose(1, 2) for x in (key, value))
-    outputs = []
     # `split` has one backward step for all blocks. Slicing would make a gradient of the whole pack for each.
     pieces = query.split(blocks.query_sizes, 2), key.split(blocks.key_sizes, 2), value.split(blocks.key_sizes, 2)
-    for q, k, v, mask in zip(*pieces, blocks.masks, strict=True):
-        if cap:  # Saved, the scores would take memory quadratic in the length, in every layer.
-            output = checkpoint(_capped, q, k, v, mask, scale, cap, dropout, use_reentrant=False)
-        elif sinks is not None:
-            output = _with_sinks(q, k, v, mask, scale, sinks, dropout)
-        else:
-            output = _sdpa(q, k, v, mask, scale, dropout)
-        outputs.append(output.transpose(1, 2))
+    outputs = [
+        one_block(q, k, v, mask, scoring, dropout, sinks) for q, k, v, mask in zip(*pieces, blocks.masks, strict=True)
+    ]
     return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
+
+
+def for_each_head(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    """The keys and values as `one_block` needs them: repeated for each query head, unless its kernel shares them."""
+    if not repeats_keys(query) and not scoring.cap:
+        return key, value
+    repeats = query.shape[1] // key.shape[1]
+    return key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+
+
+def one_block(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scoring: Scoring, dropout: float, sinks: Tensor | None
+) -> Tensor:
+    """One block's attention, with its tokens before its heads. With no mask, it is plain causal."""
+    scale = scoring.scale or q.shape[-1] ** -0.5
+    if scoring.cap:  # Saved, the scores would take memory quadratic in the length, in every layer.
+        output = checkpoint(_capped, q, k, v, mask, scale, scoring.cap, dropout, use_reentrant=False)
+    elif sinks is not None:
+        output = _with_sinks(q, k, v, mask, scale, sinks, dropout)
+    else:
+        output = _sdpa(q, k, v, mask, scale, dropout)
+    return output.transpose(1, 2)
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float) -> Tensor:

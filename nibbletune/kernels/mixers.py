@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -41,26 +42,35 @@ class _Rows(NamedTuple):
         return padded.flatten(0, 1).index_select(0, self.cells)[None]
 
 
-class _Carry:
+class Carry:
     """Stands in for transformers' cache, which copies its states in place, and so would cut their gradient."""
 
     def __init__(self) -> None:
         self.tails: dict[int, Tensor] = {}  # The last inputs of each convolution.
         self.states: dict[int, Tensor] = {}
 
-    def branched(self, rows: int) -> "_Carry":
-        """This one row's state, for so many rows that go on from it."""
-        carry = _Carry()
-        carry.tails = {index: tail.expand(rows, *tail.shape[1:]) for index, tail in self.tails.items()}
-        carry.states = {index: state.expand(rows, *state.shape[1:]) for index, state in self.states.items()}
+    def tensors(self) -> list[Tensor]:
+        return [*self.tails.values(), *self.states.values()]
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Carry":
+        carry = Carry()
+        carry.tails = {index: function(tail) for index, tail in self.tails.items()}
+        carry.states = {index: function(state) for index, state in self.states.items()}
         return carry
+
+    def branched(self, rows: int) -> "Carry":
+        """This one row's state, for so many rows that go on from it."""
+        return self.map(lambda tensor: tensor.expand(rows, *tensor.shape[1:]))
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        return True  # Otherwise a layer would change its convolution's state in place.
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
         return self.tails.get(state_idx)
 
     def update_conv_state(self, x: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int) -> Tensor:
         whole = torch.cat([self.tails[state_idx], x], dim=-1) if state_idx in self.tails else x
-        self.tails[state_idx] = whole[..., -conv_kernel_size:]
+        self.tails[state_idx] = F.pad(whole, (conv_kernel_size - whole.shape[-1], 0))  # Cut, or filled with zeros.
         return whole
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
@@ -98,7 +108,7 @@ class Mixers:
         batches, order = self._unpacked(hidden, pads, carries=module in self.delta_nets)
 
         # A batch that is a shared prompt leaves its state here, for the batches that go on from it.
-        prompt_states = {rows.after: _Carry() for rows in batches if rows.after is not None}
+        prompt_states = {rows.after: Carry() for rows in batches if rows.after is not None}
         outputs = []
         for index, rows in enumerate(batches):
             if rows.after is None:

@@ -32,6 +32,12 @@ class Offloader:
         self.copier = Copier(device)
         self.host_layers = HostLayers(self.copier)
 
+    @property
+    def holds_weights(self) -> bool:
+        """Whether any weight waits in host memory."""
+        embedding = self.model.slots[f"{self.model.anatomy.embedding}.weight"].owner
+        return len(self.host_layers) > 0 or "forward" in vars(embedding)
+
     def offload(self, unit: str, plan: MemoryPlan) -> None:
         """Move a loaded unit, if the plan has it in host memory and it is not there yet."""
         model = self.model

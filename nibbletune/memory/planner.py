@@ -118,6 +118,16 @@ class Planner:
         """Whether a rank has room for all the layers beside its own shard, which it keeps."""
         return self._least_needed(self.shards) + sum(self.estimator.weights.layer_bytes) <= self.limit
 
+    def room_for_sampling(self, plan: MemoryPlan) -> tuple[float, float]:
+        """The bytes that are free between steps, and those of them that a step will use."""
+        estimate = self.estimate(plan)
+        in_a_step = estimate["activations"]
+        free = self.limit - sum(estimate.values()) + in_a_step
+        if not self.options.fsdp:
+            return free, in_a_step
+        gathered = sum(self.estimator.weights.layer_bytes) if self.can_hold_model() else 0
+        return free - gathered, in_a_step
+
     def optimizations_for(self, plan: MemoryPlan) -> list[Optimization]:
         """Of the optimizations that only some plans have a use for, this plan's. Evaluation uses tiles under any."""
         useful = []

@@ -13,8 +13,6 @@ from nibbletune.train.job import Job
 from nibbletune.train.loop import Callback
 from nibbletune.train.run_dir import RunDir
 
-_SECONDS_BETWEEN_LINES = 10
-
 
 class Progress(ExitStack, Callback):
     """Shows each step's loss and speed, and each evaluation's scores. Its bar lasts until its `with` block ends."""
@@ -49,7 +47,7 @@ class Progress(ExitStack, Callback):
             return True
         if self.print_every:
             return step % self.print_every == 0
-        return time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES
+        return time.monotonic() - self._printed_at > bars.SECONDS_BETWEEN_LINES
 
     def _describe(self, step: int, line: LogLine) -> str:
         parts = [

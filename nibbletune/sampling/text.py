@@ -9,7 +9,7 @@ from nibbletune.base.source import ModelSource
 from nibbletune.data.chat import replies
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.messages import Conversation
-from nibbletune.sampling.sampler import Request
+from nibbletune.sampling.requests import Request
 
 _PROMPT_END_TOKENS = 32  # Enough to see whether a prompt ends inside a block of reasoning.
 
@@ -44,8 +44,7 @@ class Detokenizer:
 
     def has_stop_string(self, request: Request, ids: list[int]) -> bool:
         """The sampler's `stop_check`."""
-        text = self.whole_answer(request.ids, ids)
-        return any(string in text for string in self.stop_strings)
+        return any(string in self.whole_answer(request.ids, ids) for string in self.stop_strings)
 
     def settled_answer(self, prompt: list[int], ids: Sequence[int]) -> str:
         """An unfinished answer, without an end that may yet turn out to be the frame's, or a stop string's."""

@@ -2,10 +2,12 @@
 
 import typing
 
+import bitsandbytes.functional as bnb
 import pytest
 import torch
 
 from nibbletune.config.options import QuantType
+from nibbletune.formats import nf4
 from nibbletune.formats.codec import stack
 from nibbletune.formats.registry import codec_class
 
@@ -41,3 +43,16 @@ def test_the_plan_knows_its_size(codec):
     weight = torch.randn(512, 1024)
     size = sum(tensor.nbytes for tensor in codec.encode(weight).values())
     assert size == pytest.approx(weight.numel() * codec.bytes_per_weight, rel=0.02)
+
+
+@pytest.mark.parametrize(("dtype", "double_quant"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_nf4_has_the_bytes_that_bitsandbytes_gives(dtype, double_quant):
+    weight = torch.randn(1100, 512, generator=torch.Generator().manual_seed(0))
+    levels = bnb.get_4bit_type("nf4", device="cpu")
+    weight[0] = 0
+    weight[1, :64] = torch.cat([levels, (levels[:-1] + levels[1:]) / 2, torch.zeros(33)])  # Ties.
+    weight = weight.to(dtype)
+    ours = nf4.NF4(double_quant).encode(weight)
+    theirs = nf4.from_quant_state(*bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=double_quant))
+    assert list(ours) == list(theirs)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

@@ -9,12 +9,16 @@ import torch
 from safetensors.torch import load_file
 from tiny import FLOAT32
 
+from nibbletune.base.frozen import FrozenWeights
+from nibbletune.base.repository import Repository
+from nibbletune.base.source import ModelSource
 from nibbletune.config.options import HubOptions
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.engine.policy import Policy
 from nibbletune.formats.precision import Precision
 from nibbletune.kernels.fast_path import GPU_ONLY
 from nibbletune.model import adapter_files, adapters
+from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapter_files import SavedAdapter
 
 CPU = torch.device("cpu")
@@ -45,6 +49,14 @@ def policy_for(base, bits=4, dtype=torch.float32, **settings):
     policy = Policy(model, CPU)
     policy.fast_path.use(policy.fast_path.candidates())
     return policy
+
+
+def base_policy(base, device="cpu", dtype=torch.float32):
+
+    source = ModelSource(Repository(str(base), HubOptions()))
+    model = AdaptedModel(FrozenWeights(source, Precision(dtype, 4, quantizes_experts=True)))
+    model.load([torch.device(device)])
+    return Policy(model, torch.device(device))
 
 
 def first_gradient():

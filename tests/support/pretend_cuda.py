@@ -2,7 +2,8 @@
 
 The scripts take their `cuda` branches on it, and it notes where the host would wait for the GPU. Compiled functions
 run eagerly, and FlashAttention is stood in for by its contract. A copy on a side stream leaves rubbish in its
-target until the main stream waits for it. It counts its tensors' memory, and has no NCCL.
+target until the main stream waits for it. A graph replays the kernels that it captured. It counts
+its tensors' memory, and has no NCCL.
 """
 
 import contextlib
@@ -92,6 +93,22 @@ class _Stream:
         self.has_waited = True
 
 
+class _Graph:
+    """Runs the same kernels on the same tensors again, with no Python between them."""
+
+    def __init__(self):
+        self.kernels, self.overwritten = [], []
+
+    def replay(self):
+        self.cuda.replays += 1
+        with mock.patch.object(_kernel, "running", True), torch.autocast("cpu", enabled=False):
+            for function, args, kwargs, result in self.kernels:
+                again = _STAND_INS.get(function, function)(*args, **kwargs)
+                for target, values in zip(_tensors([result]), _tensors([again]), strict=True):
+                    if target.data_ptr() != values.data_ptr():
+                        target.copy_(values)
+
+
 def _tensors(values):
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -136,6 +153,19 @@ class PretendCuda(TorchDispatchMode):
         super().__init__()
         self.waits = []  # The file and line of each.
         self.side_stream = None
+        self.capturing = None
+        self.replays = 0
+
+    @contextlib.contextmanager
+    def capture(self, graph, pool, capture_error_mode):
+        """Kernels are noted, and what they wrote to tensors from outside is undone: a capture runs nothing."""
+        graph.cuda = self
+        try:
+            with mock.patch.object(self, "capturing", graph):
+                yield
+        finally:
+            for tensor, before in reversed(graph.overwritten):
+                tensor.copy_(before)
 
     @contextlib.contextmanager
     def on_stream(self, stream):
@@ -153,9 +183,13 @@ class PretendCuda(TorchDispatchMode):
         gpu = self._check(function, args, kwargs)
         _kernel.running = True
         try:
+            if self.capturing and function._schema.is_mutable:
+                self.capturing.overwritten += [(x, _put(x.clone(), _gpu_of(x))) for x in _tensors(args[:1])]
             result = _STAND_INS.get(function, function)(*args, **kwargs)
         finally:
             _kernel.running = False
+        if self.capturing and gpu is not None and not function.is_view:
+            self.capturing.kernels.append((function, args, kwargs, result))
         if gpu is not None:
             for tensor in _tensors([result]):
                 _put(tensor, gpu)
@@ -187,6 +221,8 @@ class PretendCuda(TorchDispatchMode):
         return gpu
 
     def _wait(self):
+        if self.capturing:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         frame = sys._getframe()
         while frame.f_code.co_filename == __file__ or "/torch/" in frame.f_code.co_filename:
             frame = frame.f_back
@@ -207,7 +243,7 @@ class PretendCuda(TorchDispatchMode):
         converted, gpu = TensorBase.to(tensor, "cpu", *args, **kwargs), _gpu_named(device)
         if gpu == _gpu_of(tensor):
             return converted
-        if None in (gpu, _gpu_of(tensor)) and not kwargs.get("non_blocking"):
+        if None in (gpu, _gpu_of(tensor)) and (self.capturing or not kwargs.get("non_blocking")):
             self._wait()
         return _Move.apply(converted, gpu)
 
@@ -300,6 +336,7 @@ def _in_float32(product):
 
 
 _STAND_INS = {
+    aten.bmm.dtype: lambda first, second, dtype: torch.bmm(first.to(dtype), second.to(dtype)),
     aten.mm.default: _in_float32(torch.mm),
     aten.addmm_.default: lambda out, *operands, **factors: out.copy_(
         _in_float32(torch.addmm)(out, *operands, **factors)
@@ -384,6 +421,7 @@ def cards(count=1, capability=89, memory=None):
         mock.patch.multiple(torch.cuda, **{name: lambda *_, own=own, **__: own for name, own in answers.items()}),
         mock.patch.object(torch.cuda, "memory_allocated", lambda device: cuda.ledger.held if memory else 0),
         mock.patch.multiple(torch.cuda, Stream=lambda device: _Stream(), stream=cuda.on_stream),
+        mock.patch.multiple(torch.cuda, CUDAGraph=_Graph, graph=cuda.capture, graph_pool_handle=object),
         mock.patch.object(torch.UntypedStorage, "resize_", resized),
         mock.patch.object(_Ledger, "current", cuda.ledger),
         mock.patch.object(torch.backends.cuda, "can_use_flash_attention", has_flash_kernel),

@@ -1,0 +1,135 @@
+"""Linear layers for decoding, where a step has so few rows that reading the weights is most of its time.
+
+As many weights as there is room for are dequantized once, and not for every token. Those copies last for one call of
+the sampler, so they never go stale, and training has their memory back.
+"""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nibbletune.formats.layers import QuantizedLinear, dense_weight, is_plain_linear
+from nibbletune.kernels.fused_lora import is_fusable
+from nibbletune.model.adapted import AdaptedModel
+from nibbletune.model.adapters import NAME, LoraLayer, qalora_group
+from nibbletune.model.tables import NarrowHead
+
+Product = Callable[[Tensor], Tensor]
+
+
+class _Adapter(NamedTuple):
+    """One layer's LoRA, in whichever variant: the weight is `gain` (W + `up` `down`)."""
+
+    down: Tensor
+    up: Tensor
+    gain: Tensor | None  # DoRA's, for each output.
+
+    @classmethod
+    def of(cls, layer: Any, dtype: torch.dtype) -> "_Adapter":
+        down = layer.lora_A[NAME].weight
+        up = layer.lora_B[NAME].weight * layer.scaling[NAME]
+        group = qalora_group(layer)
+        if group:  # PEFT takes each group's mean, and multiplies it by the number of groups.
+            down = down.repeat_interleave(group, dim=1) * (down.shape[1] / group)
+        gain = None
+        if layer.use_dora[NAME]:
+            with torch.autocast(down.device.type, enabled=False):
+                norm = torch.addmm(dense_weight(layer.base_layer).float(), up, down).norm(dim=1)
+            gain = layer.lora_magnitude_vector[NAME].weight / norm
+        return cls(down.to(dtype), up.to(dtype), gain)
+
+    def merged_with(self, weight: Tensor) -> Tensor:
+        merged = torch.addmm(weight, self.up, self.down)
+        return merged if self.gain is None else merged.mul_(self.gain[:, None])
+
+    def beside(self, frozen: Product, x: Tensor) -> Tensor:
+        y = frozen(x)
+        y.view(-1, y.shape[-1]).addmm_(F.linear(x, self.down).view(-1, len(self.down)), self.up.T)
+        return y if self.gain is None else y.mul_(self.gain)
+
+
+class _Linear:
+    """The forward of a frozen layer, with its adapter if `lora` has one."""
+
+    def __init__(self, frozen: Any, lora: Any, dtype: torch.dtype, device: torch.device, is_copied: bool) -> None:
+        self.frozen = frozen
+        self.lora = lora
+        self.dtype = dtype
+        self.is_copied = is_copied
+        self._bias = frozen.bias
+        self.uses_onednn = _has_onednn(dtype, device)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = self._product(x.to(self.dtype))
+        return y if self._bias is None else y.add_(self._bias)
+
+    @cached_property
+    def _product(self) -> Product:
+        """Made at the first call. Only then is the weight of an offloaded or a sharded layer at hand."""
+        adapter = _Adapter.of(self.lora, self.dtype) if self.lora else None
+        if not self.is_copied:
+            frozen: Product = self._with_held_weight
+        elif adapter and self.dtype == torch.float32:  # In half precision, merging would round the adapter away.
+            return self._with_copy(adapter.merged_with(self._weight()))
+        else:
+            frozen = self._with_copy(self._weight())
+        return partial(adapter.beside, frozen) if adapter else frozen
+
+    def _weight(self) -> Tensor:
+        return dense_weight(self.frozen).to(self.dtype)
+
+    def _with_held_weight(self, x: Tensor) -> Tensor:
+        if self.uses_onednn:
+            return _onednn_linear(x, self._weight())
+        if isinstance(self.frozen, QuantizedLinear):
+            return self.frozen.product(x)
+        return F.linear(x, self._weight())
+
+    def _with_copy(self, weight: Tensor) -> Product:
+        if self.uses_onednn:
+            return partial(_onednn_linear, weight=torch.ops.mkldnn._reorder_linear_weight(weight))
+        return partial(F.linear, weight=weight)
+
+
+def forwards(model: AdaptedModel, device: torch.device, rows: int, room: float) -> dict[nn.Module, Product]:
+    """A forward for each linear layer that gains by one, in steps of so many rows. Copies take at most `room` bytes."""
+    dtype = model.precision.dtype
+    head = model.module.get_output_embeddings()
+    lora_of = {layer.base_layer: layer for layer in model.module.modules() if isinstance(layer, LoraLayer)}
+    replaced: dict[nn.Module, Product] = {}
+    for frozen in dict.fromkeys([*head.modules(), *model.module.modules()]):  # The head's copy saves the most.
+        if not is_plain_linear(frozen) and not isinstance(frozen, NarrowHead):
+            continue
+        lora = lora_of.get(frozen)
+        if lora is not None and (lora.disable_adapters or not is_fusable(lora)):  # PEFT runs it.
+            lora = None
+        size = _copy_bytes(frozen, dtype, device, rows)
+        is_copied = 0 < size <= room
+        if is_copied:
+            room -= size
+        if is_copied or lora or _has_onednn(dtype, device):
+            replaced[lora or frozen] = _Linear(frozen, lora, dtype, device, is_copied)
+    return replaced
+
+
+def _copy_bytes(frozen: Any, dtype: torch.dtype, device: torch.device, rows: int) -> int:
+    """The size of a layer's weight in the compute type, or 0 if the layer is as fast without such a copy."""
+    is_quantized = isinstance(frozen, QuantizedLinear)
+    if is_quantized and device.type == "cuda" and rows <= frozen.codec.kernel_rows:
+        return 0
+    if is_quantized or isinstance(frozen, NarrowHead):
+        return frozen.in_features * frozen.out_features * dtype.itemsize
+    return 0
+
+
+def _has_onednn(dtype: torch.dtype, device: torch.device) -> bool:
+    return device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x W^T as torch.compile has it computed. `F.linear` calls MKL, which is several times slower on AMD's CPUs."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")

@@ -1,0 +1,100 @@
+"""Completions through transformers' `generate`, in padded batches. It is slower than our loop, and runs any model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
+
+from nibbletune.base.source import ModelSource
+from nibbletune.devices.copies import on_device_of
+from nibbletune.io import console
+from nibbletune.io.errors import blaming_the_model
+from nibbletune.kernels import tiles
+from nibbletune.memory.kv_cache import GenerationBytes, HostCache
+from nibbletune.sampling.drafts import Draft, extend
+from nibbletune.sampling.requests import OnCompletion, SamplingSettings
+
+
+class PaddedBatches:
+    """Runs each batch until its last row has ended."""
+
+    def __init__(self, module: Any, source: ModelSource, device: torch.device, rows: int) -> None:
+        self.module = module
+        self.source = source
+        self.device = device
+        self.rows = rows
+
+    def complete(self, drafts: list[Draft], settings: SamplingSettings, on_completion: OnCompletion) -> None:
+        for start in range(0, len(drafts), self.rows):
+            for batch in self._without_long_prompts_together(drafts[start : start + self.rows]):
+                with blaming_the_model(f"transformers cannot generate with {self.source.name}"):
+                    self._generate(batch, settings)
+                for draft in batch:
+                    assert draft.completion
+                    on_completion(draft.index, draft.completion)
+
+    def _without_long_prompts_together(self, drafts: list[Draft]) -> list[list[Draft]]:
+        """A long prompt runs alone. It would run out of positions as the others go on, or rescale everyone's."""
+        context = self.source.context_length or 2**31
+        positions = min(context, self.source.unscaled_length or context)
+        room = positions - max(draft.request.max_new_tokens for draft in drafts)
+        together = [draft for draft in drafts if draft.length <= room]
+        alone = [[draft] for draft in drafts if draft.length > room]
+        return [together, *alone] if together else alone
+
+    def _generate(self, drafts: list[Draft], settings: SamplingSettings) -> None:
+        prompts = [draft.request.ids for draft in drafts]
+        width = max(map(len, prompts))
+        max_new_tokens = max(draft.request.max_new_tokens for draft in drafts)
+        padding = settings.stop_ids[0]
+        ids = [[padding] * (width - len(prompt)) + prompt for prompt in prompts]
+        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+
+        def choose(input_ids: Tensor, logits: Tensor) -> Tensor:
+            """Scores under which greedy search takes the tokens of our own choice."""
+            going_on = [row for row, draft in enumerate(drafts) if not draft.completion]
+            rows = on_device_of(logits, going_on)
+            tokens = extend([drafts[row] for row in going_on], logits[rows], settings)
+            return torch.zeros_like(logits).index_put_((rows, tokens), logits.new_ones(()))
+
+        def have_ended(input_ids: Tensor, scores: Any, **unused: Any) -> Tensor:
+            return on_device_of(input_ids, [draft.completion is not None for draft in drafts])
+
+        # The model's own settings would fill in whatever ours leave open.
+        self.module.generation_config = GenerationConfig(
+            max_new_tokens=max_new_tokens,
+            pad_token_id=padding,
+            use_cache=True,
+            prefill_chunk_size=self._prefill_chunk_size(len(drafts), width),
+            do_sample=False,
+        )
+        self.module.generate(
+            input_ids=torch.tensor(ids, device=self.device),
+            attention_mask=torch.tensor(mask, device=self.device),
+            logits_processor=LogitsProcessorList([choose]),
+            stopping_criteria=[have_ended],
+            synced_gpus=False,  # `Sharding.run_alone` keeps the ranks in step.
+            **self._cache_arguments(len(drafts), width + max_new_tokens),
+        )
+
+    def _prefill_chunk_size(self, rows: int, width: int) -> int | None:
+        """The tokens of each prompt to read at once. None is all."""
+        tile = tiles.TILE_TOKENS[self.device.type]
+        anatomy = self.source.anatomy
+        # Some rotary scales follow a chunk's length, and some recurrent layers go on from a cache only token by token.
+        is_rescaled = width > (self.source.unscaled_length or width)
+        can_go_on = anatomy.mixers == anatomy.delta_nets and self.module._supports_default_dynamic_cache()
+        return max(2, tile // rows) if width > tile and can_go_on and not is_rescaled else None
+
+    def _cache_arguments(self, rows: int, length: int) -> dict[str, HostCache]:
+        """A cache in host memory, if the GPU cannot hold the keys and values. Otherwise transformers makes its own."""
+        if self.device.type != "cuda" or not self.module._supports_default_dynamic_cache():
+            return {}
+        gpus = {parameter.device for parameter in self.module.parameters() if parameter.is_cuda}
+        if len(gpus) != 1 or not GenerationBytes.of(self.source, rows, length, self.module.dtype).needs_host(
+            self.device
+        ):
+            return {}
+        console.notice("to fit the GPU, the context's keys and values are copied from host memory for every token.")
+        return {"cache": HostCache(config=self.module.config)}
