@@ -17,6 +17,7 @@ from nibbletune.data.chat import rendering
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.chat.template import ChatTemplate
 from nibbletune.data.messages import Conversation
+from nibbletune.engine.policy import Policy
 from nibbletune.runs.record import PromptFormat
 
 START, STOP = tiny.chat_tokenizer().convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
@@ -142,12 +143,8 @@ def test_reasoning_tags_and_added_tokens_stay_tokens_in_training_and_in_prompts(
     assert [token for token in example["input_ids"] if token in (0, 1, 3, added)] == [added, 3, 0, 1, added, 3]
 
     run.export()
-    asked, generate = [], transformers.LlamaForCausalLM.generate
-    monkeypatch.setattr(
-        transformers.LlamaForCausalLM,
-        "generate",
-        lambda model, **inputs: asked.append(inputs["input_ids"][0].tolist()) or generate(model, **inputs),
-    )
+    asked, sample = [], Policy.sample
+    monkeypatch.setattr(Policy, "sample", lambda *given: asked.append(given[1][0].ids) or sample(*given))
     for model in ({"lora_weights": "run"}, {"base_model": "export"}):
         assert "stay text" in run.generate(prompt=row["prompt"], max_new_tokens=1, **model).err
     assert asked == [example["input_ids"][: example["labels"].count(-100)]] * 2

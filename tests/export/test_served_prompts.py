@@ -59,8 +59,8 @@ def sentencepiece_base(rule, template):
     tokenizer.chat_template = TEMPLATES[template]
     base = tiny.save_model("base", tokenizer=tokenizer, initializer_range=0.2)
     weights = load_file(base / "model.safetensors")
-    partial_characters = tokenizer.convert_tokens_to_ids([f"<0x{byte:X}>" for byte in range(0x80, 0x100)])
-    weights["lm_head.weight"][partial_characters] = 0  # Ollama would skip them, and report on a later token.
+    no_characters = tokenizer.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in (0, *range(0x80, 0x100))])
+    weights["lm_head.weight"][no_characters] = 0  # Ollama would skip them, and report on a later token.
     save_file(weights, base / "model.safetensors", {"format": "pt"})
     return base
 

@@ -22,6 +22,7 @@ from nibbletune.kernels import loss, tiles
 from nibbletune.memory import estimate
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.planner import Planner
+from nibbletune.sampling.requests import PROMPT_TOKENS_AT_ONCE
 
 EVERY_SAVING = {"checkpointed_layers": 4, "host_embedding": True, "host_inputs": True, "host_layers": 3}
 
@@ -167,7 +168,11 @@ def test_a_copy_that_is_wrong_without_any_race_ends_the_job(run, pretend, monkey
 @pytest.mark.selfcheck
 def test_a_fault_in_the_losses_pieces_is_caught(run, monkeypatch):
     split = torch.Tensor.split
-    monkeypatch.setattr(torch.Tensor, "split", lambda x, *sizes: split(x.flip(0) if x.ndim == 2 else x, *sizes))
+
+    def flipping(x, sizes, dim=0):
+        return split(x.flip(0) if x.ndim == 2 and isinstance(sizes, list) else x, sizes, dim)
+
+    monkeypatch.setattr(torch.Tensor, "split", flipping)
     assert "runs without tiled loss" in run.finetune().err
 
 
@@ -305,7 +310,7 @@ def test_too_little_host_memory_is_refused_with_advice(run, pretend, long_job, m
 
 
 @pytest.mark.parametrize(
-    ("family", "in_pieces"), [("llama", True), ("qwen3_5", True), ("nemotron_h", False), ("phi3", False)]
+    ("family", "in_pieces"), [("llama", True), ("qwen3_5", True), ("nemotron_h", True), ("phi3", False)]
 )
 def test_a_long_prompt_is_read_in_pieces_where_that_gives_the_same_answer(run, monkeypatch, family, in_pieces):
     if family == "phi3":
@@ -320,5 +325,7 @@ def test_a_long_prompt_is_read_in_pieces_where_that_gives_the_same_answer(run, m
         widths.extend([inputs[0].numel()] if isinstance(module, torch.nn.Embedding) else [])
 
     monkeypatch.setattr(tiles, "TILE_TOKENS", dict.fromkeys(tiles.TILE_TOKENS, 16))
+    for device in PROMPT_TOKENS_AT_ONCE:
+        monkeypatch.setitem(PROMPT_TOKENS_AT_ONCE, device, 16)
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         assert ask().out == whole and (max(widths) == 16) == in_pieces

@@ -117,7 +117,9 @@ def test_evaluation_that_runs_out_of_memory_takes_less_at_once(run, monkeypatch)
     monkeypatch.setattr(
         Policy, "logprobs", lambda self, batch: short_of("tokens", batch.input_ids.size) or logprobs(self, batch)
     )
-    monkeypatch.setattr(Policy, "sample", lambda *a, **k: short_of("prompts", len(a[1])) or sample(*a, **k))
+    monkeypatch.setattr(
+        Policy, "sample", lambda *a, **k: short_of("prompts", min(len(a[1]), a[3].rows)) or sample(*a, **k)
+    )
     notices = run.finetune(**options).err
     assert "out of memory in evaluation" in notices and "answering fewer at a time" in notices
     ours, roomy = (tiny.read_json(f"{folder}/run.json")["results"] for folder in ("run", "roomy"))
