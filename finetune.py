@@ -20,11 +20,13 @@ from nibbletune.config.options import TrainConfig
 from nibbletune.config.other_tools.translator import OtherTools
 from nibbletune.io import console
 from nibbletune.io.errors import Diverged
+from nibbletune.train.compared_runs import ComparedRuns
 from nibbletune.train.sweep import Sweep, Trial
 
 if TYPE_CHECKING:
     from nibbletune.engine.base_cache import BaseWeightsCache
     from nibbletune.runs.upload import Upload
+    from nibbletune.scoring.scores import Score
     from nibbletune.train.job import Job
     from nibbletune.train.run_dir import FinishedRun
 
@@ -34,6 +36,7 @@ Results = dict[str, Any]
 def _train(job: Job, upload: Upload | None = None, base_cache: BaseWeightsCache | None = None) -> FinishedRun:
     """One run. `prepare_job`, in train/job.py, has resolved its options and tokenized its data."""
     from nibbletune.devices.allocator import tuned_allocator
+    from nibbletune.evaluate.drift import Drift
     from nibbletune.evaluate.evaluator import Evaluator
     from nibbletune.evaluate.row_scores import write_row_scores
     from nibbletune.memory.advice import refuse_if_too_large
@@ -58,27 +61,34 @@ def _train(job: Job, upload: Upload | None = None, base_cache: BaseWeightsCache 
         engine = job.load_engine(plan, claim.saved_plan, base_cache)
         run = RunDir(claim, job, engine)
         evaluator = Evaluator(engine, job.objective, job.data.eval_set, job.benchmarks)
+        drift = Drift(engine, job.benchmarks)
 
-        # 3. Train.
-        report = Report(job, engine, run)
-        with Trackers(job, run) as trackers, Progress(job, run) as progress:
-            trained = Trainer(job, engine, run, evaluator, callbacks=[progress, trackers, report]).train()
+        with Trackers(job, run) as trackers:
+            # 3. Train.
+            report = Report(job, engine, run, evaluator, drift)
+            with Progress(job, run) as progress:
+                trained = Trainer(job, engine, run, evaluator, callbacks=[progress, trackers, report]).train()
 
-        # 4. Score the adapter, and save it.
-        scores = trained.scores | evaluator.run_benchmarks()
-        row_scores = evaluator.row_scores(trained.adapter_step)
+            # 4. Score the adapter.
+            last_scores = evaluator.run_benchmarks(trained.adapter_step) | drift.measure()
+            trackers.on_log({"step": trained.state.step} | last_scores)
+            scores = trained.scores | last_scores
+
+        # 5. Save it.
         run.save_adapter()
-        report.finish(trained.state, scores, row_scores)
+        report.finish(trained, scores)
         finished = run.finish(trained.state, scores)
+        row_scores = evaluator.row_scores(trained.adapter_step)
         write_row_scores(job.config.evaluation.score_rows, row_scores, job.data.eval_set)
         if base_cache:
             base_cache.keep(engine)
         return finished
 
 
-def _evaluate(job: Job) -> Results:
-    """--do_train False: score the base, or the adapter in --lora_weights."""
+def _evaluate(job: Job, base_cache: BaseWeightsCache | None = None) -> tuple[Results, list[Score]]:
+    """--do_train False: score the base, or the adapter in --lora_weights. Returns the answers' scores too."""
     from nibbletune.devices.allocator import tuned_allocator
+    from nibbletune.evaluate.drift import Drift
     from nibbletune.evaluate.evaluator import Evaluator
     from nibbletune.evaluate.row_scores import write_row_scores
     from nibbletune.memory.advice import refuse_if_too_large
@@ -91,12 +101,18 @@ def _evaluate(job: Job) -> Results:
         summary.show_job(job, plan)
         refuse_if_too_large(job.planner, plan, checks_device=False)
 
-        evaluator = Evaluator(job.load_engine(plan), job.objective, job.data.eval_set, job.benchmarks)
-        scores = evaluator.held_out_loss(step=0) | evaluator.run_benchmarks()
-        summary.show_scores(scores)
+        engine = job.load_engine(plan, base_cache=base_cache)
+        evaluator = Evaluator(engine, job.objective, job.data.eval_set, job.benchmarks)
+        with engine.policy.adapter_off():
+            drift = Drift(engine, job.benchmarks)
+        scores = evaluator.held_out_loss(step=0) | evaluator.run_benchmarks(step=0) | drift.measure()
+        if not job.config.evaluation.compare:
+            summary.show_scores(scores)
         save_evaluation(claim, job, scores)
         write_row_scores(job.config.evaluation.score_rows, evaluator.row_scores(step=0), job.data.eval_set)
-        return scores
+        if base_cache:
+            base_cache.keep(engine)
+        return scores, evaluator.examiner.scores(step=0)
 
 
 def _dry_run(job: Job) -> Results:
@@ -121,7 +137,8 @@ def _one_job(config: TrainConfig) -> Results:
         if config.output.dry_run:
             return _dry_run(job)
         if not config.training.do_train:
-            return _evaluate(job)
+            scores, _ = _evaluate(job)
+            return scores
         run = _train(job, upload)
         summary.show_run(job, run)
     if upload and world.is_main:  # The other ranks have left, so none waits for it.
@@ -168,6 +185,30 @@ def _sweep(sweep: Sweep) -> Results:
         return world.from_main(lambda: sweep_report.finish(sweep, world.size))
 
 
+def _compare(compared: ComparedRuns) -> Results:
+    """--compare: an evaluation of each run, once all of them are known to work and to have the same rows."""
+    from nibbletune.devices import allocator
+    from nibbletune.engine.base_cache import BaseWeightsCache
+    from nibbletune.report import comparison_report
+    from nibbletune.train.data_setup import require_same_rows
+    from nibbletune.train.job import join_world, prepare_job
+
+    def score(name: str, job: Job) -> comparison_report.ScoredRun:
+        console.say(f"\nScoring {name}")
+        loss_basis = job.record.eval_fingerprint, job.config.objective, job.config.prompts.train_on_inputs
+        return comparison_report.ScoredRun(name, *_evaluate(job, base_cache), loss_basis)
+
+    base_cache = BaseWeightsCache()
+    with join_world(compared.config.speed) as world, console.each_notice_once():
+        jobs = {name: prepare_job(config, world) for name, config in compared.configs.items()}
+        require_same_rows({name: job.data for name, job in jobs.items()})
+        scored = []
+        for name in compared.configs:
+            scored.append(score(name, jobs.pop(name)))  # A job holds its model's weights.
+            allocator.reset_between_runs(world.devices)
+        return world.from_main(lambda: comparison_report.finish(compared, scored, world.size))
+
+
 def finetune(argv: Sequence[str] = (), **options: Any) -> Results:
     """Train with these flags or keywords, as in `finetune(base_model=NAME, data_path=rows, num_epochs=1)`.
 
@@ -175,12 +216,16 @@ def finetune(argv: Sequence[str] = (), **options: Any) -> Results:
     Bad input raises `utils.UsageError`.
     """
     with program.environment_restored():
-        as_flags = keywords.with_rows_as_files(options)
+        as_flags = keywords.as_flags(options)
         config = flags.parse(TrainConfig, argv, __doc__, OtherTools(), as_flags, preflight.find_conflicts)
         if config.training.sweep:
             sweep = Sweep(config)
             with libraries.prepared(config.hub.verbose):
                 results = _sweep(sweep)
+        elif config.evaluation.compare:
+            compared = ComparedRuns(config)
+            with libraries.prepared(config.hub.verbose):
+                results = _compare(compared)
         else:
             config = preflight.check_training(config)
             with libraries.prepared(config.hub.verbose):

@@ -31,6 +31,7 @@ def _recipe(config: GenerateConfig, prints: bool) -> Results:
     from nibbletune.generation.assistant import Assistant
     from nibbletune.generation.output import AnswersFile
     from nibbletune.generation.prompts import Prompter, read_tools
+    from nibbletune.generation.scorer import Scorer
 
     # 1. Find the model and its prompt format.
     options = config.input
@@ -41,21 +42,25 @@ def _recipe(config: GenerateConfig, prints: bool) -> Results:
     chat = setup.load_chat_format(options, source, adapter)
     model = setup.empty_model(config.model.bits, source, adapter, device)
 
-    # 2. Tokenize the prompts, so that a bad one is refused before any weight is read.
+    # 2. Tokenize the prompts, and try the metrics, so that a fault shows before any weight is read.
     prompter = Prompter(chat, source, read_tools(options.tools))
     prompts = prompter.read(options, config.hub)
+    scorer = Scorer(options.val_metrics, prompts, prompter)
 
     # 3. Load the weights.
     setup.show_model(source, model, adapter, chat, options.compare)
     policy, capacity = setup.load_policy(model, adapter, chat, prompts, config.decoding, device)
     assistant = Assistant(policy, chat, config.decoding, capacity, options.compare)
 
-    # 4. Answer.
-    if not options.output_file:
-        return _answer(assistant, prompter, prompts, config, prints)
-    file = AnswersFile(options.output_file, setup.job_digest(model, adapter, prompts, config))
-    with file.writing() as write:
-        return dialogue.answer_all(assistant, prompts, write, file.done)
+    # 4. Answer, and score the answers.
+    if options.output_file:
+        file = AnswersFile(options.output_file, setup.job_digest(model, adapter, prompts, config))
+        with file.writing() as write:
+            results = dialogue.answer_all(assistant, prompts, write, file.done)
+    else:
+        results = _answer(assistant, prompter, prompts, config, prints)
+    scorer.show(results)
+    return results
 
 
 def _answer(
@@ -87,7 +92,7 @@ def generate(argv: Sequence[str] | None = None, **options: Any) -> Results:
     """
     is_command = argv is not None
     with program.environment_restored():
-        as_flags = keywords.with_rows_as_files(options)
+        as_flags = keywords.as_flags(options)
         config = flags.parse(GenerateConfig, argv or (), __doc__, keywords=as_flags)
         config = preflight.check_generation(config, reads_stdin=is_command)
         with libraries.prepared(config.hub.verbose):

@@ -57,7 +57,7 @@ MODEL = SHAPES["llama-3-8b"]
 _NARROW = 3 * AdapterOptions.lora_r  # A product with a side this short is LoRA's.
 
 
-def _kernel(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> Kernel:
+def kernel_of(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> Kernel:
     moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in inputs + outputs)
     if name in ("mm", "addmm", "addmm_"):
         rows, inner = inputs[-2].shape
@@ -75,7 +75,7 @@ def _kernel(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> Kernel:
     return Kernel(kind, 0, moved)
 
 
-def _empty_model(layers: int) -> AdaptedModel:
+def empty_model(layers: int) -> AdaptedModel:
     with tempfile.TemporaryDirectory() as folder:
         type(MODEL).from_dict(MODEL.to_dict() | {"num_hidden_layers": layers}).save_pretrained(folder)
         source = ModelSource(Repository(folder, HubOptions()))
@@ -99,11 +99,11 @@ def count(layers: int, tokens: int, weight_format: str, recompute: bool) -> Coun
     plan = MemoryPlan(tokens, checkpointed_layers=layers if recompute else 0)
     examples = _examples(tokens)
     kernels: list[Kernel] = []
-    with fake_gpu.loaded(_empty_model(layers), plan, weight_format) as (policy, tally):
+    with fake_gpu.loaded(empty_model(layers), plan, weight_format) as (policy, tally):
         (batch,) = policy.batches(examples, 2 * tokens)
         loaded_bytes = tally.held
         tally.peak = 0
-        tally.watch = lambda name, inputs, outputs: kernels.append(_kernel(name, inputs, outputs))
+        tally.watch = lambda name, inputs, outputs: kernels.append(kernel_of(name, inputs, outputs))
         policy.logprobs(batch).values.neg().sum().backward()
     totals: Counter[Any] = Counter(kernels=len(kernels), peak=tally.peak - loaded_bytes)
     for name, card in CARDS.items():

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -26,6 +27,22 @@ def test_the_model_of_an_8b_pass_stays_within_its_budget():
     assert products_alone < figures["nf4_ms"] <= 255
     assert max(figures["int8_ms"], figures["gptq_ms"]) <= 1.1 * figures["nf4_ms"]
     assert figures["kernels_per_layer"] <= 130
+
+
+def test_the_model_of_a_decoding_step_stays_within_its_budget():
+    in_4_bits, dequantized = json.loads(benchmark("roofline_decoding.py", "--json")).values()
+    weights_alone = 2 * (32 * 218_103_808 + 128_256 * 4096) / 2.7e12 * 1e3
+    assert in_4_bits["graph_ms"] < dequantized["graph_ms"] and weights_alone < dequantized["graph_ms"] < 13
+    assert max(in_4_bits["kernels_per_layer"], dequantized["kernels_per_layer"]) <= 64
+
+
+@pytest.mark.exhaustive
+def test_the_sampling_benchmark_gets_the_same_answers_from_both(models):
+    for name in ("gsm8k_test.jsonl", "banking77_qa.jsonl"):
+        tiny.write_rows(name, tiny.sums(3))
+    Path("banking77_system.txt").write_text("Add them up. " * 20)
+    table = benchmark("sampling.py", f"--model={models()}", "--prompts=3", "--rounds=1")
+    assert table.count("| 3 of 3 |") == 2
 
 
 def test_a_bfloat16_layer_dispatches_few_operations_on_a_cpu():

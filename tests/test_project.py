@@ -18,10 +18,21 @@ from nibbletune.config.other_tools import aliases
 SCRIPTS = ("finetune", "export_hf_checkpoint", "generate")
 # A package imports only those before it.
 LAYERS = (
-    *("io", "config", "runs", "cli", "data", "devices", "formats", "base", "model", "kernels", "distributed"),
-    *("memory", "sampling", "engine", "objectives", "evaluate", "train", "report", "export", "generation"),
+    *("io", "config", "runs", "cli", "data", "scoring", "devices", "formats", "base", "model", "kernels"),
+    *(
+        "distributed",
+        "memory",
+        "sampling",
+        "engine",
+        "objectives",
+        "evaluate",
+        "train",
+        "report",
+        "export",
+        "generation",
+    ),
 )
-WITHOUT_TORCH = {"io", "config", "data"}
+WITHOUT_TORCH = {"io", "config", "data", "scoring"}
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

@@ -43,7 +43,7 @@ def test_each_long_phase_has_a_labelled_bar_that_leaves_no_trace(run):
         "Saving",
     ):
         assert label in terminal.written and label not in screen
-    assert "0:00:00 left" not in terminal.written.rpartition("4/4")[2] and re.search("step 4/4  held-out loss", screen)
+    assert not re.search("Training.*4/4.* left", terminal.written) and re.search("step 4/4  held-out loss", screen)
 
 
 def test_the_chat_has_editing_history_and_paste_and_ctrl_c_stops_only_the_answer(run):

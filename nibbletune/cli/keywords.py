@@ -1,4 +1,4 @@
-"""The scripts' functions take rows where their flags take a path."""
+"""The scripts' functions take rows where their flags take a path, and functions where they take a name."""
 
 import datetime
 import json
@@ -9,15 +9,17 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from nibbletune.cli import functions
 from nibbletune.config import config_file
 from nibbletune.io import arrow_rows, files
 from nibbletune.io.errors import UsageError, brief
 
 _TAKE_ROWS = (*config_file.DATA_OPTIONS, "prompts_file", "imatrix")
+_TAKE_FUNCTIONS = ("val_metrics",)
 
 
-def with_rows_as_files(keywords: dict[str, Any]) -> dict[str, Any]:
-    """The keywords, with a path in place of any rows.
+def as_flags(keywords: dict[str, Any]) -> dict[str, Any]:
+    """The keywords, with a path in place of any rows, and a name in place of any function.
 
     The rows are saved in the cache, under a name from their content. So the same call resumes a run, and its record
     stays true.
@@ -26,7 +28,19 @@ def with_rows_as_files(keywords: dict[str, Any]) -> dict[str, Any]:
     for name, value in keywords.items():
         if name in _TAKE_ROWS and not _is_location(name, value):
             replaced[name] = _save(name, value, keywords.get("cache_dir"))
+        elif name in _TAKE_FUNCTIONS:
+            replaced[name] = _named(name, value)
     return replaced
+
+
+def _named(name: str, value: Any) -> Any:
+    given = list(value) if isinstance(value, list | tuple) else [value]
+    if not any(map(callable, given)):
+        return value
+    words = [functions.location_of(item) if callable(item) else item for item in given]
+    if len(set(words)) < len(set(map(id, given))):
+        raise UsageError(f"{name} has two functions of one name, which is also their score's. Rename one.")
+    return words
 
 
 def _is_location(name: str, value: Any) -> bool:

@@ -5,11 +5,11 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from nibbletune import runs
-from nibbletune.cli import recorded
+from nibbletune.cli import metric_names, recorded
 from nibbletune.config.flags import BOOLEANS
 from nibbletune.config.gpus import Machine
 from nibbletune.config.options import EXCLUSIVE, Config, ExportConfig, GenerateConfig, TrainConfig
@@ -34,7 +34,7 @@ _DEPENDENTS = {
 }
 # A file that begins so is an earlier dump, which may be overwritten.
 _DUMP_BEGINNINGS = {"dump_examples": b'{"input_ids": ', "score_rows": b'{"row": '}
-_NOT_IN_A_SWEEP = ("resume_from_checkpoint", "dump_examples", "score_rows", "push_to_hub")
+_NOT_IN_A_SWEEP = ("resume_from_checkpoint", "dump_examples", "score_rows", "push_to_hub", "compare")
 _RISKY_LEARNING_RATE = 0.01
 
 
@@ -43,6 +43,7 @@ def check_training(config: TrainConfig) -> TrainConfig:
     config = _with_adapter_to_evaluate(config)
     config = recorded.with_recorded_options(config)
     config = check_options(config)
+    metric_names.warn_of_idle_ranking(config)
     config = _with_resumed_folder(config)
     _check_folder(config)
     return config
@@ -57,7 +58,8 @@ def check_options(config: TrainConfig) -> TrainConfig:
     _check_learning_rate(config.training.learning_rate)
     _check_template_variables(config.prompts.chat_template_kwargs)
     config = config.updated(encoding=_python_encoding(config.data.encoding))
-    _check_extras(config)
+    config = metric_names.with_metrics_settled(config)
+    _check_extras([*config.evaluation.val_metrics, *config.output.report_to])
 
     _warn_of_idle_flags(config)
     if not config.evaluation.do_eval:
@@ -106,8 +108,10 @@ def check_generation(config: GenerateConfig, reads_stdin: bool) -> GenerateConfi
 
     _check_template_variables(config.input.chat_template_kwargs)
     encoding = _python_encoding(config.input.encoding)
-    if encoding and not prompts_file:
-        console.notice("--encoding has no effect without --prompts_file.")
+    metrics = metric_names.checked(config.input.val_metrics)
+    _check_extras(metrics)
+    for name in () if prompts_file else sorted(config.given & {"encoding", "val_metrics"}):
+        console.notice(f"--{name} has no effect without --prompts_file.")
     if prompt is not None and prompts_file:
         raise UsageError("--prompt and --prompts_file conflict. Keep one.")
     if output_file and Path(output_file).expanduser().is_dir():
@@ -121,7 +125,7 @@ def check_generation(config: GenerateConfig, reads_stdin: bool) -> GenerateConfi
     if not config.decoding.temperature:
         for name in sorted(config.given & {"top_p", "top_k"}):
             console.notice(f"--{name} has no effect at --temperature 0.")
-    return config.updated(prompt=prompt, encoding=encoding)
+    return config.updated(prompt=prompt, encoding=encoding, val_metrics=metrics)
 
 
 def _warn_of_idle_flags(config: Config) -> None:
@@ -151,8 +155,8 @@ def _python_encoding(encoding: str | None) -> str | None:
     return codecs.lookup(encoding).name
 
 
-def _check_extras(config: TrainConfig) -> None:
-    for choice in (*config.evaluation.val_metrics, *config.output.report_to):
+def _check_extras(choices: Iterable[str]) -> None:
+    for choice in choices:
         if choice not in _EXTRAS:
             continue
         module, package = _EXTRAS[choice]

@@ -2,15 +2,16 @@
 
 from pathlib import Path
 
-from nibbletune.config.options import TrainConfig, alternatives_to
+from nibbletune.config.options import NO_METRIC, TrainConfig, alternatives_to, user_functions
 from nibbletune.io import console
+from nibbletune.io.errors import UsageError
 from nibbletune.runs.stored import read_record
 
 # These belong to one launch or one machine. A record that someone sends must not turn on remote code or an upload.
 _NEVER_TAKEN = {
     "config", "verbose", "trust_remote_code", "output_dir", "run_id", "overwrite_output_dir", "resume_from_checkpoint",
     "dry_run", "dump_examples", "score_rows", "do_train", "sweep", "plan_for", "max_memory", "fsdp", "split_layers",
-    "push_to_hub", "hub_private_repo",
+    "push_to_hub", "hub_private_repo", "compare",
 }  # fmt: skip
 _INPUT_FILES = {
     "base_model", "tokenizer", "lora_weights", "data_path", "dataset_config", "dataset_split", "encoding",
@@ -35,6 +36,12 @@ def with_recorded_options(config: TrainConfig) -> TrainConfig:
     names = _taken_to_resume(config, run) if trains else _taken_to_evaluate(config, run, record.config)
     names -= alternatives_to(config.settled) | config.settled
     taken = {name: value for name, value in record.known_options().items() if name in names}
+    functions = user_functions(taken.get("val_metrics", ()))
+    if functions:
+        raise UsageError(
+            f"{run} was scored by the function {functions[0]}, and code is run only if the command names it. "
+            f"Add --val_metrics {','.join(taken['val_metrics'])}, or --val_metrics {NO_METRIC}."
+        )
     return config.implying(**taken)
 
 

@@ -36,7 +36,7 @@ _LIMITS = {
 }
 _TYPO_SIMILARITY = 0.85  # Below this, the nearest name is mostly of something else.
 _GATHERED_LISTS = ("report_to", "special_tokens")  # Several keys of other tools add to each.
-_VERBATIM_LISTS = ("stop", "special_tokens", "sweep")  # Their items may hold commas, brackets and spaces.
+_VERBATIM_LISTS = ("stop", "special_tokens", "sweep", "compare")  # Their items may hold commas, brackets and spaces.
 
 
 class Setting(NamedTuple):

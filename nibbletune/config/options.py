@@ -22,6 +22,20 @@ GGUFType = Literal[
     "iq4_nl", "iq4_xs", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k",
 ]  # fmt: skip
 
+# The built-in metrics of generated answers, and each one's scores. They are in scoring/.
+METRICS = {
+    "exact_match": ("exact_match",),
+    "final_number": ("final_number",),
+    "valid_json": ("valid_json",),
+    "equal_json": ("equal_json",),
+    "bleu": ("bleu",),
+    "rouge": ("rouge1", "rouge2", "rougeL"),
+    "tool_calls": ("calls_right_arguments", "calls_right_tool", "calls_valid"),
+}
+NO_METRIC = "none"
+SHORT_ANSWER_TOKENS = 64  # Enough for a label, a number or a call.
+_METRICS_HELP = f"{', '.join(METRICS)}, a function as FILE.py:NAME, or {NO_METRIC}"
+
 # Either of a pair rules the other out.
 EXCLUSIVE = (
     ("bf16", "fp16"),
@@ -43,6 +57,11 @@ def alternatives_to(names: Collection[str], pairs: Iterable[tuple[str, str]] = (
         if second in names:
             alternatives.add(first)
     return alternatives
+
+
+def user_functions(metrics: Iterable[str]) -> list[str]:
+    """Those of --val_metrics that are not built in."""
+    return [name for name in metrics if name not in (*METRICS, NO_METRIC)]
 
 
 def option(default: Any, help: str, **limits: float) -> Any:
@@ -191,6 +210,9 @@ class TrainingOptions:
     adam_beta2: float = defining(0.999, "AdamW's second decay rate.", minimum=0, below=1)
     adam_epsilon: float = defining(1e-8, "AdamW's epsilon.", above=0)
     max_grad_norm: float = defining(1.0, "Clip the gradient to this norm; 0 turns clipping off.", minimum=0)
+    general_kl_weight: float = defining(
+        0.0, "Against forgetting: add this much KL from the starting model, on built-in general prompts.", minimum=0
+    )
     seed: int = defining(42, "Fixes the adapter's initial weights, the data's split and order, and dropout.", minimum=0)
     data_seed: int | None = defining(None, "Another seed for the data's split and order.", minimum=0)
     sweep: tuple[str, ...] = option((), "Train every combination, as in learning_rate=1e-4,3e-4 lora_r=8,32.")
@@ -216,8 +238,8 @@ class EvaluationOptions:
     do_eval: bool = defining(True, "False holds nothing out and evaluates nothing.")
     eval_steps: int | None = option(None, "Steps between evaluations (default: a quarter of the run).", minimum=0)
     eval_epochs: float | None = option(None, "Epochs between evaluations.", above=0)
-    val_metrics: tuple[Literal["exact_match", "bleu", "rouge", "tool_calls"], ...] = option(
-        (), "Scores of generated answers."
+    val_metrics: tuple[str, ...] = option(
+        (), f"Score generated answers by {_METRICS_HELP} (default: short answers and tool calls are scored)."
     )
     score_rows: str | None = option(None, "Write each evaluated row's place and loss to this file, the worst first.")
     do_mmlu_eval: bool = option(False, "Score MMLU before and after training.")
@@ -226,7 +248,12 @@ class EvaluationOptions:
     mmlu_split: Literal["eval", "validation", "test"] = option("eval", "eval is the validation split.")
     max_mmlu_samples: int | None = option(None, "Score this many questions, spread over the subjects.", minimum=1)
     early_stopping_patience: int | None = option(None, "Stop after N evaluations without a new best.", minimum=1)
-    load_best_model_at_end: bool = defining(False, "Finish with the adapter that had the lowest held-out loss.")
+    load_best_model_at_end: bool = defining(False, "Finish with the adapter of the best evaluation.")
+    metric_for_best_model: str = option(
+        "loss", "The held-out score that early stopping, the best adapter and sweeps go by."
+    )
+    greater_is_better: bool | None = option(None, "Whether that score should rise (default: unless it is a loss).")
+    compare: tuple[str, ...] = option((), "Train nothing: score these finished runs on the same rows, side by side.")
 
 
 @dataclass(frozen=True)
@@ -326,6 +353,9 @@ class InputOptions:
     chat_template_kwargs: str | None = option(None, "JSON for the template, over the trained variables.")
     tools: str | None = option(None, "A JSON file of tools' schemas, for every prompt that has none.")
     compare: bool = option(False, "Answer with the base and with the adapter, side by side.")
+    val_metrics: tuple[str, ...] = option(
+        (), f"Score --prompts_file's answers by {_METRICS_HELP} (default: what suits its references)."
+    )
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from filelock import FileLock
 from xxhash import xxh3_128
 
 from nibbletune.data.groups import REJECTED, Group, TokenSequence
-from nibbletune.data.origin import Origin
+from nibbletune.data.origin import Origin, RowContent
 from nibbletune.data.packing import common_prefix
 from nibbletune.data.readers.sources import Source
 from nibbletune.data.row_stats import RowStats
@@ -64,7 +64,8 @@ class TokenCache:
     def origin(self, index: int) -> Origin:
         start = self.index[index]["origin"]
         end = self.index[index + 1]["origin"] if index + 1 < len(self.index) else None
-        return Origin(*json.loads(self._origins[start:end].tobytes()))
+        row, place, question, content = json.loads(self._origins[start:end].tobytes())
+        return Origin(row, place, question, RowContent(*content))
 
 
 def tokenize(source: Source, tokenization: Tokenization, cache_dir: str | None) -> TokenCache:
@@ -118,7 +119,7 @@ def _write(folder: Path, source: Source, tokenization: Tokenization) -> None:
             index_file.write(record.tobytes())
             ids_file.write(ids.tobytes())
             marks_file.write(marks.tobytes())
-            origins_file.write(json.dumps(example.origin).encode() + b"\n")
+            origins_file.write(json.dumps(example.origin, default=str).encode() + b"\n")
             update(detail=f"{example.origin.row + 1:,} rows")
             tokens_written += len(ids)
             stats.largest_id = max(stats.largest_id, int(ids.max()))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nibbletune.config.options import DataOptions, TrainConfig
+from nibbletune.config.options import DataOptions, TrainConfig, user_functions
 from nibbletune.data import splitting
 from nibbletune.data.cache import TokenCache, tokenize
 from nibbletune.data.chat.format import ChatFormat
@@ -63,6 +63,8 @@ def load_data(
         row_kind=row_kind,
         objective=config.objective.objective,
         asks_about_rows=conventions.asks_about_rows,
+        keeps_rows=bool(user_functions(config.evaluation.val_metrics)),
+        metric_columns=conventions.metric_columns,
     )
     if found.held_out:
         train = Selection.all_of(tokenize(found.trained, tokenization, cache_dir)) if found.trained else None

@@ -1,10 +1,23 @@
-"""Where an example came from, for reports and messages."""
+"""Where an example came from, for reports, messages and users' metrics."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from nibbletune.data.messages import Conversation
+from nibbletune.data.messages import Conversation, Message
 
 _KEPT_CHARACTERS = 300
+
+
+class RowContent(NamedTuple):
+    """A row as a user's function gets it."""
+
+    prompt: str | list[Message] = ""  # Text if the row has it as text.
+    columns: Mapping[str, Any] = {}
+
+    @classmethod
+    def of(cls, row: Conversation, prompt: list[Message], raw: object) -> "RowContent":
+        """`prompt` is the row's turns before the answer that is asked for, and `raw` the row as its file has it."""
+        return cls(_last_question(prompt) if row.has_plain_prompt else prompt, raw if isinstance(raw, dict) else {})
 
 
 class Origin(NamedTuple):
@@ -13,17 +26,18 @@ class Origin(NamedTuple):
     row: int  # From 0.
     place: str  # Its file and line.
     question: str  # The beginning of its last one, or of its text.
+    content: RowContent = RowContent()  # Kept only where a function will ask for it.
 
     @classmethod
     def of(cls, number: int, place: str, row: Conversation) -> "Origin":
-        text = row.text or _last_question(row)
+        text = row.text or _last_question(row.messages)
         if len(text) > _KEPT_CHARACTERS:
             text = f"{text[:_KEPT_CHARACTERS]} (...)"
         return cls(number, place, text)
 
 
-def _last_question(row: Conversation) -> str:
-    for turn in reversed(row.messages):
+def _last_question(messages: list[Message]) -> str:
+    for turn in reversed(messages):
         if turn["role"] == "user":
             return "\n\n".join(turn[key] for key in ("content", "input") if key in turn)
     return ""

@@ -39,7 +39,7 @@ from nibbletune.data.columns import COLUMNS_FLAG
 from nibbletune.data.groups import CHOSEN, REJECTED, Group, RowKind, TokenSequence
 from nibbletune.data.messages import Conversation, Message, is_context_only, is_empty
 from nibbletune.data.notes import Note
-from nibbletune.data.origin import Origin
+from nibbletune.data.origin import Origin, RowContent
 from nibbletune.data.readers.sources import Source
 from nibbletune.data.readers.text import RowWithPlace
 from nibbletune.data.row_stats import RowStats
@@ -99,6 +99,8 @@ class Tokenization:
     objective: str  # Its name, for messages.
     asks_about_rows: bool = True  # Whether a text that is lost, or an unclear label, stops the run.
     columns_flag: str = COLUMNS_FLAG  # The flag that gave `columns`, for messages.
+    keeps_rows: bool = False  # Whether each origin has its row's content, for a user's function.
+    metric_columns: tuple[str, ...] = ()  # Those that such a function reads. Their text is not lost.
 
     def examples(self, source: Source, stats: RowStats) -> Iterator[Example]:
         """The examples of all the source's rows, in order. `stats` counts what happens to the rows."""
@@ -131,6 +133,8 @@ class Tokenization:
             if groups:
                 stats.sample_request(parsed if compares else row, number, groups[0], trace.notes, chat)
             origin = Origin.of(number, place, row)
+            if self.keeps_rows:
+                origin = origin._replace(content=RowContent.of(parsed, _before_last_answer(parsed.messages), raw))
             thinking = self._thinking_switch(row)
             for group in groups:
                 yield Example(origin, prompt_hash, thinking, group)
@@ -235,7 +239,9 @@ class Tokenization:
             )
         if schema.unused_rejected:  # In a vendor's layout, it lies inside a column that is used.
             trace.excuse(Note.UNUSED_REJECTED, vendors.flattened(raw)[schema.unused_rejected])
-        return coverage.check(raw, schema, coverage.Rendered(trace.texts, self.chat.stop_tokens))
+        for_metrics = set(schema.unused).intersection(self.metric_columns)
+        cells = {column: cell for column, cell in raw.items() if column not in for_metrics}
+        return coverage.check(cells, schema, coverage.Rendered(trace.texts, self.chat.stop_tokens))
 
     def _skip_or_stop(self, place: str, fault: BadRow, stats: RowStats) -> None:
         """A bad row ends the run, unless --skip_bad_rows is on and skipping it settles the matter."""
@@ -263,7 +269,7 @@ class Tokenization:
             [self.columns, self.encoding, vars(self.options), self.skip_bad_rows, self.row_kind, self.asks_about_rows],
             [self.columns_flag, self.objective],  # The cache keeps messages about skipped rows, which may name these.
             [settings.prompt_type, settings.system_prompt, settings.variables, day, tokenizer.chat_template],
-            [settings.added_tokens],
+            [settings.added_tokens, self.keeps_rows, self.metric_columns],
             [backend.to_str() if backend else tokenizer.get_vocab(), tokenizer.special_tokens_map],
             [transformers.__version__, *map(files.checksum, code)],
         )
@@ -291,6 +297,11 @@ def _trim_to_last_answer(row: Conversation, trace: _Trace) -> bool:
         trace.excuse(Note.UNANSWERED_END, messages[last + 1 :])
         del messages[last + 1 :]
     return True
+
+
+def _before_last_answer(turns: list[Message]) -> list[Message]:
+    answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant" and not is_empty(turn)]
+    return turns[: max(answers, default=0)]
 
 
 def _reasoning_of(turns: list[Message]) -> list[str]:

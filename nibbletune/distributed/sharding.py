@@ -88,7 +88,9 @@ class FullSharding(Sharding):
         if not self.can_hold_model:
             return self._run_in_step(run, run_filler)
         with self._whole_model():
-            return allocator.fits(run)
+            fitted = allocator.fits(run)
+            run_filler()  # The next backward pass prefetches by the last forward one, so all ranks must end alike.
+        return fitted
 
     def _run_in_step(self, run: Callable[[], None], run_filler: Callable[[], None]) -> bool:
         """Every pass gathers weights from all ranks. So each is announced, and ranks that are done run filler."""

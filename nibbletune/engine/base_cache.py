@@ -28,7 +28,7 @@ class BaseWeightsCache:
             weights.stored = last.stored  # With the checksums that it took as it read them.
             return tensors
         if last:
-            console.notice("the base is loaded again: the last trial held it in another way, split it up, or diverged.")
+            console.notice("the base is loaded again: the last run held it in another way, split it up, or diverged.")
         return {}
 
     def keep(self, engine: Engine) -> None:

@@ -8,8 +8,8 @@ never sent. The frozen weights are on every rank too, unless --fsdp shards them.
 """
 
 import math
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -35,6 +35,13 @@ _ROWS_AT_ONCE = {"cpu": 32, "cuda": 128}  # In sampling. With more, a step takes
 Score = TypeVar("Score")
 
 
+class LossTerm(NamedTuple):
+    """A part of a step's loss, with the groups that it is taken on."""
+
+    groups: list[Group]
+    forward: Callable[[Batch], dict[str, Tensor]]  # Runs one micro-batch. Gives its share of `loss` and of the metrics.
+
+
 class Engine:
     """A loaded, sharded and planned model. All ranks call its methods together, with the same arguments."""
 
@@ -49,33 +56,25 @@ class Engine:
         self._sampling_limit = _ROWS_AT_ONCE[self.world.device.type]  # Likewise for sampling. 0 is the last resort.
         policy.apply_plan(plan)
 
-    def backward(
-        self,
-        groups: list[Group],
-        forward: Callable[[Batch], dict[str, Tensor]],
-        optimizer: Optimizer,
-        seed: int,
-        step: int,
-    ) -> Reduction:
-        """Leave the gradient of one step in the optimizer, summed over all micro-batches and ranks.
+    def backward(self, terms: Sequence[LossTerm], optimizer: Optimizer, seed: int, step: int) -> Reduction:
+        """Leave the gradient of one step in the optimizer, summed over all terms, micro-batches and ranks."""
 
-        `forward` runs the model on one micro-batch, and gives its share of the step's `loss` and metrics.
-        """
+        def add_gradient_of(term: LossTerm) -> bool:
+            def forward_and_backward(batch: Batch) -> None:
+                metrics = term.forward(batch)
+                optimizer.backward(metrics.pop("loss"))  # It also adds the loss to the totals.
+                optimizer.buffer.add_to_totals(metrics)
 
-        def forward_and_backward(batch: Batch) -> None:
-            metrics = forward(batch)
-            optimizer.backward(metrics.pop("loss"))  # It also adds the loss to the totals.
-            optimizer.buffer.add_to_totals(metrics)
+            micro_batches = self._batches(self._share_of(term.groups), self.plan.token_budget)
+            return self._for_each_batch(forward_and_backward, micro_batches)
 
-        own_groups = self._share_of(groups)
         dropout_seed = np.random.SeedSequence([seed, step, self.world.rank]).generate_state(1)[0]
         self.policy.module.train()
         while True:  # Usually once.
             torch.manual_seed(int(dropout_seed))
             optimizer.buffer.zero()
-            micro_batches = self._batches(own_groups, self.plan.token_budget)
-            fitted = self._for_each_batch(forward_and_backward, micro_batches)
-            reduction = optimizer.all_reduce_gradient(not fitted, self.world.watchdog.stop_signal)
+            fitted = [add_gradient_of(term) for term in terms]  # Even after one has failed: FSDP's other ranks go on.
+            reduction = optimizer.all_reduce_gradient(not all(fitted), self.world.watchdog.stop_signal)
             if reduction.out_of_memory:  # On any rank. All repeat the step with less memory.
                 self._lower_plan(step)
                 continue
@@ -109,8 +108,8 @@ class Engine:
         by_index = self.world.merge(own)
         return np.array([by_index[group.index] for group in groups], np.float32)
 
-    def sample(self, requests: list[Request], settings: SamplingSettings, label: str) -> list[Completion | None]:
-        """Complete the prompts, under a progress bar with that label. None where even one alone ran out of memory."""
+    def sample(self, requests: list[Request], settings: SamplingSettings, label: str) -> list[Completion] | None:
+        """Complete the prompts, under a progress bar with that label. None if even one alone runs out of memory."""
         waiting = self._share_of_requests(requests)
         own: dict[int, Completion] = {}
 
@@ -128,12 +127,13 @@ class Engine:
             while True:  # Usually once.
                 fitted = self.sharding.run_alone(complete, self._run_filler)
                 allocator.return_freed_memory()
-                if not fitted and not self._lower_sampling_limit(len(waiting)):
-                    del waiting[:1]
+                is_stuck = not fitted and not self._lower_sampling_limit(len(waiting))
+                if self.world.any(is_stuck):
+                    return None
                 if not self.world.any(bool(waiting)):
                     break
         by_index = self.world.merge(own)
-        return [by_index.get(index) for index in range(len(requests))]
+        return [by_index[index] for index in range(len(requests))]
 
     def _share_of_requests(self, requests: list[Request]) -> list[int]:
         """The indices of this rank's requests. Those that begin alike go to one rank, and are neighbours there."""

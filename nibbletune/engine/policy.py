@@ -86,6 +86,17 @@ class Policy:
         is_in_cell = on_device_of(values, cell_of_label) == cells[:, None]
         return PairLogprobs(groups, (values * is_in_cell).sum(1).view(-1, 2), is_in_cell.sum(1).view(-1, 2))
 
+    def candidate_logprobs(self, batch: Batch, candidates: np.ndarray) -> Tensor:
+        """`candidates` has a row of tokens for each label. Their log-probabilities, and last that of all others."""
+        if Optimization.LOSS in self.fast_path.enabled:
+            compute = partial(loss.candidate_logprobs, candidates=candidates, transform=self.logit_transform)
+            logprobs, _ = self.replacing_head(batch, compute)
+            return logprobs
+        logits = _at_labels(batch, self._forward(batch)).float()
+        columns = on_device_of(logits, candidates)
+        others = logits.scatter(1, columns, -torch.inf).logsumexp(1, keepdim=True)
+        return torch.cat([logits.gather(1, columns), others], 1).log_softmax(1)
+
     def logits(self, batch: Batch, tokens: list[int]) -> Tensor:
         """These tokens' logits, wherever the batch has a label."""
         if Optimization.LOSS in self.fast_path.enabled:

@@ -1,14 +1,17 @@
 """Held-out prompts, and the model's greedy answers to them."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from nibbletune.data.dataset import Dataset
 from nibbletune.data.groups import TokenSequence
+from nibbletune.data.origin import Origin
 from nibbletune.engine.engine import Engine
 from nibbletune.sampling.requests import Request, SamplingSettings
 from nibbletune.sampling.text import Detokenizer
+from nibbletune.scoring.scores import Answer, Case
 
 _LONGEST_PROMPT_OF_A_TEXT = 128
 
@@ -32,20 +35,49 @@ class Prompt(NamedTuple):
         edges = np.flatnonzero(np.diff(sequence.trained, prepend=False, append=False)).reshape(-1, 2)
         return [cls(sequence.ids[:start].tolist(), sequence.ids[start:end].tolist()) for start, end in edges if start]
 
+    @property
+    def room(self) -> int:
+        """The tokens in which an answer that resembles the reference would end."""
+        return 2 * len(self.reference) + 8
 
-@dataclass(frozen=True)
-class Answerer:
-    """Asks the engine, and reads its answers as text."""
 
-    engine: Engine
-    detokenizer: Detokenizer
+class Question(NamedTuple):
+    """A held-out prompt, as the model reads it and as a metric does."""
 
-    def answers(self, prompts: list[Prompt], longest: int) -> list[str | None]:
-        """Each of at most `longest` tokens, and not much more than twice its reference. None where memory ran out."""
-        requests = [Request(prompt.ids, min(longest, 2 * len(prompt.reference) + 8)) for prompt in prompts]
-        settings = SamplingSettings(self.detokenizer.stop_ids, self.detokenizer.has_stop_string)
-        completions = self.engine.sample(requests, settings, "Answering held-out prompts")
-        return [
-            self.detokenizer.answer(prompt.ids, completion.ids) if completion else None
-            for prompt, completion in zip(prompts, completions, strict=True)
-        ]
+    prompt: Prompt
+    case: Case
+
+    @classmethod
+    def of(cls, prompt: Prompt, origin: Origin, detokenizer: Detokenizer) -> "Question":
+        return cls(prompt, Case(origin, detokenizer.whole_answer(prompt.ids, prompt.reference)))
+
+    @classmethod
+    def last_of(cls, eval_set: Dataset, index: int, detokenizer: Detokenizer) -> "Question":
+        """For a group's last answer. A text that is trained whole has none, so the model goes on from its start."""
+        sequence = eval_set.last_chosen(index)
+        prompt = Prompt.of(sequence)
+        origin = eval_set.origin(index)
+        if not sequence.last_answer_start():
+            beginning = detokenizer.chat.tokenizer.decode(prompt.ids)
+            origin = origin._replace(question=beginning, content=origin.content._replace(prompt=beginning))
+        return cls.of(prompt, origin, detokenizer)
+
+    def answered_by_reference(self) -> Answer:
+        return Answer(self.case, str(self.case.reference), self.prompt.reference)
+
+
+def ask(
+    engine: Engine, detokenizer: Detokenizer, questions: Sequence[Question], lengths: Sequence[int]
+) -> list[Answer] | None:
+    """The model's answers, each of at most its length. None if the memory cannot hold one of them."""
+    requests = [Request(question.prompt.ids, length) for question, length in zip(questions, lengths, strict=True)]
+    settings = SamplingSettings(detokenizer.stop_ids, detokenizer.has_stop_string)
+    completions = engine.sample(requests, settings, "Answering held-out prompts")
+    if completions is None:
+        return None
+    return [
+        Answer(
+            case, detokenizer.answer(prompt.ids, completion.ids), completion.ids, completion.finish_reason == "length"
+        )
+        for (prompt, case), completion in zip(questions, completions, strict=True)
+    ]

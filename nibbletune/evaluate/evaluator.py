@@ -10,13 +10,11 @@ from torch import Tensor
 from nibbletune.data.dataset import Dataset
 from nibbletune.data.packing import Batch
 from nibbletune.engine.engine import Engine
-from nibbletune.evaluate.answers import Answerer, Prompt
 from nibbletune.evaluate.benchmarks import Benchmarks
-from nibbletune.evaluate.metrics import score_answers
+from nibbletune.evaluate.examiner import Examiner
 from nibbletune.evaluate.mmlu import MMLU
 from nibbletune.evaluate.row_scores import RowScore, worst_first
 from nibbletune.io import bars
-from nibbletune.io.errors import Failure
 from nibbletune.objectives.objective import BatchLoss, Objective
 from nibbletune.runs.state import LogLine
 
@@ -31,7 +29,8 @@ class Evaluator:
         self.world = engine.world
         self.objective = objective
         self.eval_set = eval_set
-        self.questions, self.mmlu = benchmarks
+        self.mmlu = benchmarks.mmlu
+        self.examiner = Examiner(engine, benchmarks)
         self._row_scores: dict[int, list[RowScore]] = {}  # Of the last evaluation, under its step.
 
     def held_out_loss(self, step: int) -> LogLine:
@@ -52,17 +51,9 @@ class Evaluator:
             self.held_out_loss(step)
         return self._row_scores.get(step, [])
 
-    def run_benchmarks(self) -> LogLine:
-        """The scores that --val_metrics and --do_mmlu_eval ask for."""
-        questions = self.questions
-        scores: LogLine = {}
-        if questions.for_text:
-            scores |= score_answers(*self._answers_and_references(questions.for_text), questions.metrics)
-        if questions.call_reader:
-            scores |= questions.call_reader.score(*self._answers_and_references(questions.for_calls))
-        if self.mmlu:
-            scores |= self._score_mmlu(self.mmlu)
-        return scores
+    def run_benchmarks(self, step: int) -> LogLine:
+        """The scores of generated answers, and of MMLU. The adapter is that of `step`."""
+        return self.examiner.results(step) | (self._score_mmlu(self.mmlu) if self.mmlu else {})
 
     def _score_groups(self) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
         """Each group's sum of losses, what that is divided by, and the means of the objective's metrics."""
@@ -97,13 +88,6 @@ class Evaluator:
             name: total / counts[name] for name, total in zip(objective.metric_names, sums, strict=True) if counts[name]
         }
         return np.sum(self.world.all_gather(losses), axis=0), loss_counts, means
-
-    def _answers_and_references(self, prompts: list[Prompt]) -> tuple[list[str], list[str]]:
-        questions = self.questions
-        answers = Answerer(self.engine, questions.detokenizer).answers(prompts, questions.longest_answer)
-        if None in answers:
-            raise Failure("there is no memory to answer the held-out prompts. Leave out --val_metrics and resume.")
-        return [str(text).strip() for text in answers], [questions.reference(prompt).strip() for prompt in prompts]
 
     def _score_mmlu(self, mmlu: MMLU) -> LogLine:
         def letter_logits(batch: Batch) -> Tensor:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from nibbletune.config.options import SHORT_ANSWER_TOKENS
 from nibbletune.runs.record import RunRecord
 
-_SHORT_ANSWER_TOKENS = 64
 _SMALLEST_CONTEXT = 4096  # Ollama's own on a small machine.
 _UNKNOWN_ROW_TOKENS = 4096  # For an adapter that does not say how long its rows were.
 
@@ -50,7 +50,7 @@ def has_short_answers(run: RunRecord | None) -> bool:
     if run is None:
         return False
     is_scored_exactly = "exact_match" in run.config.evaluation.val_metrics
-    return is_scored_exactly or 0 < (run.answer_tokens or 0) <= _SHORT_ANSWER_TOKENS
+    return is_scored_exactly or 0 < (run.answer_tokens or 0) <= SHORT_ANSWER_TOKENS
 
 
 def for_transformers(base_settings: dict[str, Any], run: RunRecord | None) -> dict[str, Any]:

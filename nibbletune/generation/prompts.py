@@ -9,6 +9,7 @@ from nibbletune.data.chat import reasoning
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.json_text import decoded
 from nibbletune.data.messages import Conversation, Message
+from nibbletune.data.origin import Origin, RowContent
 from nibbletune.data.readers import sources
 from nibbletune.data.readers.text import text_or_file
 from nibbletune.data.rows import RowParser
@@ -26,6 +27,8 @@ class Prompt(NamedTuple):
     ids: list[int]
     question: str  # The text of the last turn.
     reference: str | None = None  # The answer that the row came with.
+    origin: Origin | None = None  # For a row of --prompts_file.
+    is_call: bool = False  # Whether the reference calls a tool.
 
 
 def read_tools(location: str | None) -> list[Any] | None:
@@ -93,29 +96,36 @@ class Prompter:
         if options.output_file and any(split.holds(options.output_file) for split in splits.values()):
             raise UsageError("--output_file would overwrite --prompts_file. Choose another.")
         prompts = []
-        for where, raw in parser.read(source):
+        for number, (where, raw) in enumerate(parser.read(source)):
             try:
                 schema, row = parser.parse(raw)
             except BadRow as fault:
                 raise UsageError(f"{where}: {fault}.") from None
-            prompts.append(self._prompt_with_reference(row, options.chat_template_kwargs or "", where))
+            row = self._as_turns(row)
+            answer = row.messages.pop() if len(row.messages) >= 2 and row.messages[-1]["role"] == "assistant" else None
+            prompt = self._prompt_with_reference(row, answer, options.chat_template_kwargs or "", where)
+            prompts.append(
+                prompt._replace(origin=Origin(number, where, prompt.question, RowContent.of(row, row.messages, raw)))
+            )
         if not prompts:
             raise UsageError(f"{location} has no rows. Check --prompts_file.")
         console.say(f"{source.name}: {console.counted(len(prompts), 'row')}, {schema.description}")
         return prompts
 
-    def _prompt_with_reference(self, row: Conversation, template_kwargs: str, where: str) -> Prompt:
-        """The row up to its last answer, with that answer as the reference."""
+    def _as_turns(self, row: Conversation) -> Conversation:
         if row.text is not None:
-            row.messages = [{"role": "user", "content": row.text}]
-            row.text = None
-        row = self.chat.framing.settled(row)
-        reference = None
-        if len(row.messages) >= 2 and row.messages[-1]["role"] == "assistant":
-            answer = row.messages.pop()
-            self._think_like(answer, row, template_kwargs)
-            reference = self._reference(answer, row, where)
-        return self.prompt(row, where)._replace(reference=reference)
+            row = replace(row, messages=[{"role": "user", "content": row.text}], text=None)
+        return self.chat.framing.settled(row)
+
+    def _prompt_with_reference(
+        self, row: Conversation, answer: Message | None, template_kwargs: str, where: str
+    ) -> Prompt:
+        """`row` has the turns before the `answer` that it came with."""
+        if not answer:
+            return self.prompt(row, where)
+        self._think_like(answer, row, template_kwargs)
+        reference = self._reference(answer, row, where)
+        return self.prompt(row, where)._replace(reference=reference, is_call="tool_calls" in answer)
 
     def _think_like(self, answer: Message, row: Conversation, template_kwargs: str) -> None:
         """Turn thinking on if the answer has reasoning, as in training, unless --chat_template_kwargs sets that."""

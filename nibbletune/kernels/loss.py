@@ -50,7 +50,7 @@ class LogitTransform:
 
 
 class _OtherLogits(torch.autograd.Function):
-    """The log-sum-exp and the maximum of each row's logits, without its label's and without the trained rows'."""
+    """The log-sum-exp and the maximum of each row's logits, without its own labels' and the trained rows'."""
 
     @staticmethod
     def forward(
@@ -98,9 +98,9 @@ def _tile_width(hidden: Tensor, vocabulary: int) -> int:
 
 
 def _leave_out(logits: Tensor, start: int, labels: Tensor, tokens: list[int]) -> None:
-    """Set each row's label and these tokens to minus infinity, in a tile that begins at the token `start`."""
+    """Set each row's labels and these tokens to minus infinity, in a tile that begins at the token `start`."""
     width = logits.shape[1]
-    column = (labels - start)[:, None]
+    column = labels - start
     inside = column.clamp(0, width - 1)  # A label in another tile adds zero.
     logits.scatter_add_(1, inside, torch.where(column == inside, -torch.inf, 0.0))
     for token in tokens:
@@ -125,8 +125,8 @@ def label_logprobs(
 
 def _label_logprobs(hidden: Tensor, head: Any, labels: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
     frozen, trained_ids, rows = _plain_head(head)
-    hidden = hidden.float() if isinstance(frozen, NarrowHead) else hidden.to(frozen.weight.dtype)
-    others, top = _OtherLogits.apply(hidden, frozen, labels, trained_ids, transform)
+    hidden = _as_input_of(frozen, hidden)
+    others, top = _OtherLogits.apply(hidden, frozen, labels[:, None], trained_ids, transform)
     label_logit = (hidden.float() * frozen.weight[labels]).sum(1)
     if frozen.bias is not None:
         label_logit = label_logit + frozen.bias[labels]
@@ -142,20 +142,38 @@ def _label_logprobs(hidden: Tensor, head: Any, labels: Tensor, transform: LogitT
     return -F.softplus(others - label_logit), label_logit > top
 
 
+def candidate_logprobs(hidden: Tensor, head: Any, candidates: np.ndarray, transform: LogitTransform) -> Tensor:
+    """The log-probabilities of each row's candidates, and in a last column that of all other tokens together."""
+    frozen, trained_ids, rows = _plain_head(head)
+    hidden = _as_input_of(frozen, hidden)
+    left_out = on_device_of(hidden, candidates)
+    others, _ = _OtherLogits.apply(hidden, frozen, left_out, trained_ids, transform)
+    if rows is not None:
+        is_candidate = (left_out[:, :, None] == on_device_of(hidden, trained_ids)).any(1)
+        trained = chosen_logits(hidden, head, trained_ids, transform).masked_fill(is_candidate, -torch.inf)
+        others = torch.cat([others[:, None], trained], 1).logsumexp(1)
+
+    tokens, columns = np.unique(candidates, return_inverse=True)
+    logits = chosen_logits(hidden, head, tokens.tolist(), transform).gather(1, on_device_of(hidden, columns))
+    return torch.cat([logits, others[:, None]], 1).log_softmax(1)
+
+
 def chosen_logits(hidden: Tensor, head: Any, tokens: list[int], transform: LogitTransform) -> Tensor:
     """The logits of only these tokens, in float32."""
     frozen, trained_ids, rows = _plain_head(head)
-
-    def row_of(token: int) -> Tensor:
-        if rows is not None and token in trained_ids:
-            return rows[trained_ids.index(token)]
-        return frozen.weight[token].float()
-
-    weight = torch.stack([row_of(token) for token in tokens])
+    ids = on_device_of(hidden, np.array(tokens, np.int64))
+    weight = frozen.weight[ids].float()
+    if rows is not None:
+        is_trained, places = (ids[:, None] == on_device_of(hidden, trained_ids)).max(1)
+        weight = torch.where(is_trained[:, None], rows[places], weight)
     logits = hidden.float() @ weight.T
     if frozen.bias is not None:
-        logits = logits + frozen.bias[on_device_of(hidden, tokens)]
+        logits = logits + frozen.bias[ids]
     return transform(logits)
+
+
+def _as_input_of(frozen: Any, hidden: Tensor) -> Tensor:
+    return hidden.float() if isinstance(frozen, NarrowHead) else hidden.to(frozen.weight.dtype)
 
 
 def _plain_head(head: Any) -> tuple[Any, list[int], Tensor | None]:

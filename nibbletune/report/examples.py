@@ -1,52 +1,98 @@
-"""The held-out rows that the report quotes: a few with the model's answers, and those with the highest loss."""
+"""The held-out rows that the report quotes: a few answers, the mistakes, and the rows with the highest loss."""
+
+from collections import Counter
 
 import numpy as np
 
 from nibbletune.data.dataset import Dataset
 from nibbletune.data.groups import CHOSEN
-from nibbletune.engine.engine import Engine
-from nibbletune.evaluate.answers import Answerer, Prompt
-from nibbletune.evaluate.questions import Questions
+from nibbletune.evaluate.answers import Prompt, Question
+from nibbletune.evaluate.examiner import Examiner
 from nibbletune.evaluate.row_scores import RowScore
 from nibbletune.io import console
+from nibbletune.sampling.text import Detokenizer
+from nibbletune.scoring.builtin import after_reasoning
+from nibbletune.scoring.scores import Answer, Score
 
 SAMPLE_TOKENS = 128
 _SAMPLES = 3
 _WORST_SHOWN = 5
+_CONFUSIONS_SHOWN = 12
+_MOST_DISTINCT = 0.75  # Of the references. With more, they are no classes.
 _SHOWN_CHARACTERS = 400
 
-Columns = dict[str, list[str]]  # A heading, and its text for each row.
+Rows = list[dict[str, str]]  # Each row's text under each heading.
 
 
-def sample_answers(engine: Engine, eval_set: Dataset, questions: Questions, heading: str) -> Columns:
-    """A few questions from all over the set, their references, and under `heading` what the model answers now."""
-    answered = eval_set.with_side(CHOSEN)
-    if not len(answered):
-        return {}
-    if not engine.sharding.can_hold_model:  # They are not worth gathering every layer for every token.
+def sample_questions(eval_set: Dataset, examiner: Examiner) -> list[Question]:
+    """A few from all over the set. Where answers are scored, they are of those, so that they cost nothing more."""
+    if not examiner.engine.sharding.can_hold_model:  # They are not worth gathering every layer for every token.
         console.notice("the report has no sample answers: no rank can hold the whole model, which each token needs.")
-        return {}
-    indices = answered[np.unique(np.linspace(0, len(answered) - 1, _SAMPLES).astype(int))]
-    prompts = [Prompt.of(eval_set.last_chosen(index)) for index in indices]
-    answers = Answerer(engine, questions.detokenizer).answers(prompts, SAMPLE_TOKENS)
-    if None in answers:
-        console.notice(
-            f"there was no memory to answer {console.counted(answers.count(None), 'prompt')} for the report."
-        )
+        return []
+    if examiner.exams:
+        scored = examiner.exams[-1].questions
+        return [scored[place] for place in _spread_over(len(scored))]
+    answered = eval_set.with_side(CHOSEN)
+    return [Question.last_of(eval_set, answered[place], examiner.detokenizer) for place in _spread_over(len(answered))]
+
+
+def _spread_over(count: int) -> list[int]:
+    return np.linspace(0, count - 1, min(count, _SAMPLES)).astype(int).tolist()
+
+
+def sample_answers(questions: list[Question], examiner: Examiner, step: int) -> list[str]:
+    """What the adapter of `step` answers."""
+    lengths = [min(SAMPLE_TOKENS, question.prompt.room) for question in questions]
+    answers = examiner.answers(questions, lengths, step)
+    if answers is None:
+        console.notice("there was no memory to answer the report's prompts.")
+        return ["(out of memory)"] * len(questions)
+    return [answer.text for answer in answers]
+
+
+def mistakes(score: Score) -> dict[str, Rows]:
+    """A table, under its title: which answers are confused if there are few distinct ones, or else some wrong ones."""
+    wrong = [mark.answer for mark in score.marks if not mark.value]
+    references = Counter(_reference(mark.answer) for mark in score.marks)
+    if len(references) > _MOST_DISTINCT * len(score.marks):
+        return {"Some wrong answers": [_wrong_answer(answer) for answer in wrong[:_WORST_SHOWN]]}
+
+    by_pair: dict[tuple[str, str], list[Answer]] = {}
+    for answer in wrong:
+        by_pair.setdefault((_reference(answer), after_reasoning(answer.text)), []).append(answer)
+    commonest = sorted(by_pair.items(), key=lambda item: -len(item[1]))[:_CONFUSIONS_SHOWN]
+    rows = [
+        {
+            "Reference": shortened(reference),
+            "Answered": shortened(text),
+            "Rows": f"{len(answers):,} of {references[reference]:,}",
+            "For example": answers[0].case.origin.question,
+        }
+        for (reference, text), answers in commonest
+    ]
+    return {"The answers that are most often confused": rows}
+
+
+def _reference(answer: Answer) -> str:
+    return after_reasoning(answer.case.reference or "")
+
+
+def _wrong_answer(answer: Answer) -> dict[str, str]:
     return {
-        "Question": [_question(eval_set, index, questions) for index in indices],
-        "Reference": [questions.reference(prompt) for prompt in prompts],
-        heading: ["(out of memory)" if answer is None else answer for answer in answers],
+        "Place": answer.case.origin.place,
+        "Question": answer.case.origin.question,
+        "Reference": shortened(answer.case.reference or ""),
+        "Answered": shortened(answer.text),
     }
 
 
-def worst_rows(scores: list[RowScore], eval_set: Dataset, questions: Questions) -> list[dict[str, str]]:
+def worst_rows(scores: list[RowScore], eval_set: Dataset, detokenizer: Detokenizer) -> Rows:
     rows = []
     for score in scores[:_WORST_SHOWN]:
         origin = eval_set.origin(score.group)
         chosen = eval_set.chosen(score.group)
         sequences = chosen or eval_set[score.group].sequences  # A row that is labelled as bad has no chosen side.
-        answer = _shortened(questions.reference(Prompt.of(sequences[-1])))
+        answer = shortened(detokenizer.whole_answer(*Prompt.of(sequences[-1])))
         rows.append(
             {
                 "Loss": f"{score.loss:.3f}",
@@ -58,13 +104,5 @@ def worst_rows(scores: list[RowScore], eval_set: Dataset, questions: Questions) 
     return rows
 
 
-def _question(eval_set: Dataset, index: int, questions: Questions) -> str:
-    """A text that is trained whole has none, and the model goes on from its first part."""
-    sequence = eval_set.last_chosen(index)
-    if sequence.last_answer_start():
-        return eval_set.origin(index).question
-    return questions.detokenizer.chat.tokenizer.decode(Prompt.of(sequence).ids)
-
-
-def _shortened(text: str) -> str:
-    return f"{text[:_SHOWN_CHARACTERS]} (...)" if len(text) > _SHOWN_CHARACTERS else text
+def shortened(text: str, characters: int = _SHOWN_CHARACTERS) -> str:
+    return f"{text[:characters]} (...)" if len(text) > characters else text

@@ -2,47 +2,81 @@
 
 from nibbletune import runs
 from nibbletune.engine.engine import Engine
-from nibbletune.evaluate.row_scores import RowScore
+from nibbletune.evaluate.drift import Drift
+from nibbletune.evaluate.evaluator import Evaluator
 from nibbletune.io import console
 from nibbletune.memory import advice
-from nibbletune.report import charts, examples, findings, page, summary
+from nibbletune.report import answer_findings, charts, examples, findings, page, summary
 from nibbletune.report.figures import named_scores
 from nibbletune.runs.state import LogLine, TrainState
+from nibbletune.scoring.scores import headline
 from nibbletune.train.job import Job
-from nibbletune.train.loop import Callback
+from nibbletune.train.loop import Callback, Trained
 from nibbletune.train.run_dir import RunDir
 
+_SAMPLES = "Held-out prompts"
 _QUOTES_DATA = "This page quotes your data; no other file of the run does. Check it before you share the folder"
 
 
 class Report(Callback):
     """Making one asks the model for its sample answers from before training."""
 
-    def __init__(self, job: Job, engine: Engine, run: RunDir) -> None:
+    def __init__(self, job: Job, engine: Engine, run: RunDir, evaluator: Evaluator, drift: Drift) -> None:
         self.job = job
         self.engine = engine
         self.run = run
+        self.evaluator = evaluator
+        self.drift = drift
         self.overview = summary.describe(job) | advice.describe(engine.planner, engine.plan)
         self.held_out_in_training = job.data.held_out_in_training()
-        self.samples = self._sample_answers("Before" if job.initial_adapter else "Before (the base)")
+        self.questions = examples.sample_questions(job.data.eval_set, evaluator.examiner)
+        self.samples = [
+            {"Question": case.origin.question, "Reference": str(case.reference)} for _, case in self.questions
+        ]
+        if not run.resumed:
+            evaluator.examiner.scores(step=0)  # The run needs them next, and the samples are among their answers.
+        self._add_sample_answers("Before" if job.initial_adapter else "Before (the base)", step=0)
 
     def on_evaluation(self, state: TrainState) -> None:
         total = self.job.steps.total
         if state.step < total:
             latest = state.evaluations[-1] if state.evaluations and state.step else {}
-            self._write(state, f"Step {state.step:,} of {total:,}", latest, worst_rows=[])
+            self._write(
+                state, f"Step {state.step:,} of {total:,}", latest, self._warnings(state), {_SAMPLES: self.samples}
+            )
 
-    def finish(self, state: TrainState, scores: LogLine, row_scores: list[RowScore]) -> None:
+    def finish(self, trained: Trained, scores: LogLine) -> None:
         """Write the last page, with the trained model's answers, and repeat its warnings on the terminal."""
-        if self.samples:
-            self.samples |= self._sample_answers("After")
-        worst_rows = examples.worst_rows(row_scores, self.job.data.eval_set, self.job.benchmarks.questions)
-        self._write(state, f"Finished at step {state.step:,}", scores, worst_rows)
-        for warning in self._warnings(state):
+        job = self.job
+        state = trained.state
+        answer_scores = self.evaluator.examiner.scores(trained.adapter_step)
+        self._add_sample_answers("After", trained.adapter_step)
+        counted_score = headline(answer_scores)
+        general_answers = self.drift.answers()
+        row_scores = self.evaluator.row_scores(trained.adapter_step)
+
+        tables = examples.mistakes(counted_score) if counted_score else {}
+        tables[_SAMPLES] = self.samples
+        tables["General prompts, far from the task"] = [
+            {"Prompt": prompt, "Before": before, "After": after} for prompt, before, after in general_answers
+        ]
+        tables["Held-out rows with the highest loss"] = examples.worst_rows(
+            row_scores, job.data.eval_set, job.benchmarks.detokenizer
+        )
+        has_remedy = job.config.training.general_kl_weight > 0
+        warnings = [
+            *answer_findings.warnings(state.before, answer_scores),
+            *self._warnings(state),
+            *answer_findings.forgetting(scores.get("general_kl"), general_answers, has_remedy),
+        ]
+        self._write(state, f"Finished at step {state.step:,}", scores, warnings, tables)
+        for warning in warnings:
             console.notice(warning)
 
-    def _sample_answers(self, heading: str) -> examples.Columns:
-        return examples.sample_answers(self.engine, self.job.data.eval_set, self.job.benchmarks.questions, heading)
+    def _add_sample_answers(self, heading: str, step: int) -> None:
+        answers = examples.sample_answers(self.questions, self.evaluator.examiner, step)
+        for row, answer in zip(self.samples, answers, strict=True):
+            row[heading] = answer
 
     def _warnings(self, state: TrainState) -> list[str]:
         found = findings.warnings(state, self.run.history)
@@ -56,20 +90,24 @@ class Report(Callback):
             )
         return found
 
-    def _write(self, state: TrainState, status: str, scores: LogLine, worst_rows: list[dict[str, str]]) -> None:
+    def _write(
+        self, state: TrainState, status: str, scores: LogLine, warnings: list[str], tables: dict[str, examples.Rows]
+    ) -> None:
         job = self.job
         if not job.world.is_main:
             return
+        right_answers = answer_findings.right_answers(state.before, scores)
+        lead = [f"Held-out answers: {right_answers}."] if right_answers else []
+        before = named_scores(state.before)
         now = named_scores(scores)
         page.write_page(
             self.run.folder() / runs.REPORT,
             name=self.run.path.name,
             status=f"{status}. {_QUOTES_DATA}",
-            findings=findings.good_news(state) + self._warnings(state),
-            scores=[(name, before, now.get(name, "")) for name, before in named_scores(state.before).items()],
+            findings=lead + findings.good_news(state) + warnings,
+            scores=[(name, before.get(name, ""), now.get(name, "")) for name in before | now],
             curves=charts.of_a_run(self.run.history, job.objective.metrics) if state.step else "",
-            samples=[dict(zip(self.samples, row, strict=True)) for row in zip(*self.samples.values(), strict=True)],
-            worst=worst_rows,
+            tables=tables,
             summary=self.overview,
             command=page.command_line(job.config, job.world.size),
         )

@@ -13,6 +13,7 @@ from nibbletune.io.console import counted
 from nibbletune.memory import advice, forecast
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.model import adapter_servers, adapters
+from nibbletune.report import answer_findings
 from nibbletune.report.figures import named_scores
 from nibbletune.runs.state import LogLine
 from nibbletune.train.job import Job
@@ -30,7 +31,7 @@ def show_dry_run(job: Job, plan: MemoryPlan) -> None:
 
 
 def show_scores(evaluation: LogLine) -> None:
-    console.result(console.table(named_scores(evaluation)))
+    console.result(console.table(_right_answers({}, evaluation) | named_scores(evaluation)))
     for subject, share in evaluation.get("mmlu_by_subject", {}).items():
         console.result(f"  {subject:<40} {share:.3f}")
 
@@ -54,13 +55,19 @@ def show_run(job: Job, run: FinishedRun) -> None:
 def _outcome(run: FinishedRun) -> dict[str, str]:
     results = run.results
     speed = f" at {results['tokens_per_second']:,.0f} tokens/s" if results["tokens_per_second"] else ""
-    rows = {
-        "done": f"{counted(results['steps'], 'step')}{speed}, peak memory {console.size(results['peak_memory_bytes'])}"
-    }
+    rows = _right_answers(run.scores_before, run.scores_after)
+    rows["done"] = (
+        f"{counted(results['steps'], 'step')}{speed}, peak memory {console.size(results['peak_memory_bytes'])}"
+    )
     before = named_scores(run.scores_before)
     for name, value in named_scores(run.scores_after).items():
         rows[name] = f"{before[name]} -> {value}" if name in before else value
     return rows
+
+
+def _right_answers(before: LogLine, after: LogLine) -> dict[str, str]:
+    text = answer_findings.right_answers(before, after)
+    return {"answers": text} if text else {}
 
 
 def describe(job: Job) -> dict[str, str]:

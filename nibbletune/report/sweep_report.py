@@ -1,7 +1,6 @@
 """How a sweep ends: a table of its trials, the best first, and a page with their curves."""
 
 import json
-import math
 import shlex
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from nibbletune.objectives.registry import objective_class
 from nibbletune.report import charts, page
 from nibbletune.report.figures import named_scores
 from nibbletune.runs.record import RunRecord
-from nibbletune.runs.state import LogLine
+from nibbletune.runs.state import LogLine, Ranking
 from nibbletune.train.sweep import HEADING, Sweep, Trial
 
 _CURVES_SHOWN = 10
@@ -26,14 +25,14 @@ class _Outcome(NamedTuple):
     record: RunRecord
     has_collapsed: bool
 
-    def rank(self) -> tuple[bool, float]:
+    def rank(self) -> tuple[bool, tuple[float, float]]:
         """The lowest is the best."""
-        loss = self.record.results["eval_loss"]
-        return self.has_collapsed, math.inf if loss is None else loss
+        return self.has_collapsed, Ranking.of(self.trial.config.evaluation).place_of(self.record.results)
 
     def scores(self) -> dict[str, str]:
         results = self.record.results
-        return named_scores({name: value for name, value in results.items() if f"{name}_before" in results})
+        shown = [name for name in results if f"{name}_before" in results or name == "general_kl"]
+        return named_scores({name: results[name] for name in shown})
 
 
 def finish(sweep: Sweep, ranks: int) -> dict[str, Any]:
@@ -42,13 +41,14 @@ def finish(sweep: Sweep, ranks: int) -> dict[str, Any]:
     if not outcomes:
         raise Failure("every trial of the sweep diverged. Try lower learning rates.")
     best = outcomes[0].trial
+    ranking = Ranking.of(best.config.evaluation)
     findings = _findings(sweep, outcomes)
     table = _table(sweep, outcomes)
     page.write_page(
         sweep.folder / runs.REPORT,
         name=sweep.folder.resolve().name,
         status=f"{HEADING} {console.counted(len(sweep.trials), 'trial')}",
-        findings=[f"The best trial is {best.label}.", *findings],
+        findings=[f"The best trial is {best.label}. They are ranked by {ranking}.", *findings],
         trials=table,
         curves=charts.overlaid({outcome.trial.label: _history(outcome.trial) for outcome in outcomes[:_CURVES_SHOWN]}),
         command=page.command_line(sweep.config, ranks),

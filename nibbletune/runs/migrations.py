@@ -68,7 +68,7 @@ def _with_prompt_format(stored: Json, folder: Path) -> Json:
     first_day = datetime.date.fromtimestamp(start_time(folder))
     record = {"template_variables": {}, "template_date": str(first_day)} | stored
     record["format_version"] = FORMAT_VERSION
-    record["conventions"] = {convention.name: False for convention in fields(Conventions)}
+    record["conventions"] = {item.name: False for item in fields(Conventions) if item.type is bool}
     return record
 
 

@@ -1,9 +1,41 @@
-"""How far a run has got."""
+"""How far a run has got, and which of its evaluations was the best."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from nibbletune.config.options import EvaluationOptions
 
 LogLine = dict[str, Any]  # Of metrics.jsonl: a `step`, and either that step's figures or an evaluation's.
+
+
+class Ranking(NamedTuple):
+    """The held-out score by which one evaluation is better than another."""
+
+    name: str = "loss"
+    greater_is_better: bool = False
+
+    @classmethod
+    def of(cls, options: EvaluationOptions) -> "Ranking":
+        name = options.metric_for_best_model
+        if options.greater_is_better is None:
+            return cls(name, greater_is_better=not name.endswith(("loss", "perplexity")))
+        return cls(name, options.greater_is_better)
+
+    @property
+    def key(self) -> str:
+        return f"eval_{self.name}"
+
+    def place_of(self, evaluation: LogLine) -> tuple[float, float]:
+        """The lowest is the best. Counts of right answers often tie, and then the loss decides."""
+        score = evaluation.get(self.key)
+        loss = evaluation.get("eval_loss")
+        if score is None or loss is None:
+            return math.inf, math.inf
+        return -score if self.greater_is_better else score, loss
+
+    def __str__(self) -> str:
+        return f"held-out {self.name.replace('_', ' ')}"
 
 
 @dataclass
@@ -30,10 +62,10 @@ class TrainState:
         """The scores from before the first step."""
         return self.eval_history[0] if self.eval_history and self.eval_history[0]["step"] == 0 else {}
 
-    def best(self) -> LogLine | None:
-        """The evaluation with the lowest loss since training began."""
-        scored = [line for line in self.evaluations if line["step"] and line["eval_loss"] is not None]
-        return min(scored, key=lambda line: line["eval_loss"], default=None)
+    def best(self, ranking: Ranking) -> LogLine | None:
+        """The best evaluation since training began."""
+        scored = [line for line in self.evaluations if line["step"] and line.get(ranking.key) is not None]
+        return min(scored, key=ranking.place_of, default=None)
 
 
 def series(history: list[LogLine], name: str) -> dict[int, float]:

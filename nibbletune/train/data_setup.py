@@ -1,12 +1,13 @@
 """A job's prompt format and its data, with the two defaults that depend on the data: the cutoff and the batch size."""
 
 import json
+from dataclasses import replace
 
 from nibbletune.base.source import ModelSource
 from nibbletune.base.tokenizer import load_tokenizer
-from nibbletune.config.options import TrainConfig, TrainingOptions
+from nibbletune.config.options import NO_METRIC, TrainConfig, TrainingOptions
 from nibbletune.data.chat.format import ChatFormat
-from nibbletune.data.dataset import Data
+from nibbletune.data.dataset import Data, Dataset
 from nibbletune.data.groups import CHOSEN
 from nibbletune.data.loading import load_data
 from nibbletune.data.readers.snapshot import Snapshot
@@ -28,13 +29,18 @@ _SMALLEST_BATCH = 4
 _ENOUGH_STEPS = 200
 
 
-def choose_conventions(config: TrainConfig, initial_adapter: SavedAdapter | None, earlier: EarlierRun) -> Conventions:
+def choose_conventions(
+    config: TrainConfig, initial_adapter: SavedAdapter | None, earlier: EarlierRun, metric_columns: set[str]
+) -> Conventions:
     """Those of the run that is resumed or evaluated. Data that is new to it is read as a new run would."""
     if config.training.do_train or not initial_adapter:
-        return earlier.record.conventions if earlier.record else Conventions()
-    if "data_path" in config.implied:
-        return initial_adapter.conventions
-    return Conventions(follows_tokenizer_json=initial_adapter.conventions.follows_tokenizer_json)
+        kept = earlier.record.conventions if earlier.record else Conventions()
+    elif "data_path" in config.implied:
+        kept = initial_adapter.conventions
+    else:
+        trained = initial_adapter.conventions
+        kept = Conventions(follows_tokenizer_json=trained.follows_tokenizer_json, metric_columns=trained.metric_columns)
+    return replace(kept, metric_columns=tuple(sorted(metric_columns.union(kept.metric_columns))))
 
 
 def load_chat_format(
@@ -130,8 +136,9 @@ def check_data(config: TrainConfig, data: Data, vocab_size: int, initial_adapter
     options = config.evaluation
     if options.score_rows and any(cache.source.holds(options.score_rows) for cache in data.caches):
         raise UsageError(f"--score_rows would overwrite the data in {options.score_rows}. Name a file to write to.")
+    has_metrics = bool(options.val_metrics) and NO_METRIC not in options.val_metrics
     flags_on_held_out_data = {
-        "--val_metrics": options.val_metrics,
+        "--val_metrics": has_metrics,
         "--score_rows": options.score_rows,
         "--early_stopping_patience": options.early_stopping_patience,
         "--load_best_model_at_end": options.load_best_model_at_end,
@@ -140,7 +147,7 @@ def check_data(config: TrainConfig, data: Data, vocab_size: int, initial_adapter
     for flag, is_set in flags_on_held_out_data.items():
         if is_set:
             require_held_out(data, flag)
-    if options.val_metrics and not len(data.eval_set.with_side(CHOSEN)):
+    if has_metrics and not len(data.eval_set.with_side(CHOSEN)):
         raise UsageError("--val_metrics needs a held-out answer that is labelled as good. Raise --val_set_size.")
 
     # An evaluation finds a run's held-out rows by splitting its data again.
@@ -155,3 +162,20 @@ def check_data(config: TrainConfig, data: Data, vocab_size: int, initial_adapter
 def require_held_out(data: Data, flag: str) -> None:
     if not len(data.eval_set):
         raise UsageError(f"{flag} needs held-out data, and there is none. Set --val_set_size or --valid_path.")
+
+
+def require_same_rows(data_by_run: dict[str, Data]) -> None:
+    """For --compare. Their tokens may differ, since runs have their own bases and prompt formats."""
+
+    def rows_of(eval_set: Dataset) -> set[tuple[int, str]]:
+        origins = map(eval_set.origin, range(len(eval_set)))
+        return {(origin.row, origin.question) for origin in origins}
+
+    (first, first_data), *others = data_by_run.items()
+    rows = rows_of(first_data.eval_set)
+    for name, data in others:
+        if rows_of(data.eval_set) != rows:
+            raise UsageError(
+                f"{first} and {name} would be scored on different rows. Name data that none of the runs has trained "
+                "on with --valid_path."
+            )

@@ -14,7 +14,7 @@ from nibbletune.distributed.world import World
 from nibbletune.engine.base_cache import BaseWeightsCache
 from nibbletune.engine.engine import Engine
 from nibbletune.engine.loading import load_engine
-from nibbletune.evaluate.benchmarks import Benchmarks
+from nibbletune.evaluate.benchmarks import Benchmarks, check_score_names
 from nibbletune.memory import advice
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.planner import Planner
@@ -23,6 +23,7 @@ from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.objectives.objective import Objective
 from nibbletune.objectives.registry import objective_class, settle_objective
 from nibbletune.runs.record import RunRecord
+from nibbletune.scoring.chosen import ChosenMetrics
 from nibbletune.train import data_setup, model_setup, resolve
 from nibbletune.train.earlier import EarlierRun
 from nibbletune.train.recording import new_record, require_ranks_agree
@@ -71,6 +72,7 @@ def prepare_job(requested: TrainConfig, world: World, snapshot: Snapshot | None 
     # 1. Find the base, and the defaults that depend on it, on the first adapter, and on the run that is resumed.
     config = settle_objective(requested)
     objective_type = objective_class(config.objective.objective)
+    metrics = ChosenMetrics.named(config.evaluation.val_metrics)
     lora_weights = config.adapter.lora_weights
     initial_adapter = SavedAdapter(lora_weights, config.hub) if lora_weights else None
     config = resolve.with_base_and_folder(config, initial_adapter)
@@ -79,14 +81,13 @@ def prepare_job(requested: TrainConfig, world: World, snapshot: Snapshot | None 
     config = resolve.with_defaults(config, source, objective_type, initial_adapter, earlier, world.devices)
 
     # 2. Build the model, with no weights. Tokenize the data, whose length and size settle the last defaults.
-    conventions = data_setup.choose_conventions(config, initial_adapter, earlier)
+    conventions = data_setup.choose_conventions(config, initial_adapter, earlier, metrics.columns)
     chat = data_setup.load_chat_format(config, source, initial_adapter, earlier, conventions)
     model = model_setup.empty_model(config, source, initial_adapter, chat, earlier, world)
     config, data = data_setup.load_data_that_fits(config, chat, objective_type, conventions, snapshot, model, world)
     data_setup.check_data(config, data, model.anatomy.vocab_size, initial_adapter)
     data_summary.warn(data, chat.settings.prompt_type, config.prompts)
     objective = objective_type(config, data)
-    benchmarks = Benchmarks.of(config, data, source)
     if config.output.dump_examples and world.is_main:
         data.train_set.dump(Path(config.output.dump_examples).expanduser())
 
@@ -96,6 +97,11 @@ def prepare_job(requested: TrainConfig, world: World, snapshot: Snapshot | None 
     planner = Planner(config, model, steps, world, objective.has_reference)
     if config.training.do_train:
         advice.warn_of_idle_ranks(planner)
+
+    # 4. Choose what the model will be asked, and try the metrics on the data's own answers.
+    check_score_names(config.evaluation, objective)
+    benchmarks = Benchmarks.of(config, data, steps, source, metrics)
+    world.from_main(lambda: metrics.try_on(benchmarks.references()))
 
     record = new_record(config, model, initial_adapter, data, conventions, world.size)
     require_ranks_agree(record, world)

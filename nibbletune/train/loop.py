@@ -16,10 +16,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nibbletune.cli import metric_names
 from nibbletune.data.groups import Group
 from nibbletune.data.packing import Batch
 from nibbletune.devices import allocator
-from nibbletune.engine.engine import Engine
+from nibbletune.engine.engine import Engine, LossTerm
 from nibbletune.engine.optimizer import Optimizer, Reduction
 from nibbletune.evaluate.evaluator import Evaluator
 from nibbletune.io import console
@@ -29,6 +30,7 @@ from nibbletune.runs import checkpoints
 from nibbletune.runs.checkpoints import Checkpoint
 from nibbletune.runs.state import LogLine, TrainState
 from nibbletune.train.job import Job
+from nibbletune.train.kl_penalty import KLPenalty
 from nibbletune.train.run_dir import RunDir
 from nibbletune.train.schedule import EvalAndSaveSchedule, LearningRateSchedule
 
@@ -76,9 +78,16 @@ class Trainer:
         self.steps = self.objective.step_source(job.steps, engine)
         self.schedule = EvalAndSaveSchedule(config.evaluation, config.output, job.steps)
         self.learning_rate = LearningRateSchedule(self.options, job.steps.total, self.state.warmup_steps)
+        ranks = self.schedule.patience or self.schedule.keeps_best
+        answer_scores = metric_names.score_names(config.evaluation.val_metrics)
+        self.ranks_by_answers = bool(ranks) and self.schedule.ranking.name in answer_scores
+        checkpointed = run_dir.resumed.references if run_dir.resumed else {}
+        self.penalty = KLPenalty(job, engine, checkpointed) if self.options.general_kl_weight else None
+
         parameters = adapters.parameters(engine.policy.module)
         fp16 = job.model.precision.dtype == torch.float16
-        self.optimizer = Optimizer(parameters, self.options, self.world, fp16, self.objective.metric_names)
+        metrics = self.objective.metric_names + ([self.penalty.metric] if self.penalty else [])
+        self.optimizer = Optimizer(parameters, self.options, self.world, fp16, metrics)
         if not self.objective.allows_dropout:
             engine.policy.remove_base_dropout()
         if run_dir.resumed:
@@ -146,7 +155,10 @@ class Trainer:
             sums = self.objective.checked(batch_loss).sums()
             return {name: total / max(1, counts[name]) for name, total in sums.items()}
 
-        reduction = self.engine.backward(groups, loss_and_metrics, self.optimizer, self.options.seed, step)
+        terms = [LossTerm(groups, loss_and_metrics)]
+        if self.penalty:
+            terms.append(self.penalty.term(step))
+        reduction = self.engine.backward(terms, self.optimizer, self.options.seed, step)
         # A metric may be a mean of nothing, such as that of the rejected answers in a step that has none.
         empty = [name for name in self.objective.metric_names if not counts[name]]
         return reduction._replace(figures={name: mean for name, mean in reduction.figures.items() if name not in empty})
@@ -194,7 +206,9 @@ class Trainer:
     def _evaluate(self) -> None:
         scores = self.evaluator.held_out_loss(self.state.step)
         if self.state.step == 0:
-            scores |= self.evaluator.run_benchmarks()
+            scores |= self.evaluator.run_benchmarks(step=0)
+        elif self.ranks_by_answers:
+            scores |= self.evaluator.examiner.results(self.state.step)
         if scores:
             with self._between_steps:
                 self.state.eval_history.append({"step": self.state.step} | scores)
@@ -214,8 +228,9 @@ class Trainer:
             state = self.state
             if self.world.is_main and state.step != self._step_not_to_save:
                 self._step_not_to_save = state.step  # A full disk is not tried twice.
+                arrays = self.objective.checkpointed_arrays | (self.penalty.checkpointed_arrays if self.penalty else {})
                 with self.optimizer.readable():
-                    self.run_dir.save_checkpoint(state, self.optimizer.state(), self.objective.checkpointed_arrays)
+                    self.run_dir.save_checkpoint(state, self.optimizer.state(), arrays)
                 if self.schedule.checkpoints_kept:
                     best_step = self.schedule.kept_best(state).get("step")
                     checkpoints.prune(self.run_dir.folder(), state.step, self.schedule.checkpoints_kept, best_step)
@@ -226,8 +241,8 @@ class Trainer:
         adapter_files.assign(self.engine.policy.module, checkpoint.adapter)
         self.optimizer.restore(checkpoint.optimizer)
         self.optimizer.scaler.load_state_dict(checkpoint.state.scaler)
-        for name, table in checkpoint.references.items():
-            self.objective.checkpointed_arrays[name][:] = table
+        for name in self.objective.checkpointed_arrays.keys() & checkpoint.references.keys():
+            self.objective.checkpointed_arrays[name][:] = checkpoint.references[name]
         checkpoint.release_tensors()
 
     def _explain_new_length(self, checkpoint: Checkpoint, job: Job) -> None:
@@ -249,7 +264,7 @@ class Trainer:
         if not state.updates:
             raise Diverged("no step had a finite loss and gradient. Lower --learning_rate, or try --bf16.")
         if self.schedule.is_out_of_patience(state):
-            console.notice(f"stopping early at step {state.step}: the held-out loss has stopped improving.")
+            console.notice(f"stopping early at step {state.step}: the {self.schedule.ranking} has stopped improving.")
         trained = self._go_back_to_best() or Trained(
             state, state.step, state.evaluations[-1] if state.evaluations else {}
         )
@@ -269,5 +284,7 @@ class Trainer:
                 console.notice(f"the best checkpoint, of step {step}, is lost. The adapter is the last step's.")
                 return None
             adapter_files.assign(self.engine.policy.module, tensors)
-        console.notice(f"the adapter is that of step {step}, which had the lowest held-out loss.")
+        ranking = self.schedule.ranking
+        extreme = "highest" if ranking.greater_is_better else "lowest"
+        console.notice(f"the adapter is that of step {step}, which had the {extreme} {ranking}.")
         return Trained(self.state, step, best | {"best_step": step})

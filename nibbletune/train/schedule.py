@@ -7,7 +7,7 @@ import transformers
 
 from nibbletune.config.options import EvaluationOptions, OutputOptions, TrainingOptions
 from nibbletune.data.steps import DatasetSteps
-from nibbletune.runs.state import LogLine, TrainState
+from nibbletune.runs.state import LogLine, Ranking, TrainState
 
 SECONDS_BETWEEN_SAVES = 300
 _TIMED_CHECKPOINTS_KEPT = 2
@@ -34,6 +34,7 @@ class EvalAndSaveSchedule:
         self.log_every = output.logging_steps
         self.patience = evaluation.early_stopping_patience
         self.keeps_best = evaluation.load_best_model_at_end
+        self.ranking = Ranking.of(evaluation)
         self.eval_every = steps.in_epochs(evaluation.eval_epochs) if evaluation.eval_epochs else evaluation.eval_steps
         if self.eval_every is None:  # A quarter of the run, and more of a short one.
             self.eval_every = max(math.ceil(self.total / 4), min(10, self.total // 2), 2)
@@ -64,11 +65,11 @@ class EvalAndSaveSchedule:
         return state.step >= self.total or self.is_out_of_patience(state)
 
     def is_out_of_patience(self, state: TrainState) -> bool:
-        best = state.best()
+        best = state.best(self.ranking)
         if not self.patience or not best:
             return False
         return sum(line["step"] > best["step"] for line in state.evaluations) >= self.patience
 
     def kept_best(self, state: TrainState) -> LogLine:
         """The evaluation whose adapter --load_best_model_at_end would finish with. Empty if there is none."""
-        return (self.keeps_best and state.best()) or {}
+        return (self.keeps_best and state.best(self.ranking)) or {}

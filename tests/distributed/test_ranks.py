@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 import time
+import traceback
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -168,14 +169,14 @@ def test_fsdp_shards_within_a_node_that_can_hold_the_model(run, options, monkeyp
 def test_the_reports_samples_gather_the_weights_once_or_are_left_out(run, options):
     def gathers(prepare):
         Path("gathers0").write_text("")
-        output = finish(2, options | {"fsdp": True, "overwrite_output_dir": True}, prepare)
+        output = finish(2, options | {"fsdp": True, "overwrite_output_dir": True, "val_metrics": "none"}, prepare)
         return len(Path("gathers0").read_text()), output, Path("run/report.html").read_text()
 
     without, output, report = gathers(partial(leave_room_for, 2))
     assert "no sample answers" in output and "Held-out prompts" not in report
     with_samples, _, report = gathers(note_gathers)
-    units = 4  # The embedding, two layers and the head, before training and after.
-    assert without < with_samples <= without + 2 * units
+    layers, passes = 2, 5  # Samples and general answers, before training and after, and the measure of drift.
+    assert without < with_samples <= without + passes * layers
     run.finetune(**options | {"output_dir": "alone"})
     tables = (
         re.search("Held-out prompts.*?</table>", page, re.DOTALL)[0]
@@ -188,8 +189,8 @@ def stop_at_once_on_rank_one(rank):
     leave_room_for(2, rank)
     generate = Sampler.generate
 
-    def stopping(self, requests, settings):
-        return generate(self, requests, replace(settings, stop_ids=[*settings.stop_ids, *range(1000 * rank)]))
+    def stopping(self, requests, settings, *rest):
+        return generate(self, requests, replace(settings, stop_ids=[*settings.stop_ids, *range(1000 * rank)]), *rest)
 
     Sampler.generate = stopping
 
@@ -212,7 +213,7 @@ def run_out_of_memory_in_evaluation(failing_rank, failing_passes, rank):
         passes_left.update(failing_passes if rank == failing_rank else {})
 
     def failing(self, hidden, **kwargs):
-        kind = "answer" if kwargs.get("use_cache") else "loss"
+        kind = "answer" if any(frame.name == "sample" for frame in traceback.extract_stack()) else "loss"
         if self.self_attn.layer_idx == 1 and kind in passes_left:
             passes_left[kind] -= 1
             if passes_left[kind] == 0:

@@ -15,7 +15,6 @@ from processes import finish
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import FLOAT32
 
-from nibbletune.evaluate.metrics import score_answers
 from nibbletune.report import findings
 from nibbletune.runs.state import TrainState
 
@@ -48,7 +47,7 @@ def test_an_adapter_or_a_base_alone_is_evaluated_without_training(run):
             "eval_perplexity": math.exp(loss),
             "eval_token_accuracy": sum(hits) / len(hits),
         }
-        assert results(folder) == pytest.approx(expected, rel=1e-4)
+        assert {name: results(folder)[name] for name in expected} == pytest.approx(expected, rel=1e-4)
         assert not Path(folder, "adapter_model.safetensors").exists()
     outcome = run.finetune(do_train=False, valid_path=run.data, val_set_size=None, **FLOAT32)
     assert f"{results('tuned')['eval_loss']:.4f}" in outcome.out and Path("run/run.json").read_bytes() == before
@@ -66,7 +65,6 @@ def test_generated_answers_are_scored_before_and_after(run):
     assert (scores["eval_exact_match_before"], scores["eval_exact_match"]) == (0, pytest.approx(2 / 3))
     assert scores["eval_rouge1"] == pytest.approx((1 + 1 + 5 / 6) / 3)
     assert scores["eval_bleu"] == pytest.approx(100 * (17 / 18 * 13 / 15 * 10 / 12 * 7 / 9) ** 0.25)
-    assert score_answers(["a"], ["a"], ()) == {}
 
 
 def mmlu_rows(count, seed):

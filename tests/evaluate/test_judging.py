@@ -7,17 +7,19 @@ from pathlib import Path
 
 import pytest
 import tiny
+from answering import dictate
 from chat_templates import NAMES, tokenizer_for
 from peft import PeftModel
 
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.messages import Conversation
-from nibbletune.evaluate.answers import Answerer
-from nibbletune.evaluate.tool_calls import CallReader
+from nibbletune.data.origin import Origin
 from nibbletune.report import findings
 from nibbletune.runs.record import PromptFormat
 from nibbletune.runs.state import TrainState
 from nibbletune.sampling.text import Detokenizer
+from nibbletune.scoring.scores import Answer, Case
+from nibbletune.scoring.tool_calls import ToolCalls
 
 
 def lines(path):
@@ -42,7 +44,7 @@ def test_a_planted_wrong_label_comes_out_on_top(run):
 
 def test_rows_are_scored_by_the_adapter_that_the_run_ends_with(run, monkeypatch):
     monkeypatch.setattr(
-        TrainState, "best", lambda state: next((line for line in state.evaluations if line["step"] == 1), None)
+        TrainState, "best", lambda state, ranking: next((line for line in state.evaluations if line["step"] == 1), None)
     )
     data = tiny.write_rows("pairs.jsonl", tiny.pairs(12))
     run.finetune(
@@ -66,7 +68,10 @@ def call(name="forecast", **arguments):
 def test_calls_are_read_in_each_templates_own_layout(name):
     chat = ChatFormat(tokenizer_for(name), PromptFormat())
     written = Detokenizer(chat, chat.stop_ids()).last_answer
-    reader, row = CallReader(written), tiny.tool_row()
+    metric, row = ToolCalls(written), tiny.tool_row()
+
+    def marks(answer, reference):
+        return tuple(score.value for score in reversed(metric([Answer(Case(Origin(0, "", ""), reference), answer)])))
 
     def text(*calls, content=""):
         answer = {"role": "assistant", "content": content} | ({"tool_calls": list(calls)} if calls else {})
@@ -82,19 +87,19 @@ def test_calls_are_read_in_each_templates_own_layout(name):
         right[: right.index("Oslo")]: (0, 0, 0),
         text(content="It will rain."): (0, 0, 0),
     }
-    assert {answer: tuple(reader.score([answer], [right]).values()) for answer in answers} == answers
+    assert {answer: marks(answer, right) for answer in answers} == answers
     for wanted, made in (
         ({"days": [1, 2, 3, 4]}, {"days": [1, 3, 2, 4]}),
         ({"city": "p,q,r", "land": "s,t,u"}, {"city": "p,t,r", "land": "s,q,u"}),
         ({"city": "<b>, c"}, {"city": "<b, c"}),
     ):
-        assert tuple(reader.score([text(call(**made))], [text(call(**wanted))]).values()) == (1, 1, 0)
+        assert marks(text(call(**made)), text(call(**wanted))) == (1, 1, 0)
 
 
 def test_tool_calls_are_scored_wherever_they_stand(run, monkeypatch):
     right = '<tool_call>\n{"name": "forecast", "arguments": {"days":2, "city": "Oslo"}}\n</tool_call>'
     answers = [right, right.replace("}}", "}"), right.replace("2", "3"), right + right]
-    monkeypatch.setattr(Answerer, "answers", lambda self, prompts, *limits: answers[: len(prompts)])
+    dictate(monkeypatch, lambda number, case: answers[number])
     held_out = tiny.write_rows(
         "held.jsonl", [tiny.tool_row()] * 4 + [tiny.tool_row() | {"messages": tiny.tool_row()["messages"][::3]}]
     )
@@ -107,7 +112,7 @@ def test_tool_calls_are_scored_wherever_they_stand(run, monkeypatch):
 
 def test_exact_match_leaves_out_the_references_that_were_cut(run, monkeypatch):
     rows = [{"question": "Hi", "answer": "So."}, {"question": "Hi", "answer": "So." * 40}]
-    monkeypatch.setattr(Answerer, "answers", lambda self, prompts, *limits: ["So."] * len(prompts))
+    dictate(monkeypatch, lambda number, case: "So.")
     options = {"do_train": False, "val_set_size": None, "val_metrics": "exact_match", "cutoff_len": 24}
     outcome = run.finetune(**options, valid_path=tiny.write_rows("held.jsonl", rows))
     assert "exact match    1.0000" in outcome.out and "leaves out 1 held-out answer" in outcome.err

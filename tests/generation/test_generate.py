@@ -1,6 +1,7 @@
 """generate.py, against transformers' own generation."""
 
 import io
+import itertools
 import json
 import sys
 from functools import partial
@@ -111,20 +112,42 @@ def test_earlier_answers_stay_until_the_new_ones_are_whole(run, monkeypatch):
     rows = [{"question": "x" * (5000 if number == 17 else 1)} for number in range(1, 20)]
     assert "a.jsonl, line 17" in run.generate(prompts_file=tiny.write_rows("a.jsonl", rows), status=2, **options).err
 
-    options["prompts_file"], answer, calls = tiny.write_rows("a.jsonl", rows[:3]), Assistant.answer, iter(range(9))
-
-    def interrupted(*arguments):
-        if next(calls) == 2:
-            raise KeyboardInterrupt
-        return answer(*arguments)
-
-    monkeypatch.setattr(Assistant, "answer", interrupted)
-    run.generate(status=130, **options)
+    options["prompts_file"] = tiny.write_rows("a.jsonl", rows[:3])
+    with interrupted_after(2):
+        run.generate(status=130, **options)
     assert (
         Path("answers.jsonl").read_text() == "earlier\n" and Path("answers.jsonl.partial").read_text().count("\n") == 2
     )
     run.generate(**options)
     assert Path("answers.jsonl").read_text().count("\n") == 3 and not Path("answers.jsonl.partial").exists()
+
+
+def interrupted_after(count):
+    result, calls = Assistant._result, itertools.count()
+
+    def interrupting(*arguments):
+        if next(calls) == count:
+            raise KeyboardInterrupt
+        return result(*arguments)
+
+    return mock.patch.object(Assistant, "_result", interrupting)
+
+
+def test_a_file_of_answers_goes_on_after_a_kill_and_is_scored_whole(run):
+    options = {"base_model": run.model, "max_new_tokens": 3, "temperature": 1, "seed": 5, "batch_size": 2}
+    options["prompts_file"] = tiny.write_rows("a.jsonl", tiny.short_sums(7))
+    run.generate(**options, output_file="whole.jsonl")
+    with interrupted_after(3):
+        run.generate(**options, output_file="cut.jsonl", status=130)
+    with open("cut.jsonl", "a") as file:
+        file.write('{"prompt": "What is')
+    notices = run.generate(**options, output_file="cut.jsonl").err
+    assert "Going on after the 3 answers" in notices and "0 of 7 right" in notices
+    assert Path("cut.jsonl").read_text() == Path("whole.jsonl").read_text()
+
+    with interrupted_after(3):
+        run.generate(**options, output_file="other.jsonl", status=130)
+    assert "starts again" in run.generate(**options | {"seed": 6}, output_file="other.jsonl").err
 
 
 LONG_ROPE = {"rope_type": "longrope", "original_max_position_embeddings": 48, "short_factor": [1] * 8}

@@ -111,7 +111,7 @@ def test_evaluation_that_runs_out_of_memory_takes_less_at_once(run, monkeypatch)
     logprobs, sample, most = Policy.logprobs, Policy.sample, {"tokens": 100, "prompts": 1}
 
     def short_of(what, count):
-        if count > most[what] and not torch.is_grad_enabled():
+        if count > most[what] and (what == "prompts" or not torch.is_grad_enabled()):
             raise torch.OutOfMemoryError
 
     monkeypatch.setattr(
@@ -125,7 +125,8 @@ def test_evaluation_that_runs_out_of_memory_takes_less_at_once(run, monkeypatch)
     ours, roomy = (tiny.read_json(f"{folder}/run.json")["results"] for folder in ("run", "roomy"))
     assert all(ours[name] == pytest.approx(roomy[name], rel=1e-4) for name in ("eval_loss", "eval_bleu"))
     most["prompts"] = 0
-    assert "no memory to answer 3 prompts" in run.finetune(output_dir="mute", **options | {"val_metrics": None}).err
+    notices = run.finetune(output_dir="mute", **options | {"val_metrics": None}).err
+    assert all(what in notices for what in ("the report's prompts", "answers are not scored", "general_kl is not"))
     assert "no memory to answer" in run.finetune(output_dir="unscored", status=1, **options).err
     most["tokens"] = 1
     options |= {"val_metrics": None, "fast": False}

@@ -59,9 +59,9 @@ def base_policy(base, device="cpu", dtype=torch.float32):
     return Policy(model, torch.device(device))
 
 
-def first_gradient():
+def first_gradient(step=1):
     """After one step, Adam's first moment is a tenth of the gradient: that shows what the real loop computed."""
-    moments = load_file("run/checkpoint-1/optimizer.safetensors")
+    moments = load_file(f"run/checkpoint-{step}/optimizer.safetensors")
     return {key.split("/")[0]: 10 * value for key, value in moments.items() if key.endswith("/exp_avg")}
 
 

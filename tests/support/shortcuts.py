@@ -5,6 +5,7 @@ must ask for the self-check. Processes that a launcher or a shell starts take no
 """
 
 from nibbletune.engine import selfcheck
+from nibbletune.evaluate import drift
 from nibbletune.report import charts, examples
 
 
@@ -19,6 +20,7 @@ def shorten_the_report(patch):
     patch.setattr(charts, "of_a_run", lambda history, metrics: "")
     patch.setattr(charts, "overlaid", lambda histories: "")
     patch.setattr(examples, "SAMPLE_TOKENS", 2)
+    patch.setattr(drift, "ANSWER_TOKENS", 2)
 
 
 BY_MARKER = {"selfcheck": trust_the_fast_path, "report": shorten_the_report}

@@ -3,13 +3,15 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from nibbletune.config.options import METRICS
 from nibbletune.data.chat.template import TOOLS, USER_TURN
 from nibbletune.data.messages import Conversation
 from nibbletune.io import commas
 from nibbletune.io.errors import BadRow
+from nibbletune.scoring.scores import Answer, Metric, Score
 
 # The template is given calls with these, and its layout is what it writes around them.
 _FIRST = "first_tool"
@@ -36,8 +38,10 @@ class _Layout(NamedTuple):
     is_json: bool  # Otherwise the arguments are tags or a syntax of the family's own, which is compared as text.
 
 
-class CallReader:
+class ToolCalls(Metric):
     """Finds the calls in an answer, and scores them. It learns their layout by having the template write some."""
+
+    name = "tool_calls"
 
     def __init__(self, write_answer: AnswerWriter) -> None:
         layout = _layout_of_each_call(write_answer)
@@ -61,24 +65,21 @@ class CallReader:
         is_another_begun = self._mark.pattern != _ONLY_SPACE and self._mark.search(rest)
         return None if is_another_begun else calls
 
-    def score(self, answers: list[str], references: list[str]) -> dict[str, float]:
-        """Shares of the answers that should be calls. Each share needs the one before it."""
-        valid = right_tool = right_arguments = 0
-        for answer, reference in zip(answers, references, strict=True):
-            made = self.read(answer)
-            wanted = self.read(reference) or []
-            if not made:
-                continue
-            valid += 1
-            if [call.name for call in made] == [call.name for call in wanted]:
-                right_tool += 1
-            if made == wanted:
-                right_arguments += 1
-        return {
-            "eval_calls_valid": valid / len(answers),
-            "eval_calls_right_tool": right_tool / len(answers),
-            "eval_calls_right_arguments": right_arguments / len(answers),
-        }
+    def __call__(self, answers: Sequence[Answer]) -> list[Score]:
+        """Shares of the answers that should be calls. Each share needs the one after it."""
+        judged = [answer for answer in answers if self.read(answer.case.reference or "")]
+        verdicts = [self._judge(answer) for answer in judged]
+        return [
+            score
+            for place, name in enumerate(METRICS[self.name])
+            for score in Score.of(name, judged, [verdict[place] for verdict in verdicts])
+        ]
+
+    def _judge(self, answer: Answer) -> tuple[bool, bool, bool]:
+        """Whether it has the right arguments, the right tools, and well-formed calls."""
+        made = self.read(answer.text) or []
+        wanted = self.read(answer.case.reference or "") or []
+        return made == wanted, [call.name for call in made] == [call.name for call in wanted], bool(made)
 
     def _read_arguments(self, text: str) -> tuple[Any, str] | None:
         """The arguments that `text` begins with, and the text after their call. None if they are not well formed."""

@@ -1,0 +1,78 @@
+"""The model sits the exams: it answers on all ranks, and the first rank scores the answers."""
+
+from collections.abc import Sequence
+
+from nibbletune.engine.engine import Engine
+from nibbletune.evaluate.answers import Question, ask
+from nibbletune.evaluate.benchmarks import Benchmarks
+from nibbletune.evaluate.exams import Exam
+from nibbletune.io import console
+from nibbletune.io.errors import Failure
+from nibbletune.runs.state import LogLine
+from nibbletune.scoring.scores import Answer, Score
+from nibbletune.scoring.user_metric import MetricFault
+
+
+class Examiner:
+    """Scores the answers of the model that the engine holds. A `step` says whose adapter that is."""
+
+    def __init__(self, engine: Engine, benchmarks: Benchmarks) -> None:
+        self.engine = engine
+        self.detokenizer = benchmarks.detokenizer
+        self.exams = benchmarks.exams
+        self.is_optional = benchmarks.are_exams_default
+        # Of the last sitting, under its step. An answer is under the identity of its case.
+        self._scores: dict[int, list[Score]] = {}
+        self._answers: dict[tuple[int, int], Answer] = {}
+        if self.exams and self.is_optional and not engine.sharding.can_hold_model:
+            console.notice(
+                "answers are not scored: no rank can hold the whole model, so that is slow. --val_metrics asks for it."
+            )
+            self.exams = []
+
+    def scores(self, step: int) -> list[Score]:
+        if step not in self._scores:
+            self._answers.clear()
+            self._scores = {step: [score for exam in self.exams for score in self._sit(exam, step)]}
+        return self._scores[step]
+
+    def results(self, step: int) -> LogLine:
+        """The scores, as run.json has them."""
+        scores = self.scores(step)
+        if not scores:
+            return {}
+        rows = {question.case.origin.row for exam in self.exams for question in exam.questions}
+        results: LogLine = {"eval_examples": len(rows)}
+        for score in scores:
+            results[f"eval_{score.name}"] = score.value
+            results |= score.tally.as_results(score.name) if score.tally else {}
+        return results
+
+    def answers(self, questions: Sequence[Question], lengths: Sequence[int], step: int) -> list[Answer] | None:
+        """As `ask` gives them. Questions that this adapter has just answered in an exam are not asked again."""
+        keys = [(step, id(question.case)) for question in questions]
+        if all(key in self._answers for key in keys):
+            return [self._answers[key] for key in keys]
+        return ask(self.engine, self.detokenizer, questions, lengths)
+
+    def _sit(self, exam: Exam, step: int) -> list[Score]:
+        answers = ask(self.engine, self.detokenizer, exam.questions, exam.answer_lengths())
+        if answers is not None:
+            self._answers |= {(step, id(answer.case)): answer for answer in answers}
+            return self.engine.world.from_main(lambda: _scored(exam, answers, step))
+        if not self.is_optional:
+            raise Failure("there is no memory to answer the held-out prompts. Leave out --val_metrics and resume.")
+        console.notice("there is no memory to answer the held-out prompts, so answers are not scored.")
+        return []
+
+
+def _scored(exam: Exam, answers: list[Answer], step: int) -> list[Score]:
+    scores = []
+    for metric in exam.metrics:
+        try:
+            scores += metric(answers)
+        except MetricFault as fault:
+            if not step:
+                raise
+            console.notice(f"{fault} The run goes on without that score of step {step:,}.")  # It is not worth the run.
+    return scores

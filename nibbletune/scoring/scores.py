@@ -1,0 +1,70 @@
+"""What a metric is given, and what it gives back."""
+
+import statistics
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nibbletune.data.origin import Origin
+from nibbletune.scoring.tally import Tally
+
+
+class Case(NamedTuple):
+    """A question whose answer is scored."""
+
+    origin: Origin
+    reference: str | None  # The answer that the row came with.
+
+
+class Answer(NamedTuple):
+    """What the model wrote for a case."""
+
+    case: Case
+    text: str
+    ids: Sequence[int] = ()
+    is_cut: bool = False  # By the length limit.
+
+
+class Mark(NamedTuple):
+    """One answer's value under one metric."""
+
+    answer: Answer
+    value: float
+
+
+class Score(NamedTuple):
+    """One figure of a metric, with the marks that it is the mean of. A figure of the whole corpus has none."""
+
+    name: str
+    value: float
+    marks: Sequence[Mark] = ()
+
+    @classmethod
+    def of(cls, name: str, answers: Sequence[Answer], values: Sequence[float | None]) -> list["Score"]:
+        """The mean of the answers' values, where None means "does not apply". Empty if it applies to none."""
+        marks = [Mark(answer, float(value)) for answer, value in zip(answers, values, strict=True) if value is not None]
+        return [cls(name, statistics.fmean(mark.value for mark in marks), marks)] if marks else []
+
+    @property
+    def tally(self) -> Tally | None:
+        """How many are right, if every mark is 0 or 1."""
+        if not self.marks or any(mark.value not in (0, 1) for mark in self.marks):
+            return None
+        return Tally(sum(mark.value == 1 for mark in self.marks), len(self.marks))
+
+
+class Metric(ABC):
+    """Scores answers."""
+
+    name: str
+    # Whether an answer of another shape than its reference may be right. If so, it gets room to be longer.
+    is_free_form = False
+
+    @abstractmethod
+    def __call__(self, answers: Sequence[Answer]) -> list[Score]:
+        """Its figures, the most telling first."""
+
+
+def headline(scores: Sequence[Score]) -> Score | None:
+    """The first score that counts right answers."""
+    return next((score for score in scores if score.tally), None)
