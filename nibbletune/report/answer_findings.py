@@ -8,7 +8,7 @@ from nibbletune.runs.state import LogLine
 from nibbletune.scoring.scores import Score, headline
 from nibbletune.scoring.tally import tallies_in
 
-_HIGH_GENERAL_KL = 0.5  # docs/evaluation.md shows what answers are like on either side of it.
+_HIGH_GENERAL_KL = 0.2  # docs/evaluation.md shows what answers are like on either side of it.
 _MOST_CUT = 0.1  # Of the answers.
 _QUOTED_CHARACTERS = 60
 

@@ -47,7 +47,7 @@ def sample_answers(questions: list[Question], examiner: Examiner, step: int) -> 
     if answers is None:
         console.notice("there was no memory to answer the report's prompts.")
         return ["(out of memory)"] * len(questions)
-    return [answer.text for answer in answers]
+    return [f"{answer.text} (...)" if answer.is_cut else answer.text for answer in answers]
 
 
 def mistakes(score: Score) -> dict[str, Rows]:
