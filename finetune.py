@@ -190,8 +190,7 @@ def _compare(compared: ComparedRuns) -> Results:
     from nibbletune.devices import allocator
     from nibbletune.engine.base_cache import BaseWeightsCache
     from nibbletune.report import comparison_report
-    from nibbletune.train.data_setup import require_same_rows
-    from nibbletune.train.job import join_world, prepare_job
+    from nibbletune.train.job import join_world, prepare_job, require_same_rows
 
     def score(name: str, job: Job) -> comparison_report.ScoredRun:
         console.say(f"\nScoring {name}")
@@ -201,7 +200,7 @@ def _compare(compared: ComparedRuns) -> Results:
     base_cache = BaseWeightsCache()
     with join_world(compared.config.speed) as world, console.each_notice_once():
         jobs = {name: prepare_job(config, world) for name, config in compared.configs.items()}
-        require_same_rows({name: job.data for name, job in jobs.items()})
+        require_same_rows(jobs)
         scored = []
         for name in compared.configs:
             scored.append(score(name, jobs.pop(name)))  # A job holds its model's weights.

@@ -37,11 +37,12 @@ def score_names(metrics: Sequence[str]) -> list[str]:
 def with_metrics_settled(config: TrainConfig) -> TrainConfig:
     """A built-in score that ranks is added to the metrics. A function never is: a run's record may have named it."""
     metrics = checked(config.evaluation.val_metrics)
-    ranked_by = config.evaluation.metric_for_best_model.removeprefix("eval_")
-    if ranked_by in METRICS:
-        ranked_by = METRICS[ranked_by][0]
+    ranked_by = config.evaluation.metric_for_best_model
+    if ranked_by not in score_names(metrics):
+        ranked_by = ranked_by.removeprefix("eval_")
     if ranked_by not in score_names(metrics) and NO_METRIC not in metrics:
-        metrics += tuple(name for name, scores in METRICS.items() if ranked_by in scores)
+        ranked_by = METRICS.get(ranked_by, [ranked_by])[0]
+        metrics += tuple(name for name, scores in METRICS.items() if ranked_by in scores and name not in metrics)
     return config.updated(val_metrics=metrics, metric_for_best_model=ranked_by)
 
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from nibbletune.cli import metric_names
 from nibbletune.config.options import NO_METRIC, TrainConfig, alternatives_to, user_functions
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError
@@ -38,9 +39,11 @@ def with_recorded_options(config: TrainConfig) -> TrainConfig:
     taken = {name: value for name, value in record.known_options().items() if name in names}
     functions = user_functions(taken.get("val_metrics", ()))
     if functions:
+        ranks = taken.get("metric_for_best_model") in metric_names.score_names(taken["val_metrics"])
+        alternative = "" if ranks else f", or --val_metrics {NO_METRIC}"
         raise UsageError(
             f"{run} was scored by the function {functions[0]}, and code is run only if the command names it. "
-            f"Add --val_metrics {','.join(taken['val_metrics'])}, or --val_metrics {NO_METRIC}."
+            f"Add --val_metrics {','.join(taken['val_metrics'])}{alternative}."
         )
     return config.implying(**taken)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from nibbletune.data.messages import Conversation, Message
+from nibbletune.data.messages import Conversation, Message, is_turns
 
 _KEPT_CHARACTERS = 300
 
@@ -17,7 +17,10 @@ class RowContent(NamedTuple):
     @classmethod
     def of(cls, row: Conversation, prompt: list[Message], raw: object) -> "RowContent":
         """`prompt` is the row's turns before the answer that is asked for, and `raw` the row as its file has it."""
-        return cls(_last_question(prompt) if row.has_plain_prompt else prompt, raw if isinstance(raw, dict) else {})
+        columns = raw if isinstance(raw, dict) else {}
+        is_one_question = [turn["role"] for turn in prompt if turn["role"] != "system"] == ["user"]
+        is_text = row.has_plain_prompt and is_one_question and not any(map(is_turns, columns.values()))
+        return cls(_last_question(prompt) if is_text or not prompt else prompt, columns)
 
 
 class Origin(NamedTuple):

@@ -41,6 +41,10 @@ class Benchmarks(NamedTuple):
         mmlu = MMLU(options, config.hub, data.chat.tokenizer, source.context_length) if options.do_mmlu_eval else None
         return cls(detokenizer, chosen, metrics.is_default, general_prompts, mmlu)
 
+    @property
+    def rows_asked(self) -> set[int]:
+        return {question.case.origin.row for exam in self.exams for question in exam.questions}
+
     def references(self) -> list[Answer]:
         """The data's own answers to the questions that metrics on text will score."""
         return [question.answered_by_reference() for exam in self.exams[:1] for question in exam.questions]

@@ -20,6 +20,7 @@ class Examiner:
         self.engine = engine
         self.detokenizer = benchmarks.detokenizer
         self.exams = benchmarks.exams
+        self.row_count = len(benchmarks.rows_asked)
         self.is_optional = benchmarks.are_exams_default
         # Of the last sitting, under its step. An answer is under the identity of its case.
         self._scores: dict[int, list[Score]] = {}
@@ -41,8 +42,7 @@ class Examiner:
         scores = self.scores(step)
         if not scores:
             return {}
-        rows = {question.case.origin.row for exam in self.exams for question in exam.questions}
-        results: LogLine = {"eval_examples": len(rows)}
+        results: LogLine = {"eval_examples": self.row_count}
         for score in scores:
             results[f"eval_{score.name}"] = score.value
             results |= score.tally.as_results(score.name) if score.tally else {}

@@ -10,6 +10,7 @@ from nibbletune.scoring import builtin
 from nibbletune.scoring.chosen import ChosenMetrics
 from nibbletune.scoring.scores import Answer, Case, Metric
 from nibbletune.scoring.tool_calls import ToolCalls
+from nibbletune.scoring.user_metric import MetricFault
 
 _ROWS_SURVEYED = 256  # To see what the references are like.
 
@@ -44,8 +45,7 @@ class Scorer:
                 continue
             answers = [self._answer(case, result[key]) for case, result in zip(self.cases, results, strict=True)]
             for metric, rows in self.metrics:
-                for score in metric([answers[row] for row in rows]):
-                    console.say(console.table({score.name + suffix: str(score.tally or f"{score.value:,.4f}")}))
+                _show(metric, [answers[row] for row in rows], suffix)
 
     def _suited_to(self, rows: list[int]) -> list[Metric]:
         references = [str(self.cases[row].reference) for row in rows[:_ROWS_SURVEYED]]
@@ -60,3 +60,11 @@ class Scorer:
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def _show(metric: Metric, answers: list[Answer], suffix: str) -> None:
+    try:
+        for score in metric(answers):
+            console.say(console.table({score.name + suffix: str(score.tally or f"{score.value:,.4f}")}))
+    except MetricFault as fault:  # It is not worth the answers.
+        console.notice(str(fault))

@@ -20,7 +20,7 @@ def right_answers(before: LogLine, after: LogLine) -> str | None:
         return None
     name = next(iter(tallies))
     earlier = tallies_in(before).get(name)
-    comparison = f"; {earlier.right:,} right before training" if earlier else ""
+    comparison = f"; before training, {earlier.right:,} of {earlier.total:,}" if earlier else ""
     return f"{tallies[name]}, by {name}{comparison}"
 
 
@@ -33,8 +33,8 @@ def warnings(before: LogLine, scores: Sequence[Score]) -> list[str]:
     earlier = tallies_in(before).get(score.name)
     if not score.tally.right:
         found.append(
-            f"No held-out answer is right by {score.name}. Train for longer or at a higher --learning_rate; or, if "
-            "other wordings are right too, score with another --val_metrics."
+            f"No held-out answer is right by {score.name}. The report shows some. If other wordings are right too, "
+            "score with another --val_metrics."
         )
     elif earlier and score.value <= earlier.share and score.value < 1:
         found.append("No more answers are right than before training. Check the data and the learning rate.")

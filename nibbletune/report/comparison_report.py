@@ -35,19 +35,24 @@ class ScoredRun(NamedTuple):
 
 
 def finish(compared: ComparedRuns, scored: list[ScoredRun], ranks: int) -> dict[str, Any]:
-    """Returns the best run's results, and those of all under `runs`."""
-    counted = [name for name in tallies_in(scored[0].results) if all(name in tallies_in(run.results) for run in scored)]
+    """Returns the first run's results in the table, and those of all under `runs`."""
+    shared = [score.name for score in scored[0].scores if all(f"eval_{score.name}" in run.results for run in scored)]
+    counted = [name for name in shared if all(name in tallies_in(run.results) for run in scored)]
     options = compared.configs[scored[0].name].evaluation
-    if counted and "metric_for_best_model" not in compared.config.given:
-        options = replace(options, metric_for_best_model=counted[0])
+    if shared and "metric_for_best_model" not in compared.config.given:
+        options = replace(options, metric_for_best_model=shared[0])
     ranking = Ranking.of(options)
-    scored = sorted(scored, key=lambda run: ranking.place_of(run.results))
     tested = ranking.name if ranking.name in counted else next(iter(counted), None)
+    losses_compare = len({run.loss_basis for run in scored}) == 1
 
-    findings = [f"The best run is {scored[0].name}, by {ranking}."]
+    if ranking.name in shared or losses_compare:
+        scored = sorted(scored, key=lambda run: ranking.place_of(run.results))
+        findings = [f"The best run is {scored[0].name}, by {ranking}."]
+    else:
+        findings = ["The runs are not ranked. --val_metrics would rank them by their answers."]
     if tested:
         findings += [_difference(scored[0], other, tested) for other in scored[1:]]
-    if len({run.loss_basis for run in scored}) > 1:
+    if not losses_compare:
         findings.append("The runs differ in their tokens or their objective, so their losses do not compare.")
     table = _table(scored, tested)
     report = compared.folder / runs.REPORT
@@ -88,7 +93,8 @@ def _difference(best: ScoredRun, other: ScoredRun, score_name: str) -> str:
     chance = sign_test(wins, losses)
     verdict = "more than chance explains" if chance < _SIGNIFICANCE else "which may be chance"
     return (
-        f"Against {other.name}, it alone is right on {console.counted(wins, 'row')} and alone wrong on {losses:,}, "
+        f"{best.name} is right on {console.counted(wins, 'row')} where {other.name} is wrong, and the reverse holds "
+        f"for {losses:,}, "
         f"{verdict} (sign test, p = {chance:.2g})."
     )
 

@@ -104,6 +104,8 @@ def _findings(sweep: Sweep, outcomes: list[_Outcome]) -> list[str]:
     sweeps_the_objective = best.values.keys() & vars(best.config.objective).keys()
     if len(held_out) > 1 or sweeps_the_objective:
         found.append("The trials differ in their held-out tokens or their objective, so their losses may not compare.")
+    if len({record.results.get("eval_examples") for _, record, _ in outcomes}) > 1:
+        found.append("The trials' answers were scored on samples of different sizes. --val_metrics scores every row.")
     return found
 
 

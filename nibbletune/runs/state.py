@@ -30,8 +30,10 @@ class Ranking(NamedTuple):
         """The lowest is the best. Counts of right answers often tie, and then the loss decides."""
         score = evaluation.get(self.key)
         loss = evaluation.get("eval_loss")
-        if score is None or loss is None:
+        if loss is None:
             return math.inf, math.inf
+        if score is None:
+            return math.inf, loss
         return -score if self.greater_is_better else score, loss
 
     def __str__(self) -> str:

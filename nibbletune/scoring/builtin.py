@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,7 +15,12 @@ from nibbletune.data.chat.reasoning import THINK
 from nibbletune.scoring.scores import Answer, Metric, Score
 
 # A dash after a word, a number or a bracket is no sign. A comma belongs to a number only before three digits.
-_NUMBER = re.compile(r"(?:(?<![\w)])[-−][$€£]?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d*\.\d+|\d+)", re.ASCII)
+_SIGN = r"(?<![\w)])[-−][$€£]?"
+_DIGITS = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d*\.\d+|\d+"
+_NUMBER = re.compile(
+    rf"(?P<time>\d+(?::\d\d)+)|(?P<sign>{_SIGN})?(?P<digits>{_DIGITS})(?:/(?P<under>[1-9]\d*))?", re.ASCII
+)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _NO_JSON = object()
 
 
@@ -46,9 +52,16 @@ def equal_json(answer: str, reference: str) -> bool | None:
     return None if wanted is _NO_JSON else _json_value(answer) == wanted
 
 
-def _last_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text)
-    return Decimal(re.sub("[,$€£]", "", numbers[-1]).replace("−", "-")) if numbers else None
+def _last_number(text: str) -> Fraction | str | None:
+    """A time of day stays text."""
+    numbers = list(_NUMBER.finditer(_LATEX_FRACTION.sub(r"\1/\2", text).replace("{,}", ",")))
+    if not numbers:
+        return None
+    last = numbers[-1]
+    if last["time"]:
+        return last["time"].lstrip("0")
+    size = Fraction(Decimal(last["digits"].replace(",", ""))) / Fraction(Decimal(last["under"] or 1))
+    return -size if last["sign"] else size
 
 
 def _json_value(text: str) -> Any:

@@ -39,6 +39,6 @@ class ChosenMetrics(NamedTuple):
         """Score the references as if they were answers, so that a fault shows before the model has written any."""
         for metric in self.on_text:
             if isinstance(metric, UserMetric):
-                metric(references[:_ROWS_TRIED])
+                metric.try_on(references[:_ROWS_TRIED])
             elif not metric(references):
                 raise UsageError(f"{FLAG} {metric.name} has no reference that it could compare with. Choose another.")

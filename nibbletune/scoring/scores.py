@@ -38,6 +38,7 @@ class Score(NamedTuple):
     name: str
     value: float
     marks: Sequence[Mark] = ()
+    are_verdicts: bool = True  # Whether a mark of 1 means right, and one of 0 wrong.
 
     @classmethod
     def of(cls, name: str, answers: Sequence[Answer], values: Sequence[float | None]) -> list["Score"]:
@@ -48,7 +49,7 @@ class Score(NamedTuple):
     @property
     def tally(self) -> Tally | None:
         """How many are right, if every mark is 0 or 1."""
-        if not self.marks or any(mark.value not in (0, 1) for mark in self.marks):
+        if not self.marks or not self.are_verdicts or any(mark.value not in (0, 1) for mark in self.marks):
             return None
         return Tally(sum(mark.value == 1 for mark in self.marks), len(self.marks))
 

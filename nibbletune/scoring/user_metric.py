@@ -1,8 +1,10 @@
 """A user's function as a metric. It is called as TRL calls a reward function."""
 
 import asyncio
+import copy
 import inspect
 import math
+import sysconfig
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +32,7 @@ class UserMetric(Metric):
         self._label = f"{flag} {location}"
         self._function: Callable[..., Any] = functions.load(location, flag)
         parameters = inspect.signature(self._function).parameters.values()
+        self._finds_references_right = False
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         self._named = {
             parameter.name: parameter
@@ -40,10 +43,22 @@ class UserMetric(Metric):
     @property
     def columns(self) -> set[str]:
         """Those that it asks for by name."""
-        return self._named.keys() - {"prompts", "completions", "completion_ids"}
+        return self._named.keys() - {"prompts", "completions", "completion_ids", "trainer_state"}
 
     def __call__(self, answers: Sequence[Answer]) -> list[Score]:
-        returned = self._call(self._accepted(_arguments(answers)))
+        values = self._values(answers)
+        scores = Score.of(self.name, answers, values)
+        if not scores:
+            console.notice(f"{self._label} returned None for every answer, so it has no score.")
+        are_verdicts = self._finds_references_right or any(isinstance(value, bool) for value in values)
+        return [score._replace(are_verdicts=are_verdicts) for score in scores]
+
+    def try_on(self, references: Sequence[Answer]) -> None:
+        """This also shows whether its 1 means right. A penalty's marks may be all 0, and a length's all 1."""
+        self._finds_references_right = set(self._values(references)) - {None} == {1}
+
+    def _values(self, answers: Sequence[Answer]) -> list[float | None]:
+        returned = self._call(copy.deepcopy(self._accepted(_arguments(answers))))  # It may change what it gets.
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         if not isinstance(values, list | tuple) or len(values) != len(answers):
             what = console.counted(len(values), "value") if isinstance(values, list | tuple) else repr(values)[:60]
@@ -51,9 +66,9 @@ class UserMetric(Metric):
                 f"{self._label} returned {what} for {console.counted(len(answers), 'completion')}. "
                 "Return a list with a number for each."
             )
-        return Score.of(self.name, answers, [self._checked(*pair) for pair in zip(values, answers, strict=True)])
+        return [self._checked(value, answer) for value, answer in zip(values, answers, strict=True)]
 
-    def _accepted(self, arguments: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
         for name, parameter in self._named.items():
             if name not in arguments and parameter.default is parameter.empty:
                 raise MetricFault(
@@ -62,7 +77,7 @@ class UserMetric(Metric):
                 )
         return {name: values for name, values in arguments.items() if self._takes_any or name in self._named}
 
-    def _call(self, arguments: dict[str, list[Any]]) -> Any:
+    def _call(self, arguments: dict[str, Any]) -> Any:
         try:
             returned = self._function(**arguments)
             if not inspect.iscoroutine(returned):
@@ -70,25 +85,34 @@ class UserMetric(Metric):
             with ThreadPoolExecutor(1) as thread:  # A notebook's own thread has an event loop already.
                 return thread.submit(asyncio.run, returned).result()
         except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
+            frame = _last_own_frame(error)
+            is_text = isinstance(arguments.get("completions", [None])[0], str)
+            hint = " Where a prompt is a text, so is its completion." if is_text and type(error) is TypeError else ""
             raise MetricFault(
                 f"{self._label} raised {type(error).__name__} in {frame.filename}, line {frame.lineno}: "
-                f"{brief(error).rstrip('.')}. Mend the function."
+                f"{brief(error).rstrip('.')}. Mend the function.{hint}"
             ) from error
 
     def _checked(self, value: Any, answer: Answer) -> float | None:
         number = value.tolist() if hasattr(value, "tolist") else value
-        if number is None:
+        if number is None or (isinstance(number, float) and math.isnan(number)):  # TRL takes the two alike.
             return None
         if isinstance(number, Real) and math.isfinite(number):
-            return float(number)
+            return number if isinstance(number, bool) else float(number)
         raise MetricFault(
             f"{self._label} returned {repr(value)[:60]} for {answer.case.origin.place}. "
             "Return a finite number, or None where it does not apply."
         )
 
 
-def _arguments(answers: Sequence[Answer]) -> dict[str, list[Any]]:
+def _last_own_frame(error: Exception) -> traceback.FrameSummary:
+    """In the user's code, and not in a library that it has called."""
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), __file__, "<frozen")
+    return [frames[-1], *(frame for frame in frames if not frame.filename.startswith(libraries))][-1]
+
+
+def _arguments(answers: Sequence[Answer]) -> dict[str, Any]:
     """A completion is a list of one turn where its prompt is a list of turns, and otherwise text."""
     rows = [answer.case.origin.content for answer in answers]
     column_names = dict.fromkeys(name for row in rows for name in row.columns)
@@ -101,4 +125,5 @@ def _arguments(answers: Sequence[Answer]) -> dict[str, list[Any]]:
             for answer, row in zip(answers, rows, strict=True)
         ],
         "completion_ids": [list(answer.ids) for answer in answers],
+        "trainer_state": None,  # Functions that were written for TRL may name it.
     }

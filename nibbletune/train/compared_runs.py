@@ -7,7 +7,7 @@ from nibbletune.cli import preflight
 from nibbletune.config.options import TrainConfig
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError
-from nibbletune.runs.stored import read_status
+from nibbletune.runs.stored import read_record, read_status
 
 HEADING = "A comparison of"  # Of its report.
 _DEFAULT_FOLDER = "runs/comparison"
@@ -31,6 +31,12 @@ class ComparedRuns:
             self.configs = {name: self._config_of(name) for name in names}
 
     def _config_of(self, run: str) -> TrainConfig:
+        record = read_record(Path(run).expanduser())
+        if not record:
+            raise UsageError(f"--compare takes run folders, and {run} is none. Check the path.")
+        valid_path = self.config.evaluation.valid_path
+        if valid_path and Path(valid_path).resolve() == Path(record.config.data.data_path or "").resolve():
+            console.notice(f"{run} was trained on {valid_path}, so its scores there are too good.")
         given = (self.config.given | {"lora_weights", "do_train"}) - {"output_dir"}
         evaluation = self.config.updated(lora_weights=run, do_train=False, output_dir=None, given=given)
         return preflight.check_training(evaluation)

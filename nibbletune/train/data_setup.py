@@ -7,7 +7,7 @@ from nibbletune.base.source import ModelSource
 from nibbletune.base.tokenizer import load_tokenizer
 from nibbletune.config.options import NO_METRIC, TrainConfig, TrainingOptions
 from nibbletune.data.chat.format import ChatFormat
-from nibbletune.data.dataset import Data, Dataset
+from nibbletune.data.dataset import Data
 from nibbletune.data.groups import CHOSEN
 from nibbletune.data.loading import load_data
 from nibbletune.data.readers.snapshot import Snapshot
@@ -162,20 +162,3 @@ def check_data(config: TrainConfig, data: Data, vocab_size: int, initial_adapter
 def require_held_out(data: Data, flag: str) -> None:
     if not len(data.eval_set):
         raise UsageError(f"{flag} needs held-out data, and there is none. Set --val_set_size or --valid_path.")
-
-
-def require_same_rows(data_by_run: dict[str, Data]) -> None:
-    """For --compare. Their tokens may differ, since runs have their own bases and prompt formats."""
-
-    def rows_of(eval_set: Dataset) -> set[tuple[int, str]]:
-        origins = map(eval_set.origin, range(len(eval_set)))
-        return {(origin.row, origin.question) for origin in origins}
-
-    (first, first_data), *others = data_by_run.items()
-    rows = rows_of(first_data.eval_set)
-    for name, data in others:
-        if rows_of(data.eval_set) != rows:
-            raise UsageError(
-                f"{first} and {name} would be scored on different rows. Name data that none of the runs has trained "
-                "on with --valid_path."
-            )

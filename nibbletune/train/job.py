@@ -15,6 +15,7 @@ from nibbletune.engine.base_cache import BaseWeightsCache
 from nibbletune.engine.engine import Engine
 from nibbletune.engine.loading import load_engine
 from nibbletune.evaluate.benchmarks import Benchmarks, check_score_names
+from nibbletune.io.errors import UsageError
 from nibbletune.memory import advice
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.planner import Planner
@@ -59,6 +60,21 @@ class Job:
         engine = load_engine(self.config, self.planner, plan, saved_plan, self.initial_adapter, tokenizer, cached)
         require_ranks_agree(self.record_with_base(every_byte=True), self.world)
         return engine
+
+
+def require_same_rows(jobs: dict[str, Job]) -> None:
+    """For --compare. Their tokens may differ, since runs have their own bases and prompt formats."""
+    held_out = set()
+    asked = set()
+    for job in jobs.values():
+        eval_set = job.data.eval_set
+        held_out.add((eval_set.caches[0].source.fingerprint(), frozenset(eval_set.column("row").tolist())))
+        asked.add(frozenset(job.benchmarks.rows_asked))
+    if len(held_out) > 1 or len(asked - {frozenset()}) > 1:
+        raise UsageError(
+            f"{' and '.join(jobs)} would be scored on different rows. Name data that none of them has trained on with "
+            "--valid_path, in rows that all their contexts hold."
+        )
 
 
 def join_world(options: SpeedOptions) -> World:

@@ -16,7 +16,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nibbletune.cli import metric_names
 from nibbletune.data.groups import Group
 from nibbletune.data.packing import Batch
 from nibbletune.devices import allocator
@@ -78,9 +77,6 @@ class Trainer:
         self.steps = self.objective.step_source(job.steps, engine)
         self.schedule = EvalAndSaveSchedule(config.evaluation, config.output, job.steps)
         self.learning_rate = LearningRateSchedule(self.options, job.steps.total, self.state.warmup_steps)
-        ranks = self.schedule.patience or self.schedule.keeps_best
-        answer_scores = metric_names.score_names(config.evaluation.val_metrics)
-        self.ranks_by_answers = bool(ranks) and self.schedule.ranking.name in answer_scores
         checkpointed = run_dir.resumed.references if run_dir.resumed else {}
         self.penalty = KLPenalty(job, engine, checkpointed) if self.options.general_kl_weight else None
 
@@ -207,7 +203,8 @@ class Trainer:
         scores = self.evaluator.held_out_loss(self.state.step)
         if self.state.step == 0:
             scores |= self.evaluator.run_benchmarks(step=0)
-        elif self.ranks_by_answers:
+            self.schedule.require_ranked_score(scores)
+        elif self.schedule.scores_every_evaluation:
             scores |= self.evaluator.examiner.results(self.state.step)
         if scores:
             with self._between_steps:
@@ -287,4 +284,7 @@ class Trainer:
         ranking = self.schedule.ranking
         extreme = "highest" if ranking.greater_is_better else "lowest"
         console.notice(f"the adapter is that of step {step}, which had the {extreme} {ranking}.")
+        unscored = sum(ranking.key not in line for line in self.state.evaluations)
+        if unscored:
+            console.notice(f"{console.counted(unscored, 'evaluation')} had no {ranking}, and may have been better.")
         return Trained(self.state, step, best | {"best_step": step})

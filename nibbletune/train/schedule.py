@@ -5,8 +5,10 @@ import math
 import torch
 import transformers
 
+from nibbletune.cli import metric_names
 from nibbletune.config.options import EvaluationOptions, OutputOptions, TrainingOptions
 from nibbletune.data.steps import DatasetSteps
+from nibbletune.io.errors import UsageError
 from nibbletune.runs.state import LogLine, Ranking, TrainState
 
 SECONDS_BETWEEN_SAVES = 300
@@ -35,6 +37,8 @@ class EvalAndSaveSchedule:
         self.patience = evaluation.early_stopping_patience
         self.keeps_best = evaluation.load_best_model_at_end
         self.ranking = Ranking.of(evaluation)
+        self._ranks_by_answers = self.ranking.name in metric_names.score_names(evaluation.val_metrics)
+        self.scores_every_evaluation = self._ranks_by_answers and bool(self.patience or self.keeps_best)
         self.eval_every = steps.in_epochs(evaluation.eval_epochs) if evaluation.eval_epochs else evaluation.eval_steps
         if self.eval_every is None:  # A quarter of the run, and more of a short one.
             self.eval_every = max(math.ceil(self.total / 4), min(10, self.total // 2), 2)
@@ -43,6 +47,10 @@ class EvalAndSaveSchedule:
         self.checkpoints_kept = output.save_total_limit
         if self.checkpoints_kept is None and self.save_every is None:
             self.checkpoints_kept = _TIMED_CHECKPOINTS_KEPT
+
+    def require_ranked_score(self, first_evaluation: LogLine) -> None:
+        if self._ranks_by_answers and self.ranking.key not in first_evaluation:
+            raise UsageError(f"{self.ranking.name} gives no score, so it cannot rank. Change --metric_for_best_model.")
 
     def is_logged(self, step: int) -> bool:
         return step % self.log_every == 0 or step == self.total
@@ -68,7 +76,8 @@ class EvalAndSaveSchedule:
         best = state.best(self.ranking)
         if not self.patience or not best:
             return False
-        return sum(line["step"] > best["step"] for line in state.evaluations) >= self.patience
+        scored = [line for line in state.evaluations if self.ranking.key in line]  # A user's function may have failed.
+        return sum(line["step"] > best["step"] for line in scored) >= self.patience
 
     def kept_best(self, state: TrainState) -> LogLine:
         """The evaluation whose adapter --load_best_model_at_end would finish with. Empty if there is none."""

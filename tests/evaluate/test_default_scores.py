@@ -94,7 +94,10 @@ def test_runs_are_compared_on_the_same_rows(run, options):
     _, first, second, *_ = outcome.out.splitlines()
     assert first.split()[:4] == ["late", str(right), "of", "12"] and second.split()[:2] == ["early", "0"]
     assert f"{results('late')['eval_loss']:.4f}" in first and f"{results('early')['eval_loss']:.4f}" in second
-    assert f"right on {right} rows and alone wrong on 0" in outcome.out and f"p = {2 / 2**right:.2g}" in outcome.out
+    assert (
+        f"late is right on {right} rows where early is wrong" in outcome.out
+        and f"p = {2 / 2**right:.2g}" in outcome.out
+    )
     assert "their losses do not compare" in outcome.out
     assert sum(row[2:3] == [f"✓ {row[1]}"] for row in cells("runs/comparison/report.html") if row) == right
     assert all(path.read_bytes() == content for path, content in before.items())
@@ -104,11 +107,16 @@ def test_runs_that_cannot_be_compared_are_refused(run):
     data = tiny.write_rows("short.jsonl", tiny.short_sums(40))
     for seed in (1, 2):
         run.finetune(data_path=data, val_set_size=2, max_steps=1, seed=seed, output_dir=f"seed{seed}")
+    relabelled = tiny.write_rows("relabelled.jsonl", [row | {"answer": "So."} for row in tiny.short_sums(40)])
+    run.finetune(data_path=relabelled, val_set_size=2, max_steps=1, seed=1, output_dir="other", prompt_type="alpaca")
     for words, named in (
+        ("--compare seed1 other", "on different rows"),
         ("--compare seed1 seed2", "on different rows. Name data"),
         ("--compare seed1", "two runs or more"),
         ("--compare seed1 ./nowhere", "nowhere"),
         ("--compare seed1 seed2 --output_dir seed1", "holds a run"),
     ):
         assert named in run.finetune_as_typed(*words.split(), status=2).err
-    run.finetune_as_typed("--compare", "seed1", "seed2", f"--valid_path={data}", "--max_eval_samples=3")
+    words = f"--compare seed1 other --valid_path {data} --max_eval_samples 3 --val_metrics none"
+    outcome = run.finetune_as_typed(*words.split())
+    assert "The runs are not ranked" in outcome.out and "seed1 was trained on short.jsonl" in outcome.err

@@ -68,7 +68,9 @@ def test_a_function_gets_what_trl_gives_a_reward_function(run, options, is_chat)
         ("def f(completions):\n    return [1]", "m.py:f returned 1 value for 4 completions"),
         ("def f(completions):\n    return 0.5", "m.py:f returned 0.5 for 4 completions"),
         ("def f(completions):\n    return ['yes'] * 4", "m.py:f returned 'yes' for data.jsonl, line"),
-        ("def f(completions):\n    return [float('nan')] * 4", "m.py:f returned nan"),
+        ("def f(completions):\n    return [float('inf')] * 4", "m.py:f returned inf"),
+        ("import json\ndef f(completions):\n    json.loads('{')", "m.py, line 3: Expecting"),
+        ("def f(completions):\n    completions[0][0]['content']", "so is its completion"),
         ("def f(completions, gold):\n    pass", "m.py:f takes `gold`, which is no column"),
         ("def g(completions):\n    pass", "cannot import --val_metrics m.py:f: AttributeError"),
         ("import nowhere", "cannot import --val_metrics m.py:f: ModuleNotFoundError"),
@@ -153,6 +155,43 @@ def test_early_stopping_and_the_best_adapter_go_by_a_score(run, options, greater
     assert "the held-out quality has stopped improving" in run.finetune(**options).err
     assert (results()["best_step"], results()["steps"]) == (best, last)
     assert tiny.distance(tiny.adapter(), tiny.adapter(f"run/checkpoint-{best}")) == 0
+
+
+def test_a_score_that_is_missing_neither_ranks_nor_ends_the_run(run, options):
+    options |= {"max_steps": 4, "eval_steps": 1, "early_stopping_patience": 1, "load_best_model_at_end": True}
+    options |= {"val_metrics": "m.py:quality", "metric_for_best_model": "quality"}
+    Path("m.py").write_text(BY_CALL + "VALUES = [None, float('nan')]")
+    assert "quality gives no score, so it cannot rank" in run.finetune(**options, status=2).err
+    Path("calls").unlink()
+    Path("m.py").write_text(BY_CALL + "VALUES = [0, 0, 0.2, 'fault', 'fault', 0.3]")
+    assert "2 evaluations had no held-out quality" in run.finetune(**options).err
+    assert results()["best_step"] == 4
+
+
+@pytest.mark.parametrize(
+    ("value", "counts"), [("float(text == wanted)", True), ("text != wanted", True), ("-float(len(text) > 999)", False)]
+)
+def test_only_a_function_that_tells_right_from_wrong_counts(run, options, value, counts):
+    signature = "def eval_it(completions, reference, trainer_state):"
+    Path("m.py").write_text(f"{signature}\n    return [{value} for text, wanted in zip(completions, reference)]")
+    outcome = run.finetune(**options, val_metrics="m.py:eval_it", metric_for_best_model="eval_it")
+    assert ("of 4 right" in outcome.out) == counts
+
+
+def test_pairs_of_whole_chats_reach_a_function_as_turns(run):
+    Path("m.py").write_text(RECORDING)
+    question = {"role": "user", "content": "Hi"}
+    sides = {side: [question, {"role": "assistant", "content": side}] for side in ("chosen", "rejected")}
+    pairs = tiny.write_rows("pairs.jsonl", [sides | {"level": 1}])
+    options = {"data_path": pairs, "valid_path": pairs, "val_set_size": None, "max_steps": 1}
+    run.finetune(**options, objective="dpo", val_metrics="m.py:seen", columns="unused=level")
+    assert json.loads(Path("calls.jsonl").read_text().splitlines()[-1])["prompts"] == [[question]]
+
+
+def test_generate_keeps_its_answers_if_the_function_fails_on_them(run, capsys):
+    Path("m.py").write_text(BY_CALL + "VALUES = [1]")
+    results = generate.generate(base_model=run.model, prompts_file=["Hi"], val_metrics="m.py:quality", max_new_tokens=2)
+    assert len(results) == 1 and "raised IndexError" in capsys.readouterr().err
 
 
 def test_a_sweep_goes_by_a_score(run, options, monkeypatch):
