@@ -58,7 +58,7 @@ def test_each_weight_format_in_each_precision(run, gpu, weights, precision):
     [("llama", {"lora_dropout": 0.1, "gradient_checkpointing": True, "optim": "adamw_8bit"})],
     rest=[
         ("qwen2", {"use_dora": True, "lora_bias": "all"}),
-        ("llama_tied", {"special_tokens": "<new>", "val_metrics": "exact_match"}),
+        ("llama_tied", {"special_tokens": "<new>", "val_metrics": "exact_match", "general_kl_weight": 1}),
     ],
 )
 def test_adapter_variants(run, models, gpu, family, options):
