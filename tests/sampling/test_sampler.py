@@ -49,11 +49,11 @@ def stock_logprobs(model, request, completion, temperature=1.0):
     return (logits[0, len(request.ids) - 1 : -1] / temperature).log_softmax(1)
 
 
-def assert_greedy_as_stock(model, requests, completions, tolerance=2e-4):
+def assert_greedy_as_stock(model, requests, completions):
     for request, completion in zip(requests, completions, strict=True):
         best = stock_logprobs(model, request, completion).max(1)
         assert completion.ids == best.indices.tolist()
-        assert completion.logprobs == pytest.approx(best.values.tolist(), abs=tolerance)
+        assert completion.logprobs == pytest.approx(best.values.tolist(), abs=2e-4)
         assert not set(completion.ids[:-1]) & set(STOP_IDS)
         assert (completion.ids[-1] in STOP_IDS) == (completion.finish_reason == "stop")
         assert completion.finish_reason == "stop" or len(completion.ids) == request.max_new_tokens
@@ -77,9 +77,17 @@ def test_so_are_those_of_hybrids_mixtures_and_models_with_towers(family):
     policy = checked(base_policy(base))
     assert (policy.own_loop is None) == (family in WITHOUT_OWN_LOOP)
     requests = tree_of_requests()
-    completions = sample(policy, requests, TIGHT._replace(prompt_tokens=23))
-    # How an indexer breaks a tie depends on the length of its row, in transformers too.
-    assert_greedy_as_stock(zoo.stock(base, 4), requests, completions, tolerance=2e-4 if policy.own_loop else 2e-2)
+    model = zoo.stock(base, 4)
+    if policy.own_loop:
+        assert_greedy_as_stock(model, requests, sample(policy, requests, TIGHT._replace(prompt_tokens=23)))
+        return
+    # How an indexer breaks a tie depends on the length of its row. So both sides answer each prompt alone.
+    for request, completion in zip(requests, sample(policy, requests, TIGHT._replace(rows=1)), strict=True):
+        limits = {"max_new_tokens": request.max_new_tokens, "eos_token_id": list(STOP_IDS)}
+        stock = model.generate(torch.tensor([request.ids]), **limits, output_logits=True, return_dict_in_generate=True)
+        best = torch.cat(stock.logits).log_softmax(1).max(1)
+        assert completion.ids == best.indices.tolist()
+        assert completion.logprobs == pytest.approx(best.values.tolist(), abs=2e-4)
 
 
 @grid(
