@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from nibbletune.cli import functions
-from nibbletune.config.options import METRICS, NO_METRIC, TrainConfig, user_functions
+from nibbletune.config.metrics import METRICS, NO_METRIC, user_functions
+from nibbletune.config.options import TrainConfig
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError
 

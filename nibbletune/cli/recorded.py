@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from nibbletune.cli import metric_names
-from nibbletune.config.options import NO_METRIC, TrainConfig, alternatives_to, user_functions
+from nibbletune.config.metrics import NO_METRIC, user_functions
+from nibbletune.config.options import TrainConfig, alternatives_to
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError
 from nibbletune.runs.stored import read_record

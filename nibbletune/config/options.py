@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal, Self
 
+from nibbletune.config.metrics import METRICS, NO_METRIC
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUMBERED_PROMPT_TYPES = {"0": "plain", "1": "instruct", "3": "human_bot"}
 
@@ -22,18 +24,6 @@ GGUFType = Literal[
     "iq4_nl", "iq4_xs", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k",
 ]  # fmt: skip
 
-# The built-in metrics of generated answers, and each one's scores. They are in scoring/.
-METRICS = {
-    "exact_match": ("exact_match",),
-    "final_number": ("final_number",),
-    "valid_json": ("valid_json",),
-    "equal_json": ("equal_json",),
-    "bleu": ("bleu",),
-    "rouge": ("rouge1", "rouge2", "rougeL"),
-    "tool_calls": ("calls_right_arguments", "calls_right_tool", "calls_valid"),
-}
-NO_METRIC = "none"
-SHORT_ANSWER_TOKENS = 64  # Enough for a label, a number or a call.
 _METRICS_HELP = f"{', '.join(METRICS)}, a function as FILE.py:NAME, or {NO_METRIC}"
 
 # Either of a pair rules the other out.
@@ -57,11 +47,6 @@ def alternatives_to(names: Collection[str], pairs: Iterable[tuple[str, str]] = (
         if second in names:
             alternatives.add(first)
     return alternatives
-
-
-def user_functions(metrics: Iterable[str]) -> list[str]:
-    """Those of --val_metrics that are not built in."""
-    return [name for name in metrics if name not in (*METRICS, NO_METRIC)]
 
 
 def option(default: Any, help: str, **limits: float) -> Any:

@@ -31,10 +31,10 @@ class TokenSequence(NamedTuple):
     extras: Mapping[str, Any] = {}
 
     @classmethod
-    def answering(cls, prompt: list[int], answer: list[int], **extras: Any) -> "TokenSequence":
+    def answering(cls, prompt: list[int], answer: list[int]) -> "TokenSequence":
         """A prompt, and after it an answer whose tokens are all labels."""
         ids = np.array(prompt + answer, np.int32)
-        return cls(ids, np.arange(len(ids)) >= len(prompt), extras)
+        return cls(ids, np.arange(len(ids)) >= len(prompt))
 
     def last_answer_start(self) -> int:
         """The index of the last answer's first token, or 0 for a text that is trained whole."""

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nibbletune.config.options import DataOptions, TrainConfig, user_functions
+from nibbletune.config.metrics import user_functions
+from nibbletune.config.options import DataOptions, TrainConfig
 from nibbletune.data import splitting
 from nibbletune.data.cache import TokenCache, tokenize
 from nibbletune.data.chat.format import ChatFormat

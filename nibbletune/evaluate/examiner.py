@@ -22,9 +22,8 @@ class Examiner:
         self.exams = benchmarks.exams
         self.row_count = len(benchmarks.rows_asked)
         self.is_optional = benchmarks.are_exams_default
-        # Of the last sitting, under its step. An answer is under the identity of its case.
-        self._scores: dict[int, list[Score]] = {}
-        self._answers: dict[tuple[int, int], Answer] = {}
+        self._scores: dict[int, list[Score]] = {}  # Of the last sitting, under its step.
+        self._answers: dict[int, Answer] = {}  # Of that sitting, by the identity of their cases.
         if self.exams and self.is_optional and not engine.sharding.can_hold_model:
             console.notice(
                 "answers are not scored: no rank can hold the whole model, so that is slow. --val_metrics asks for it."
@@ -50,15 +49,16 @@ class Examiner:
 
     def answers(self, questions: Sequence[Question], lengths: Sequence[int], step: int) -> list[Answer] | None:
         """As `ask` gives them. Questions that this adapter has just answered in an exam are not asked again."""
-        keys = [(step, id(question.case)) for question in questions]
-        if all(key in self._answers for key in keys):
-            return [self._answers[key] for key in keys]
+        keys = [id(question.case) for question in questions]
+        known = self._answers if step in self._scores else {}
+        if all(key in known for key in keys):
+            return [known[key] for key in keys]
         return ask(self.engine, self.detokenizer, questions, lengths)
 
     def _sit(self, exam: Exam, step: int) -> list[Score]:
         answers = ask(self.engine, self.detokenizer, exam.questions, exam.answer_lengths())
         if answers is not None:
-            self._answers |= {(step, id(answer.case)): answer for answer in answers}
+            self._answers |= {id(answer.case): answer for answer in answers}
             return self.engine.world.from_main(lambda: _scored(exam, answers, step))
         if not self.is_optional:
             raise Failure("there is no memory to answer the held-out prompts. Leave out --val_metrics and resume.")

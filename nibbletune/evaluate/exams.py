@@ -5,7 +5,6 @@ all the same, on as many rows as add about a tenth to the run's time.
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +48,13 @@ class Exam(NamedTuple):
         return [min(length, self.cutoff_len or length) for length in lengths]
 
 
+class _Calls(NamedTuple):
+    """The questions whose references call a tool, and how many more have a call that cannot be read."""
+
+    questions: list[Question]
+    unreadable: int
+
+
 def named_exams(config: TrainConfig, data: Data, metrics: ChosenMetrics, detokenizer: Detokenizer) -> list[Exam]:
     """Those of --val_metrics."""
     rows = _HeldOutRows(data.eval_set, detokenizer)
@@ -64,7 +70,8 @@ def named_exams(config: TrainConfig, data: Data, metrics: ChosenMetrics, detoken
         exams.append(Exam(questions, metrics.on_text, cutoff_len))
     if metrics.on_calls:
         tool_calls = ToolCalls(detokenizer.last_answer)
-        questions = rows.calls(rows.answered, tool_calls)
+        questions, unreadable = rows.calls(rows.answered, tool_calls)
+        _notice_unreadable(unreadable)
         if not questions:
             raise UsageError(
                 "--val_metrics tool_calls needs a held-out row with a whole call. Raise --val_set_size or --cutoff_len."
@@ -84,16 +91,17 @@ def default_exams(config: TrainConfig, data: Data, steps: DatasetSteps, detokeni
     if not on_text and not tool_calls:
         return []
 
-    def questions_of(indices: Iterable[int]) -> tuple[list[Question], list[Question]]:
-        calls = rows.calls(indices, tool_calls) if tool_calls else []
-        return calls, _without_calls(rows.last_answers(indices), tool_calls) if on_text else []
+    def questions_of(indices: list[int]) -> tuple[_Calls, list[Question]]:
+        calls = rows.calls(indices, tool_calls) if tool_calls else _Calls([], unreadable=0)
+        texts = _without_calls(rows.last_answers(indices), tool_calls) if on_text else []
+        return calls, texts
 
     count = len(shuffled)
     if config.training.do_train:
         shared = rows.shared_tokens(shuffled[:_ROWS_SURVEYED])
-        with console.no_notices():
-            times = (_time_to_ask(chain(*questions_of([index])), shared) for index in shuffled)
-            count = _rows_within(_SHARE_OF_THE_RUN * _time_of_run(data, steps, shared), times)
+        by_row = (questions_of([index]) for index in shuffled)
+        times = (_time_to_ask(calls.questions + texts, shared) for calls, texts in by_row)
+        count = _rows_within(_SHARE_OF_THE_RUN * _time_of_run(data, steps, shared), times)
     if count < len(shuffled):
         names = ",".join(metric.name for metric in [tool_calls, *on_text] if metric)
         console.notice(
@@ -102,7 +110,8 @@ def default_exams(config: TrainConfig, data: Data, steps: DatasetSteps, detokeni
         )
     calls, texts = questions_of(sorted(shuffled[:count]))
     cutoff_len = config.prompts.cutoff_len
-    exams = [Exam(calls, [tool_calls], cutoff_len)] if tool_calls and calls else []
+    _notice_unreadable(calls.unreadable)
+    exams = [Exam(calls.questions, [tool_calls], cutoff_len)] if tool_calls and calls.questions else []
     if texts:
         _notice_cut(sum(map(rows.is_cut, shuffled[:count])))
         exams.append(Exam(texts, on_text, cutoff_len))
@@ -128,7 +137,7 @@ class _HeldOutRows:
     def last_answers(self, indices: Iterable[int]) -> list[Question]:
         return [Question.last_of(self.eval_set, index, self.detokenizer) for index in indices if not self.is_cut(index)]
 
-    def calls(self, indices: Iterable[int], tool_calls: ToolCalls) -> list[Question]:
+    def calls(self, indices: Iterable[int], tool_calls: ToolCalls) -> _Calls:
         """A question for each answer that calls a tool, wherever it stands in its conversation."""
         questions = [
             Question.of(prompt, self.eval_set.origin(index), self.detokenizer)
@@ -137,10 +146,8 @@ class _HeldOutRows:
             for prompt in Prompt.for_each_answer(sequence)
         ]
         calls = [tool_calls.read(str(question.case.reference)) for question in questions]
-        if None in calls:
-            unreadable = console.counted(calls.count(None), "call")
-            console.notice(f"tool_calls leaves out {unreadable} for a cut or an unusual name.")
-        return [question for question, its_calls in zip(questions, calls, strict=True) if its_calls]
+        calling = [question for question, its_calls in zip(questions, calls, strict=True) if its_calls]
+        return _Calls(calling, unreadable=calls.count(None))
 
     def shared_tokens(self, indices: Sequence[int]) -> int:
         """The length of the beginning that they all have, such as a system prompt. It is computed only once."""
@@ -172,6 +179,11 @@ def _without_calls(questions: list[Question], tool_calls: ToolCalls | None) -> l
 def _notice_cut(count: int) -> None:
     if count:
         console.notice(f"scoring leaves out {console.counted(count, 'held-out answer')} that a length limit has cut.")
+
+
+def _notice_unreadable(count: int) -> None:
+    if count:
+        console.notice(f"tool_calls leaves out {console.counted(count, 'call')} for a cut or an unusual name.")
 
 
 def _time_of_run(data: Data, steps: DatasetSteps, shared: int) -> float:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nibbletune.config.options import SHORT_ANSWER_TOKENS
+from nibbletune.config.metrics import SHORT_ANSWER_TOKENS
 from nibbletune.runs.record import RunRecord
 
 _SMALLEST_CONTEXT = 4096  # Ollama's own on a small machine.

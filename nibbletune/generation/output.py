@@ -27,12 +27,12 @@ class AnswersFile:
         self._marker = self.path.with_name(f".{self.path.name}.unfinished")  # It says which job writes, and where.
 
         earlier = files.read_json(self._marker) if self._marker.is_file() else {}
-        self._resumes = earlier.get("job") == job
+        resumes = earlier.get("job") == job
         is_taken = not self.is_stream and self.path.exists() and self.path.stat().st_size > 0
-        self._is_aside = bool(earlier.get("is_aside")) if self._resumes else is_taken
+        self._is_aside = bool(earlier.get("is_aside")) if resumes else is_taken
         self._growing = Path(f"{self.path}{files.PARTIAL}") if self._is_aside else self.path
-        self.done = _whole_lines(self._growing) if self._resumes else []
-        if earlier and not self._resumes:
+        self.done = _whole_lines(self._growing) if resumes else []
+        if earlier and not resumes:
             console.notice(f"{name} was begun with another model, other prompts or other options, so it starts again.")
 
     @contextmanager

@@ -6,6 +6,7 @@ from nibbletune.generation.assistant import Result
 from nibbletune.generation.prompts import Prompt, Prompter
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError
+from nibbletune.report.figures import figure
 from nibbletune.scoring import builtin
 from nibbletune.scoring.chosen import ChosenMetrics
 from nibbletune.scoring.scores import Answer, Case, Metric
@@ -65,6 +66,6 @@ class Scorer:
 def _show(metric: Metric, answers: list[Answer], suffix: str) -> None:
     try:
         for score in metric(answers):
-            console.say(console.table({score.name + suffix: str(score.tally or f"{score.value:,.4f}")}))
+            console.say(console.table({score.name + suffix: str(score.tally or figure(score.value))}))
     except MetricFault as fault:  # It is not worth the answers.
         console.notice(str(fault))

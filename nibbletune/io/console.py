@@ -13,7 +13,6 @@ from nibbletune.io.errors import OutputLost
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _NAME_WIDTH = 14
 _noticed: ContextVar[set[str] | None] = ContextVar("noticed", default=None)
-_are_notices_off = ContextVar("are_notices_off", default=False)
 
 
 def printable(text: str) -> str:
@@ -32,8 +31,6 @@ def say(text: str = "") -> None:
 
 
 def notice(text: str) -> None:
-    if _are_notices_off.get():
-        return
     said = _noticed.get()
     if said is None or text not in said:
         say(f"note: {text}")
@@ -49,16 +46,6 @@ def each_notice_once() -> Iterator[None]:
         yield
     finally:
         _noticed.reset(token)
-
-
-@contextmanager
-def no_notices() -> Iterator[None]:
-    """For work that is only tried out, and will be done again."""
-    token = _are_notices_off.set(True)
-    try:
-        yield
-    finally:
-        _are_notices_off.reset(token)
 
 
 def result(text: str) -> None:

@@ -94,8 +94,7 @@ def _difference(best: ScoredRun, other: ScoredRun, score_name: str) -> str:
     verdict = "more than chance explains" if chance < _SIGNIFICANCE else "which may be chance"
     return (
         f"{best.name} is right on {console.counted(wins, 'row')} where {other.name} is wrong, and the reverse holds "
-        f"for {losses:,}, "
-        f"{verdict} (sign test, p = {chance:.2g})."
+        f"for {losses:,}, {verdict} (sign test, p = {chance:.2g})."
     )
 
 

@@ -76,6 +76,12 @@ def is_inside(path: Path, folder: Path) -> bool:
     return path.expanduser().resolve().is_relative_to(folder.resolve())
 
 
+def holds_other_work(folder: Path, heading: str) -> bool:
+    """Whether a run is there, or a report that lacks this heading, as a sweep's or a comparison's has it."""
+    report = folder / runs.REPORT
+    return bool(read_status(folder)) or (report.is_file() and heading.encode() not in report.read_bytes())
+
+
 def check_usable(folder: Path, options: OutputOptions, lora_weights: str | None) -> None:
     """Refuse a folder in which this job would destroy something that it was not told to."""
     if folder.exists() and not folder.is_dir():

@@ -12,8 +12,8 @@ LogLine = dict[str, Any]  # Of metrics.jsonl: a `step`, and either that step's f
 class Ranking(NamedTuple):
     """The held-out score by which one evaluation is better than another."""
 
-    name: str = "loss"
-    greater_is_better: bool = False
+    name: str
+    greater_is_better: bool
 
     @classmethod
     def of(cls, options: EvaluationOptions) -> "Ranking":

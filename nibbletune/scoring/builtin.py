@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from nibbletune.config.options import METRICS, SHORT_ANSWER_TOKENS
+from nibbletune.config.metrics import METRICS, SHORT_ANSWER_TOKENS
 from nibbletune.data.chat.reasoning import THINK
 from nibbletune.scoring.scores import Answer, Metric, Score
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nibbletune.cli.metric_names import FLAG
-from nibbletune.config.options import METRICS, NO_METRIC
+from nibbletune.config.metrics import METRICS, NO_METRIC
 from nibbletune.io.errors import UsageError
 from nibbletune.scoring.builtin import ON_TEXT
 from nibbletune.scoring.scores import Answer, Metric

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from nibbletune.config.options import METRICS
+from nibbletune.config.metrics import METRICS
 from nibbletune.data.chat.template import TOOLS, USER_TURN
 from nibbletune.data.messages import Conversation
 from nibbletune.io import commas

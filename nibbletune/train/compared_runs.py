@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from nibbletune import runs
 from nibbletune.cli import preflight
 from nibbletune.config.options import TrainConfig
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError
-from nibbletune.runs.stored import read_record, read_status
+from nibbletune.runs import folders
+from nibbletune.runs.stored import read_record
 
 HEADING = "A comparison of"  # Of its report.
 _DEFAULT_FOLDER = "runs/comparison"
@@ -44,8 +44,7 @@ class ComparedRuns:
     def _check_folder(self) -> None:
         if self.folder.is_file():
             raise UsageError(f"--output_dir {self.folder} is a file. Name a folder.")
-        report = self.folder / runs.REPORT
-        if read_status(self.folder) or (report.is_file() and HEADING.encode() not in report.read_bytes()):
+        if folders.holds_other_work(self.folder, HEADING):
             raise UsageError(
                 f"{self.folder} holds a run or a report that is no comparison's. Choose another --output_dir."
             )

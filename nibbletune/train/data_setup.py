@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from nibbletune.base.source import ModelSource
 from nibbletune.base.tokenizer import load_tokenizer
-from nibbletune.config.options import NO_METRIC, TrainConfig, TrainingOptions
+from nibbletune.config.metrics import NO_METRIC
+from nibbletune.config.options import TrainConfig, TrainingOptions
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.dataset import Data
 from nibbletune.data.groups import CHOSEN

@@ -10,7 +10,6 @@ from dataclasses import Field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nibbletune import runs
 from nibbletune.cli import preflight
 from nibbletune.config import flags
 from nibbletune.config.options import TrainConfig
@@ -19,7 +18,7 @@ from nibbletune.io import commas, console
 from nibbletune.io.errors import Problems, UsageError
 from nibbletune.runs import comparison, folders
 from nibbletune.runs.record import RunRecord
-from nibbletune.runs.stored import read_finished_record, read_status
+from nibbletune.runs.stored import read_finished_record
 
 HEADING = "A sweep of"  # Of its report.
 MOST_TRIALS = 1000
@@ -91,15 +90,11 @@ class Sweep:
 
     def check_folders(self) -> None:
         """Refuse to write over another job's files, in the sweep's folder or in a trial's."""
-        if read_status(self.folder) or self._has_foreign_report():
+        if folders.holds_other_work(self.folder, HEADING):
             raise UsageError(f"{self.folder} holds a run or a report that is no sweep's. Choose another --output_dir.")
         for trial in self.trials:
             if trial.config.output.overwrite_output_dir or not trial.finished_record():
                 folders.check_usable(trial.folder, trial.config.output, trial.config.adapter.lora_weights)
-
-    def _has_foreign_report(self) -> bool:
-        report = self.folder / runs.REPORT
-        return report.is_file() and HEADING.encode() not in report.read_bytes()
 
     def _config_of(self, config: TrainConfig, values: dict[str, Any]) -> TrainConfig:
         folder = self.folder / _folder_name(values)
