@@ -42,6 +42,7 @@ def _train(job: Job, upload: Upload | None = None, base_cache: BaseWeightsCache 
     from nibbletune.memory.advice import refuse_if_too_large
     from nibbletune.report import summary
     from nibbletune.report.progress import Progress
+    from nibbletune.report.rollout_dump import RolloutDump
     from nibbletune.report.run_report import Report
     from nibbletune.report.trackers import Trackers
     from nibbletune.runs.upload import Content
@@ -67,7 +68,8 @@ def _train(job: Job, upload: Upload | None = None, base_cache: BaseWeightsCache 
             # 3. Train.
             report = Report(job, engine, run, evaluator, drift)
             with Progress(job, run) as progress:
-                trained = Trainer(job, engine, run, evaluator, callbacks=[progress, trackers, report]).train()
+                callbacks = (progress, trackers, report, RolloutDump(job, run))
+                trained = Trainer(job, engine, run, evaluator, callbacks).train()
 
             # 4. Score the adapter.
             last_scores = evaluator.run_benchmarks(trained.adapter_step) | drift.measure()

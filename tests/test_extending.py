@@ -41,37 +41,24 @@ CODEC = Signs
 REINFORCE = """
 import json
 
-import numpy as np
-
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.devices.copies import on_device_of
-from nibbletune.objectives.objective import Objective, BatchLoss
+from nibbletune.objectives.objective import Objective, BatchLoss, Step
 from nibbletune.sampling.requests import Request, SamplingSettings
 
 
-class Rollouts:
-    def __init__(self, rows, engine):
-        self.rows = rows
-        self.engine = engine
-
-    def __getitem__(self, step):
-        rows = self.rows[step]
-        requests = [Request(row.prompt().tolist(), max_new_tokens=4, seed=1000 * step + row.index) for row in rows]
-        completions = self.engine.sample(requests, SamplingSettings(stop_ids=[0], temperature=1.0), "Sampling")
+class Reinforce(Objective):
+    def step(self, number, steps, engine):
+        rows = steps[number]
+        requests = [Request(row.prompt().tolist(), max_new_tokens=4, seed=1000 * number + row.index) for row in rows]
+        completions = engine.sample(requests, SamplingSettings(stop_ids=[0], temperature=1.0), "Sampling")
         groups = []
         for row, request, completion in zip(rows, requests, completions):
-            ids = np.array(request.ids + completion.ids, np.int32)
             reward = completion.ids[0] % 3 - 0.5
-            sequence = TokenSequence(ids, np.arange(len(ids)) >= len(request.ids), {"reward": reward})
-            groups.append(Group(sequence, index=row.index))
+            groups.append(Group(TokenSequence.answering(request.ids, completion.ids, reward=reward), index=row.index))
             with open("rollouts.jsonl", "a") as file:
                 print(json.dumps([request.ids, completion.ids, reward]), file=file)
-        return groups
-
-
-class Reinforce(Objective):
-    def step_source(self, rows, engine):
-        return Rollouts(rows, engine)
+        return Step(groups, self.counts(groups))
 
     def count(self, groups):
         return sum(group.label_count for group in groups)

@@ -15,7 +15,7 @@ from nibbletune.io import arrow_rows, files
 from nibbletune.io.errors import UsageError, brief
 
 _TAKE_ROWS = (*config_file.DATA_OPTIONS, "prompts_file", "imatrix")
-_TAKE_FUNCTIONS = ("val_metrics",)
+_TAKE_FUNCTIONS = ("val_metrics", "reward_funcs")
 
 
 def as_flags(keywords: dict[str, Any]) -> dict[str, Any]:

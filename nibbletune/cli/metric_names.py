@@ -1,4 +1,4 @@
-"""--val_metrics and --metric_for_best_model, as far as they can be checked without running a user's code."""
+"""--val_metrics, --reward_funcs and --metric_for_best_model, checked without running a user's code."""
 
 from collections.abc import Sequence
 
@@ -9,24 +9,26 @@ from nibbletune.io import console
 from nibbletune.io.errors import UsageError
 
 FLAG = "--val_metrics"
+REWARDS_FLAG = "--reward_funcs"
 
 
-def checked(words: Sequence[str]) -> tuple[str, ...]:
+def checked(words: Sequence[str], flag: str = FLAG) -> tuple[str, ...]:
     """Each metric once, with the built-in ones in lower case."""
     names = tuple(dict.fromkeys(word if functions.is_location(word) else word.lower() for word in words))
-    for name in user_functions(names):
-        if not functions.is_location(name):
+    built_in = [*METRICS, NO_METRIC] if flag == FLAG else list(METRICS)
+    for name in names:
+        if functions.is_location(name):
+            functions.check(name, flag)
+        elif name not in built_in:
             raise UsageError(
-                f"{FLAG} cannot be {name!r}. Choose from {', '.join(METRICS)} and {NO_METRIC}, or name a function "
-                "as FILE.py:NAME."
+                f"{flag} cannot be {name!r}. Choose from {', '.join(built_in)}, or name a function as FILE.py:NAME."
             )
-        functions.check(name, FLAG)
     if NO_METRIC in names and len(names) > 1:
-        raise UsageError(f"{FLAG} {NO_METRIC} scores nothing, so it conflicts with the others. Keep one.")
+        raise UsageError(f"{flag} {NO_METRIC} scores nothing, so it conflicts with the others. Keep one.")
     scores = score_names(names)
     for score in scores:
         if scores.count(score) > 1:
-            raise UsageError(f"{FLAG} has two scores that are called {score}. Rename a function.")
+            raise UsageError(f"{flag} has two scores that are called {score}. Rename a function.")
     return names
 
 
@@ -44,7 +46,8 @@ def with_metrics_settled(config: TrainConfig) -> TrainConfig:
     if ranked_by not in score_names(metrics) and NO_METRIC not in metrics:
         ranked_by = METRICS.get(ranked_by, [ranked_by])[0]
         metrics += tuple(name for name, scores in METRICS.items() if ranked_by in scores and name not in metrics)
-    return config.updated(val_metrics=metrics, metric_for_best_model=ranked_by)
+    rewards = checked(config.objective.reward_funcs, REWARDS_FLAG)
+    return config.updated(val_metrics=metrics, metric_for_best_model=ranked_by, reward_funcs=rewards)
 
 
 def warn_of_idle_ranking(config: TrainConfig) -> None:

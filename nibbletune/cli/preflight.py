@@ -33,8 +33,10 @@ _DEPENDENTS = {
     "do_eval": ("eval_steps", "eval_epochs", "val_set_size", "valid_path", "max_eval_samples"),
 }
 # A file that begins so is an earlier dump, which may be overwritten.
-_DUMP_BEGINNINGS = {"dump_examples": b'{"input_ids": ', "score_rows": b'{"row": '}
-_NOT_IN_A_SWEEP = ("resume_from_checkpoint", "dump_examples", "score_rows", "push_to_hub", "compare")
+_DUMP_BEGINNINGS = {"dump_examples": b'{"input_ids": ', "score_rows": b'{"row": ', "dump_rollouts": b'{"step": '}
+_NOT_IN_A_SWEEP = ("resume_from_checkpoint", "dump_examples", "dump_rollouts", "score_rows", "push_to_hub", "compare")
+# Without its objective, such a flag would pay for a supervised run that nobody wants.
+_IMPLY_AN_OBJECTIVE = {"reward_funcs": "grpo", "teacher": "distill"}
 _RISKY_LEARNING_RATE = 0.01
 
 
@@ -59,7 +61,7 @@ def check_options(config: TrainConfig) -> TrainConfig:
     _check_template_variables(config.prompts.chat_template_kwargs)
     config = config.updated(encoding=_python_encoding(config.data.encoding))
     config = metric_names.with_metrics_settled(config)
-    _check_extras([*config.evaluation.val_metrics, *config.output.report_to])
+    _check_extras([*config.evaluation.val_metrics, *config.objective.reward_funcs, *config.output.report_to])
 
     _warn_of_idle_flags(config)
     if not config.evaluation.do_eval:
@@ -208,9 +210,19 @@ def find_conflicts(config: TrainConfig) -> Iterator[str]:
         yield f"--val_set_size is a count of rows or a fraction below 1, not {held_out}."
     if config.upload.push_to_hub and not config.training.do_train:
         yield "--do_train False leaves nothing to push. Upload a run with the export's --push_only."
+    for name, objective in _IMPLY_AN_OBJECTIVE.items():
+        if config.as_dict()[name] and "objective" not in config.settled and not _is_settled_later(config):
+            yield f"--{name} needs --objective {objective}. Add that, or leave it out."
     prompts = config.prompts
     if prompts.chat_template and prompts.prompt_type not in ("auto", "chat"):
         yield f"--chat_template and --prompt_type {prompts.prompt_type} conflict. Keep one."
+
+
+def _is_settled_later(config: TrainConfig) -> bool:
+    """Whether the objective may yet come from a run's record, or from a sweep."""
+    training = config.training
+    reads_a_record = config.output.resume_from_checkpoint or not training.do_train or config.evaluation.compare
+    return bool(reads_a_record or training.sweep)
 
 
 def _refuse_overwriting(config: TrainConfig) -> None:
@@ -219,13 +231,12 @@ def _refuse_overwriting(config: TrainConfig) -> None:
         if not name:
             continue
         path = Path(name).expanduser()
+        if path.is_dir():
+            raise UsageError(f"--{flag} {name} is a folder. Name a file.")
         if path.is_file() and not files.is_stream(path):
             with path.open("rb") as file:
                 if file.read(len(beginning)) not in (b"", beginning):
                     raise UsageError(f"--{flag} would overwrite {path}, which is no earlier dump. Choose another.")
-    score_rows = config.evaluation.score_rows
-    if score_rows and Path(score_rows).expanduser().is_dir():
-        raise UsageError(f"--score_rows {score_rows} is a folder. Name a file.")
 
 
 def _check_learning_rate(rate: float) -> None:

@@ -1,6 +1,7 @@
 """Options that a job takes from an earlier run's record: to go on with that run, or to evaluate it."""
 
 from pathlib import Path
+from typing import Any
 
 from nibbletune.cli import metric_names
 from nibbletune.config.metrics import NO_METRIC, user_functions
@@ -13,11 +14,11 @@ from nibbletune.runs.stored import read_record
 _NEVER_TAKEN = {
     "config", "verbose", "trust_remote_code", "output_dir", "run_id", "overwrite_output_dir", "resume_from_checkpoint",
     "dry_run", "dump_examples", "score_rows", "do_train", "sweep", "plan_for", "max_memory", "fsdp", "split_layers",
-    "push_to_hub", "hub_private_repo", "compare",
+    "push_to_hub", "hub_private_repo", "compare", "dump_rollouts",
 }  # fmt: skip
 _INPUT_FILES = {
     "base_model", "tokenizer", "lora_weights", "data_path", "dataset_config", "dataset_split", "encoding",
-    "skip_bad_rows", "valid_path", "data_mix_in_path", "chat_template",
+    "skip_bad_rows", "valid_path", "data_mix_in_path", "chat_template", "teacher",
 }  # fmt: skip
 _FOR_HELD_OUT_ROWS = {
     "data_path", "dataset_config", "dataset_split", "columns", "encoding", "skip_bad_rows", "max_train_samples",
@@ -38,15 +39,25 @@ def with_recorded_options(config: TrainConfig) -> TrainConfig:
     names = _taken_to_resume(config, run) if trains else _taken_to_evaluate(config, run, record.config)
     names -= alternatives_to(config.settled) | config.settled
     taken = {name: value for name, value in record.known_options().items() if name in names}
-    functions = user_functions(taken.get("val_metrics", ()))
-    if functions:
-        ranks = taken.get("metric_for_best_model") in metric_names.score_names(taken["val_metrics"])
-        alternative = "" if ranks else f", or --val_metrics {NO_METRIC}"
-        raise UsageError(
-            f"{run} was scored by the function {functions[0]}, and code is run only if the command names it. "
-            f"Add --val_metrics {','.join(taken['val_metrics'])}{alternative}."
-        )
+    _refuse_unnamed_code(run, taken)
     return config.implying(**taken)
+
+
+def _refuse_unnamed_code(run: str, taken: dict[str, Any]) -> None:
+    rewards = taken.get("reward_funcs", ())
+    metrics = taken.get("val_metrics", ())
+    flags = []
+    if user_functions(rewards):
+        flags.append(f"--reward_funcs {','.join(rewards)}")
+    if user_functions(metrics):
+        ranks = taken.get("metric_for_best_model") in metric_names.score_names(metrics)
+        alternative = "" if ranks else f", or --val_metrics {NO_METRIC}"
+        flags.append(f"--val_metrics {','.join(metrics)}{alternative}")
+    if flags:
+        raise UsageError(
+            f"{run} was scored by the function {user_functions([*rewards, *metrics])[0]}, and code is run only if the "
+            f"command names it. Add {' '.join(flags)}."
+        )
 
 
 def _taken_to_resume(config: TrainConfig, run: str) -> set[str]:

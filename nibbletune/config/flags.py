@@ -57,6 +57,10 @@ class FlagTranslator:
         """The command line, with any subcommand turned into a flag."""
         return argv
 
+    def unnested(self, flags: list[Flag]) -> list[Flag]:
+        """A file's flags, with any mapping of further flags unpacked."""
+        return flags
+
     def translate(self, flags: list[Flag], all_flags: dict[str, list[str]], problems: Problems) -> list[Setting]:
         """The settings that a file's or a line's `flags` make. `all_flags` are those of both."""
         return [Setting(name, words, name) for name, words in flags]
@@ -82,7 +86,7 @@ def parse(
     line_flags += config_file.from_keywords(keywords or {})
 
     with Problems() as problems:
-        file_flags = _config_file_flags(line_flags, declared, problems)
+        file_flags = translator.unnested(_config_file_flags(line_flags, declared, problems))
         if any(name in translator.combined for name, _ in line_flags):  # Then they are all read as the line's.
             line_flags = [(name, words) for name, words in file_flags if name in translator.combined] + line_flags
             file_flags = [(name, words) for name, words in file_flags if name not in translator.combined]
@@ -248,6 +252,8 @@ def _values(settings: list[Setting], declared: dict[str, Field[Any]], problems: 
 
 def _repeated(name: str, flag: str, earlier: Any, value: Any) -> Any:
     """The value of a repeated flag, which adds to a list and replaces anything else."""
+    if name == "reward_weights":  # Two functions may well weigh the same.
+        return earlier + value
     if isinstance(value, tuple):
         return tuple(dict.fromkeys(earlier + value))
     if value != earlier:

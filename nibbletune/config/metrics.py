@@ -17,5 +17,5 @@ SHORT_ANSWER_TOKENS = 64  # Enough for a label, a number or a call.
 
 
 def user_functions(metrics: Iterable[str]) -> list[str]:
-    """Those of --val_metrics that are not built in."""
+    """Those of --val_metrics or --reward_funcs that are not built in."""
     return [name for name in metrics if name not in (*METRICS, NO_METRIC)]

@@ -10,10 +10,12 @@ from typing import Any, Literal, Self
 from nibbletune.config.metrics import METRICS, NO_METRIC
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP_SIZE = 8  # grpo's default --num_generations.
 NUMBERED_PROMPT_TYPES = {"0": "plain", "1": "instruct", "3": "human_bot"}
 
 PromptType = Literal["auto", "chat", "alpaca", "instruct", "plain", "human_bot", "vicuna", "raw"]
-ObjectiveName = Literal["sft", "dpo", "orpo", "simpo", "kto"]  # Each is a file in objectives/.
+ObjectiveName = Literal["sft", "dpo", "orpo", "simpo", "kto", "grpo", "distill"]  # Each is a file in objectives/.
+GRPOLoss = Literal["dapo", "grpo", "dr_grpo"]
 QuantType = Literal["nf4", "fp4"]  # Each is a file in formats/.
 Optimizer = Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"]
 Schedule = Literal[
@@ -25,6 +27,7 @@ GGUFType = Literal[
 ]  # fmt: skip
 
 _METRICS_HELP = f"{', '.join(METRICS)}, a function as FILE.py:NAME, or {NO_METRIC}"
+_FUNCTIONS_HELP = "a function, as FILE.py:NAME or a dotted path, or a built-in metric of --val_metrics"
 
 # Either of a pair rules the other out.
 EXCLUSIVE = (
@@ -153,9 +156,13 @@ class ObjectiveOptions:
     """Objective"""
 
     objective: ObjectiveName = defining(
-        "sft", "What training minimizes. sft is supervised; dpo, orpo, simpo and kto learn from preferences."
+        "sft", "Learn from answers (sft), preferences (dpo, orpo, simpo, kto), rewards (grpo) or a teacher (distill)."
     )
-    beta: float | None = defining(None, "The scale of an answer's reward (default: 0.1; for simpo, 2).", above=0)
+    beta: float | None = defining(
+        None,
+        "The scale of a preference's reward (default: 0.1; simpo 2), or of grpo's KL term (default: 0).",
+        minimum=0,
+    )
     label_smoothing: float = defining(
         0.0, "dpo, simpo: the share of pairs taken to be mislabelled.", minimum=0, below=0.5
     )
@@ -166,6 +173,38 @@ class ObjectiveOptions:
     desirable_weight: float = defining(1.0, "kto: the weight of a good answer.", minimum=0)
     undesirable_weight: float = defining(1.0, "kto: the weight of a bad answer.", minimum=0)
 
+    reward_funcs: tuple[str, ...] = defining((), f"grpo: the rewards. Each is {_FUNCTIONS_HELP}.")
+    reward_weights: tuple[float, ...] = defining((), "grpo: a weight for each reward (default: 1).")
+    num_generations: int | None = defining(None, "Completions a prompt (default: 8; for distill, 1).", minimum=1)
+    max_completion_length: int | None = defining(
+        None, "Tokens a sampled completion (default: 512). Where nothing is sampled, it is --target_max_len.", minimum=1
+    )
+    temperature: float = defining(1.0, "grpo, distill: divides the logits, in sampling and in the loss.", above=0)
+    top_p: float = defining(1.0, "Sample from the likeliest tokens that hold this much.", above=0, maximum=1)
+    top_k: int = defining(0, "Sample from this many tokens; 0 is all.", minimum=0)
+    loss_type: GRPOLoss = defining(
+        "dapo", "grpo: divide by the step's tokens, by each completion's (grpo), or by the most possible (dr_grpo)."
+    )
+    scale_rewards: Literal["group", "batch", "none"] = defining(
+        "group", "grpo: whose standard deviation divides the advantages."
+    )
+    importance_sampling_level: Literal["token", "sequence"] = defining(
+        "token", "grpo: clip each token's ratio, or each completion's, as GSPO does."
+    )
+    num_iterations: int = defining(1, "grpo: the steps that train on one batch of completions.", minimum=1)
+    epsilon: float = defining(0.2, "grpo: how far a ratio may move from 1 before it is clipped.", above=0)
+    epsilon_high: float | None = defining(None, "grpo: the same, upwards (default: --epsilon).", above=0)
+    mask_truncated_completions: bool = defining(False, "grpo: leave completions that were cut out of the loss.")
+
+    teacher: str | None = option(None, "distill: a hub name or a local folder, with the base's vocabulary.")
+    teacher_bits: Literal[4, 8, 16] = defining(4, "distill: how the teacher's weights are held.")
+    distill_on: Literal["answers", "samples"] = defining(
+        "answers", "distill: compare the two on the data's answers, or on the student's own samples."
+    )
+    distill_kl: Literal["forward", "reverse"] | None = defining(
+        None, "distill: forward is KL(teacher, student), the default on answers; reverse is the default on samples."
+    )
+
 
 @dataclass(frozen=True)
 class TrainingOptions:
@@ -173,14 +212,14 @@ class TrainingOptions:
 
     batch_size: int = defining(
         16,
-        "Examples per step, over all ranks; a pair is one. Few rows lower the default to 8 or 4.",
+        "Examples per step, over all ranks; a pair or a prompt is one. Few rows lower the default to 8 or 4.",
         minimum=1,
     )
     num_epochs: float = option(3.0, "Passes over the data; may be fractional.", above=0)
     max_steps: int | None = option(None, "The number of steps. Wins over --num_epochs.", minimum=1)
     learning_rate: float = defining(
         3e-4,
-        "The peak rate. The default is for a width of 4,096; it is 1e-3 at 576, and 5e-5 for preferences.",
+        "The peak rate. The default is for a width of 4,096; it is 1e-3 at 576, and lower for preferences and grpo.",
         above=0,
     )
     embedding_lr_scale: float = defining(
@@ -235,7 +274,7 @@ class EvaluationOptions:
     early_stopping_patience: int | None = option(None, "Stop after N evaluations without a new best.", minimum=1)
     load_best_model_at_end: bool = defining(False, "Finish with the adapter of the best evaluation.")
     metric_for_best_model: str = option(
-        "loss", "The held-out score that early stopping, the best adapter and sweeps go by."
+        "loss", "The held-out score that early stopping, the best adapter and sweeps go by; for grpo, reward."
     )
     greater_is_better: bool | None = option(None, "Whether that score should rise (default: unless it is a loss).")
     compare: tuple[str, ...] = option((), "Train nothing: score these finished runs on the same rows, side by side.")
@@ -246,7 +285,7 @@ class OutputOptions:
     """Output"""
 
     output_dir: str | None = option(
-        None, "The run folder (default: runs/MODEL.DATA.RUN_ID; a preference objective adds its name)."
+        None, "The run folder (default: runs/MODEL.DATA.RUN_ID; any objective but sft adds its name)."
     )
     run_id: str = option("0", "Tells runs on the same model and data apart.")
     overwrite_output_dir: bool = option(False, "Delete what an earlier run wrote to the folder, and start again.")
@@ -260,6 +299,7 @@ class OutputOptions:
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = option((), "Trackers to log to.")
     dry_run: bool = option(False, "Report on the data and the memory plan; load no weights and create no run.")
     dump_examples: str | None = option(None, "Write the training examples' input_ids and labels to this file.")
+    dump_rollouts: str | None = option(None, "Write every sampled completion, with its reward, to this file.")
 
 
 @dataclass(frozen=True)

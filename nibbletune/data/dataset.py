@@ -12,7 +12,7 @@ import numpy as np
 from nibbletune.data import requests, splitting
 from nibbletune.data.cache import TokenCache
 from nibbletune.data.chat.format import ChatFormat
-from nibbletune.data.groups import REJECTED, SIDES, Group, TokenSequence
+from nibbletune.data.groups import REJECTED, SIDES, Group, RowKind, TokenSequence
 from nibbletune.data.notes import Note
 from nibbletune.data.origin import Origin
 from nibbletune.data.packing import common_prefix
@@ -48,12 +48,11 @@ class Selection(NamedTuple):
 class Dataset:
     """Groups, read from disk as they are needed."""
 
-    def __init__(
-        self, selections: list[Selection], train_on_inputs: bool, compares: bool, first_index: int = 0
-    ) -> None:
+    def __init__(self, selections: list[Selection], train_on_inputs: bool, kind: RowKind, first_index: int = 0) -> None:
         self.selections = selections
         self.train_on_inputs = train_on_inputs
-        self.compares = compares
+        self.compares = kind.compares
+        self.holds_prompts = kind is RowKind.PROMPT  # Its groups have no labels.
         self.first_index = first_index  # The `index` of its first group, among all the groups of the run.
         self.caches = [selection.cache for selection in selections]
         self.lengths = self.column("longest")
@@ -173,12 +172,19 @@ class Data:
     def __len__(self) -> int:
         return len(self.train_set) + len(self.eval_set)
 
+    def origin_of(self, group: Group) -> Origin:
+        dataset = self._set_of(group)
+        return dataset.origin(group.index - dataset.first_index)
+
+    def _set_of(self, group: Group) -> Dataset:
+        return self.train_set if group.index < len(self.train_set) else self.eval_set
+
     def unrelated_to(self, group: Group) -> Group:
         """A group of the same set with another prompt, if a few tries find one. It is always the same group.
 
         It comes from anywhere in the set, since neighbouring rows often share a prompt.
         """
-        dataset = self.train_set if group.index < len(self.train_set) else self.eval_set
+        dataset = self._set_of(group)
         for index in np.random.default_rng(group.index).integers(len(dataset), size=_TRIES_FOR_ANOTHER_PROMPT):
             other = dataset[index]
             if not np.array_equal(other.prompt(), group.prompt()):
@@ -197,9 +203,9 @@ class Data:
         return int((self.train_set.column("thinking") > 0).sum())
 
     def answer_tokens(self) -> int | None:
-        """A length that nine in ten rows' answers stay within. None if most rows are texts, or many are cut."""
+        """A length that nine in ten rows' answers stay within. None if they are not known, or many are cut."""
         is_texts = self.chat.settings.prompt_type == "raw" and self.rows_with(Note.WHOLE)
-        if is_texts or self.rows_with(Note.CUT) > self.rows_with(Note.READ) / 10:
+        if is_texts or self.train_set.holds_prompts or self.rows_with(Note.CUT) > self.rows_with(Note.READ) / 10:
             return None
         return int(np.quantile(self.train_set.column("answer_tokens"), 0.9, method="higher"))
 

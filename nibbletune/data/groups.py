@@ -1,5 +1,6 @@
 """The units that data comes in, from the cache to the objective."""
 
+import copy
 from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -16,10 +17,11 @@ class RowKind(Enum):
     ANSWER = auto()  # An answer to learn, or a text to learn whole.
     PAIR = auto()  # A chosen and a rejected answer to one prompt.
     PAIR_OR_LABEL = auto()  # That, or one answer that is labelled as good or bad.
+    PROMPT = auto()  # A prompt for the model to complete. Any answer that it comes with is only a reference.
 
     @property
     def compares(self) -> bool:
-        return self is not RowKind.ANSWER
+        return self in (RowKind.PAIR, RowKind.PAIR_OR_LABEL)
 
 
 class TokenSequence(NamedTuple):
@@ -31,10 +33,10 @@ class TokenSequence(NamedTuple):
     extras: Mapping[str, Any] = {}
 
     @classmethod
-    def answering(cls, prompt: list[int], answer: list[int]) -> "TokenSequence":
+    def answering(cls, prompt: list[int], answer: list[int], **extras: Any) -> "TokenSequence":
         """A prompt, and after it an answer whose tokens are all labels."""
         ids = np.array(prompt + answer, np.int32)
-        return cls(ids, np.arange(len(ids)) >= len(prompt))
+        return cls(ids, np.arange(len(ids)) >= len(prompt), extras)
 
     def last_answer_start(self) -> int:
         """The index of the last answer's first token, or 0 for a text that is trained whole."""
@@ -64,6 +66,20 @@ class Group:
         return [sequence for sequence, its_side in zip(self.sequences, self.sides, strict=True) if its_side == side][-1]
 
     def prompt(self) -> np.ndarray:
-        """The ids before its first side's last answer."""
+        """The ids before its first side's last answer. A group with no answer is all prompt."""
         sequence = self.last_of(self.sides[0])
+        if not self.label_count:
+            return sequence.ids
         return sequence.ids[: sequence.last_answer_start()]
+
+
+def with_extra(groups: list[Group], name: str, values: np.ndarray) -> list[Group]:
+    """The groups with one more of their sequences' `extras`. `values` has one for each label, in the groups' order."""
+    counts = [sequence.trained[1:].sum() for group in groups for sequence in group.sequences]
+    pieces = iter(np.split(values, np.cumsum(counts, dtype=int)))
+    extended = [copy.copy(group) for group in groups]
+    for group in extended:
+        group.sequences = tuple(
+            sequence._replace(extras={**sequence.extras, name: next(pieces)}) for sequence in group.sequences
+        )
+    return extended

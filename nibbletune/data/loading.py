@@ -66,6 +66,7 @@ def load_data(
         asks_about_rows=conventions.asks_about_rows,
         keeps_rows=bool(user_functions(config.evaluation.val_metrics)),
         metric_columns=conventions.metric_columns,
+        has_rewards=row_kind is RowKind.PROMPT and bool(config.objective.reward_funcs),
     )
     if found.held_out:
         train = Selection.all_of(tokenize(found.trained, tokenization, cache_dir)) if found.trained else None
@@ -82,8 +83,8 @@ def load_data(
         trained.append(_mix_in(mix, barred_prompts, options, len(trained[0].indices), random))
 
     train_on_inputs = config.prompts.train_on_inputs
-    train_set = Dataset(trained, train_on_inputs, row_kind.compares)
-    eval_set = Dataset(evaluated, train_on_inputs, row_kind.compares, first_index=len(train_set))
+    train_set = Dataset(trained, train_on_inputs, row_kind)
+    eval_set = Dataset(evaluated, train_on_inputs, row_kind, first_index=len(train_set))
     return Data(train_set, eval_set, chat)
 
 

@@ -52,6 +52,7 @@ class Conversation:
     has_plain_prompt: bool = False  # It was one text in a column, and not turns.
     is_verbatim: bool = False  # Its text has its own control tokens, which stay as written.
     is_bad_answer: bool = False
+    awaits_answer: bool = False  # The model is to write one, with the template's thinking switch left as it is.
     answer_turns: int = 0  # How many of the last turns came from an answer's own column.
     label: str | None = None  # The verdict on its answer, as the row spells it.
     rejected: "Conversation | None" = None  # The other side of a preference pair.

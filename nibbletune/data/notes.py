@@ -43,3 +43,4 @@ class Note(StrEnum):
     UNUSUAL_TOOLS = "unusual_tools"  # A server would drop or reorder keys of its tools.
     REASONING = "reasoning"
     SYSTEM = "system"
+    REFERENCE = "reference"  # It is kept as a prompt, and came with an answer.

@@ -13,14 +13,17 @@ class RowContent(NamedTuple):
 
     prompt: str | list[Message] = ""  # Text if the row has it as text.
     columns: Mapping[str, Any] = {}
+    reference: Message | None = None  # Of a row that is kept as a prompt: the answer that it came with.
 
     @classmethod
-    def of(cls, row: Conversation, prompt: list[Message], raw: object) -> "RowContent":
+    def of(
+        cls, row: Conversation, prompt: list[Message], raw: object, reference: Message | None = None
+    ) -> "RowContent":
         """`prompt` is the row's turns before the answer that is asked for, and `raw` the row as its file has it."""
         columns = raw if isinstance(raw, dict) else {}
         is_one_question = [turn["role"] for turn in prompt if turn["role"] != "system"] == ["user"]
         is_text = row.has_plain_prompt and is_one_question and not any(map(is_turns, columns.values()))
-        return cls(_last_question(prompt) if is_text or not prompt else prompt, columns)
+        return cls(_last_question(prompt) if is_text or not prompt else prompt, columns, reference)
 
 
 class Origin(NamedTuple):

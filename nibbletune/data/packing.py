@@ -5,6 +5,7 @@ that it shares with the one before. Token j is then visible to token i exactly w
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +18,8 @@ MIN_SHARED_TOKENS = 8
 _SHORT_SEQUENCE = 512
 _MOST_TOKENS_PER_SHARED = 4  # A longer sequence shares its prefix only if the rest is at most this many times as long.
 _FREE_PADDING = 64  # Recurrent layers work in chunks of about this size anyway.
+
+SequenceKey = tuple[int, int]  # A group's `index`, and a sequence's place in that group.
 
 
 @dataclass
@@ -38,14 +41,18 @@ class Batch:
         """For each label, its group's `index`, which numbers all the groups of the run."""
         return np.array([group.index for group in self.groups])[self.group_of_label]
 
+    def label_counts(self) -> dict[SequenceKey, int]:
+        """Of each sequence that has labels here, in their order. The groups must have different indices."""
+        return Counter(zip(self.group_indices().tolist(), self.sequence_of_label.tolist(), strict=True))
+
     def per_label(self, name: str) -> np.ndarray:
-        """One of the sequences' `extras`, with a value for each label. It is a number, or has one for each token."""
-        values = [np.empty(0)]
-        for (group, place), _ in itertools.groupby(zip(self.group_of_label, self.sequence_of_label, strict=True)):
-            sequence = self.groups[group].sequences[place]
-            per_token = np.broadcast_to(sequence.extras[name], sequence.ids.shape)
-            values.append(per_token[1:][sequence.trained[1:]])
-        return np.concatenate(values, dtype=np.float32)
+        """One of the sequences' `extras`, with a value for each label. It is a number, or has one for each label."""
+        groups = {group.index: group for group in self.groups}
+        values = [
+            np.broadcast_to(groups[index].sequences[place].extras[name], count)
+            for (index, place), count in self.label_counts().items()
+        ]
+        return np.concatenate([np.empty(0), *values], dtype=np.float32)
 
 
 class PaddedRows(NamedTuple):

@@ -35,7 +35,7 @@ class Request:
     def of(cls, row: Conversation, variables: dict[str, Any], origin: str) -> "Request":
         """The request for the row's last answer, with composed text (NFC) and whole numbers, as llama.cpp needs."""
         tools = [_as_a_server_keeps(tool) for tool in row.tools] if row.tools else None
-        content = json_text.write([list(map(_as_sent, row.messages[:-1])), tools, variables])
+        content = json_text.write([list(map(_as_sent, _prompt_of(row))), tools, variables])
         composed = unicodedata.normalize("NFC", content)
         messages, tools, variables = json.loads(composed, parse_float=lambda number: int(float(number)))
         return cls(messages, tools, variables, origin)
@@ -52,7 +52,7 @@ class Request:
 
 def is_wanted(row: Conversation, chosen: list[dict[str, Any]]) -> bool:
     """Whether the row adds to those chosen so far: the first few of each kind."""
-    prompt = row.messages[:-1]
+    prompt = _prompt_of(row)
     if len(chosen) >= _MOST_REQUESTS or row.is_verbatim or not prompt or prompt[-1]["role"] not in ("user", "tool"):
         return False
     kind = _kind(prompt, row.tools)
@@ -97,6 +97,10 @@ def load(cache_dir: str | None, key: str) -> list[Request]:
 
 def _path(cache_dir: str | None, key: str) -> Path:
     return files.cache_folder(cache_dir) / f"{Path(key).name}.requests.json"
+
+
+def _prompt_of(row: Conversation) -> list[Message]:
+    return row.messages if row.awaits_answer else row.messages[:-1]
 
 
 def _kind(messages: list[Message], tools: list[Any] | None) -> tuple[set[str], bool]:

@@ -11,6 +11,7 @@ from nibbletune.data import parts, vendors
 from nibbletune.data.cells import Cells, as_passage, gather, is_within
 from nibbletune.data.chat.layouts import LAYOUTS
 from nibbletune.data.columns import COLUMNS_FLAG
+from nibbletune.data.groups import RowKind
 from nibbletune.data.json_text import decoded
 from nibbletune.data.messages import (
     TRANSCRIPTS_PROMPT,
@@ -38,7 +39,7 @@ _SETTLING_PARTS = ("input", "reasoning", "solution", "answer_index", "answer_num
 class RowParser:
     """Reads a source's rows, and makes a `Conversation` of each.
 
-    With `answered` off, a row needs only its prompt. With `compares` on, its rejected answer is read too.
+    `kind` says what a row must have. With None, any row will do that can be asked.
     With `asks` off, an answer that may be a choice's number is taken as it stands.
     `flag` is the one that gave `columns`, for messages.
     """
@@ -47,17 +48,16 @@ class RowParser:
         self,
         columns: Sequence[str],
         encoding: str | None = None,
-        answered: bool = True,
-        compares: bool = False,
+        kind: RowKind | None = RowKind.ANSWER,
         asks: bool = True,
         flag: str = COLUMNS_FLAG,
     ) -> None:
         self.columns = tuple(columns)
-        self.answered = answered
-        self.asks = asks and answered
+        self.answered = kind not in (RowKind.PROMPT, None)
+        self.asks = asks and self.answered
         self.flag = flag
         # Each of several listed data sets may have its own --columns, and so its own finder.
-        self._finder_for = cache(partial(SchemaFinder, answered=answered, compares=compares, flag=flag))
+        self._finder_for = cache(partial(SchemaFinder, kind=kind, flag=flag))
         finder = self._finder_for(self.columns)
         self.reading = Reading(finder.known_columns, encoding, wants_lines=finder.asked.named.get("text") == "text")
 

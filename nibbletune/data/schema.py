@@ -8,11 +8,13 @@ from typing import Any
 
 from nibbletune.data import bookkeeping, columns
 from nibbletune.data.columns import COLUMNS_FLAG, Columns
-from nibbletune.data.messages import MEDIA, TRAINED_MARKS, TURN_MARKS
+from nibbletune.data.groups import RowKind
+from nibbletune.data.messages import MEDIA, TRAINED_MARKS, TURN_MARKS, stored_turns
 from nibbletune.io.errors import WrongColumns
 
 _WHOLE = ["text", "input", "response"]  # Alone in a row, any of these is a text to train whole.
 _MODIFIERS = ("system", "history", "tools", "context", "prompt_type", "chat_template_kwargs")
+_BESIDE_TURNS = ("prompt", "system", "system_prompt", "tools", "functions", "chat_template_kwargs")
 _SETTINGS = ("prompt_type", "chat_template_kwargs", "label", "answer_index", "answer_number")  # Read, but not rendered.
 _VERDICTS = ("kto_tag", "desirable", "is_desirable", "thumbs_up")
 _POSSIBLE_VERDICTS = ("label", *TRAINED_MARKS)
@@ -67,14 +69,15 @@ class Schema:
 class SchemaFinder:
     """Finds the schema of each set of columns, once.
 
-    With `answered` off, a row needs only its prompt. With `compares` off, a rejected answer is unused.
-    Its methods take column names in lower case. The `free` ones are those that --columns says nothing about.
+    `kind` is as `RowParser` has it. Its methods take column names in lower case. The `free` ones are those that
+    --columns says nothing about.
     """
 
-    def __init__(self, pairs: Sequence[str], answered: bool, compares: bool, flag: str = COLUMNS_FLAG) -> None:
+    def __init__(self, pairs: Sequence[str], kind: RowKind | None, flag: str = COLUMNS_FLAG) -> None:
         self.asked = Columns(pairs, flag)
-        self.answered = answered
-        self.compares = compares
+        self.kind = kind
+        self.answered = kind not in (RowKind.PROMPT, None)
+        self.compares = kind is not None and kind.compares
         self.known_columns = {*columns.KNOWN, *self.asked.required}
         self._schemas: dict[tuple[str, ...], Schema] = {}
 
@@ -93,6 +96,8 @@ class SchemaFinder:
                 raise WrongColumns(f"{asked.flag} names {name!r}, which is missing. The columns are: {_samples(row)}")
 
         free = [name for name in spelling if name not in (*asked.required, *asked.lists["unused"])]
+        if self.kind is RowKind.PROMPT:
+            free = _without_columns_for_rewards(free, prompt=row.get(spelling.get("prompt", "")))
         candidates = self._candidates(free)
         main_parts = self._main_parts(candidates, [*free, *asked.required])
         if not main_parts:
@@ -220,6 +225,20 @@ class SchemaFinder:
             if part in _PART_PATTERNS:
                 left_out.update(filter(_PART_PATTERNS[part].fullmatch, free))
         return left_out
+
+
+def _without_columns_for_rewards(names: list[str], prompt: Any) -> list[str]:
+    """Leave out what a reward may read, and so must reach neither the prompt nor the reference unasked.
+
+    A `prompt` of turns is whole, as in TRL: an `input` beside it may well be a test's. A short answer is a better
+    reference than a worked one.
+    """
+    if stored_turns(prompt):
+        kept = (*_BESIDE_TURNS, *columns.NAMES["response"])
+        names = [name for name in names if name in kept or MEDIA.fullmatch(name)]
+    answers = [name for name in names if name in columns.NAMES["response"] or columns.REASONING.fullmatch(name)]
+    reference = _first_present(columns.NAMES["response"], set(answers) - {"answers"})  # That may list several.
+    return [name for name in names if name == reference or name not in answers]
 
 
 def _first_present(wanted: Sequence[str], present: Collection[str]) -> str:

@@ -3,7 +3,7 @@
 import heapq
 import math
 from functools import lru_cache
-from typing import Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,32 +12,41 @@ from nibbletune.data.dataset import Dataset
 from nibbletune.data.groups import Group
 
 
-class StepSource(Protocol):
-    """Gives each step its groups: rows of the data set, or answers that the model has sampled for them."""
+class TrainerState(NamedTuple):
+    """How far a run has got, as users' functions are told it. The names are transformers'."""
 
-    def __getitem__(self, step: int) -> list[Group]:
-        """Steps count from 1. Every rank asks, and must get the same groups."""
+    global_step: int  # The steps that have been taken.
+    max_steps: int
+    epoch: float
 
 
 class DatasetSteps:
-    """The data set in a new order each epoch, `--batch_size` groups at a time."""
+    """The data set in a new order each epoch, `--batch_size` groups at a time. Each batch lasts `repeats` steps."""
 
-    def __init__(self, dataset: Dataset, options: TrainingOptions) -> None:
+    def __init__(self, dataset: Dataset, options: TrainingOptions, repeats: int = 1) -> None:
         self.dataset = dataset
         self.batch_size = options.batch_size
         self.seed = options.order_seed
-        self.per_epoch = math.ceil(len(dataset) / self.batch_size)
+        self.repeats = repeats
+        self.per_epoch = math.ceil(len(dataset) / self.batch_size) * repeats
         self.total = options.max_steps or self.in_epochs(options.num_epochs)
+
+    def state_after(self, step: int) -> TrainerState:
+        return TrainerState(step, self.total, step / self.per_epoch)
+
+    def repeats_batch(self, step: int) -> bool:
+        """Whether it has the groups of the step before."""
+        return (step - 1) % self.repeats > 0
 
     def in_epochs(self, epochs: float) -> int:
         """The number of steps in so many epochs. A float's rounding error must not add one."""
         return max(1, math.ceil(round(epochs * self.per_epoch, 6)))
 
     def __getitem__(self, step: int) -> list[Group]:
-        """The step's groups. An epoch's last step may have fewer."""
+        """The step's groups. Steps count from 1. An epoch's last step may have fewer."""
         epoch, step_in_epoch = divmod(step - 1, self.per_epoch)
         order = _order(self.seed, epoch, len(self.dataset))
-        start = step_in_epoch * self.batch_size
+        start = step_in_epoch // self.repeats * self.batch_size
         return [self.dataset[index] for index in order[start : start + self.batch_size]]
 
 

@@ -84,7 +84,10 @@ def short(data: Data) -> dict[str, str]:
     if train_set.compares:
         lines["answers"] = _sides(train_set)
     tokens = int(train_set.column("tokens").sum())
-    lines["tokens"] = f"{tokens:,}, of which {min(1, train_set.trained_tokens() / tokens):.0%} are trained"
+    if train_set.holds_prompts:
+        lines["prompts"] = f"{tokens:,} tokens; {console.counted(data.rows_with(Note.REFERENCE), 'reference answer')}"
+    else:
+        lines["tokens"] = f"{tokens:,}, of which {min(1, train_set.trained_tokens() / tokens):.0%} are trained"
     return lines
 
 
@@ -169,7 +172,8 @@ def long(data: Data) -> str:
     count = len(data.train_set)
     lines = ["", "Lengths in tokens", *_histogram(data.train_set.lengths)]
     for index in sorted({0, count // 2, count - 1}):
-        lines += ["", f"Example {index + 1:,}, with trained text between [[ and ]]"]
+        marks = "a prompt" if data.train_set.holds_prompts else "with trained text between [[ and ]]"
+        lines += ["", f"Example {index + 1:,}, {marks}"]
         group = data.train_set[index]
         for sequence, side in zip(group.sequences, group.sides, strict=True):
             if data.train_set.compares:

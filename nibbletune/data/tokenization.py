@@ -5,7 +5,8 @@
 2. Settle its stop tokens. `chat/verbatim.py` takes off those that rendering will add, or finds that the row has the
    template applied already.
 3. Choose its answers. Turns after the last answer are dropped. If the objective compares answers, `preferences.py`
-   makes a chosen and a rejected side of the row, and each goes through the next two stages.
+   makes a chosen and a rejected side of the row, and each goes through the next two stages. If it samples its own,
+   `prompts.py` sets the row's answer aside, and the group is only the prompt.
 4. Render and encode. `chat/format.py` applies the chat template and the tokenizer, and gives `Span`s of token ids.
    A span is either prompt, which the model only reads, or an answer with its stop token, which is trained.
 5. Fit. `truncation.py` cuts the spans to the length limits and joins them into `TokenSequence`s. A row's sequences
@@ -32,7 +33,7 @@ import numpy as np
 import transformers
 
 from nibbletune.config.options import PromptOptions
-from nibbletune.data import coverage, json_text, preferences, splitting, truncation, vendors
+from nibbletune.data import coverage, json_text, preferences, prompts, splitting, truncation, vendors
 from nibbletune.data.chat import reasoning
 from nibbletune.data.chat.format import ChatFormat, Span
 from nibbletune.data.columns import COLUMNS_FLAG
@@ -67,6 +68,7 @@ class _Trace:
 
     notes: set[str] = field(default_factory=set)
     texts: list[str] = field(default_factory=list)  # What was rendered, and what was left out with a note.
+    reference: Message | None = None  # The answer that was set aside.
 
     def recording(self, spans: Iterable[Span]) -> Iterator[Span]:
         """The same spans. Only text that leads to a trained answer is kept, so only that is recorded as rendered."""
@@ -101,14 +103,13 @@ class Tokenization:
     columns_flag: str = COLUMNS_FLAG  # The flag that gave `columns`, for messages.
     keeps_rows: bool = False  # Whether each origin has its row's content, for a user's function.
     metric_columns: tuple[str, ...] = ()  # Those that such a function reads. Their text is not lost.
+    has_rewards: bool = False  # Reward functions get every column, so the text of none is lost.
 
     def examples(self, source: Source, stats: RowStats) -> Iterator[Example]:
         """The examples of all the source's rows, in order. `stats` counts what happens to the rows."""
         chat = self.chat
         compares = self.row_kind.compares
-        parser = RowParser(
-            self.columns, self.encoding, compares=compares, asks=self.asks_about_rows, flag=self.columns_flag
-        )
+        parser = RowParser(self.columns, self.encoding, self.row_kind, self.asks_about_rows, self.columns_flag)
         stats.notices = parser.reading.notices
         # Some doubts about a column take many rows to settle.
         unused_columns = coverage.UnusedSurvey()
@@ -133,18 +134,22 @@ class Tokenization:
             if groups:
                 stats.sample_request(parsed if compares else row, number, groups[0], trace.notes, chat)
             origin = Origin.of(number, place, row)
-            if self.keeps_rows:
+            if row.awaits_answer:
+                origin = origin._replace(content=RowContent.of(row, row.messages, raw, trace.reference))
+            elif self.keeps_rows:
                 origin = origin._replace(content=RowContent.of(parsed, _before_last_answer(parsed.messages), raw))
             thinking = self._thinking_switch(row)
             for group in groups:
                 yield Example(origin, prompt_hash, thinking, group)
 
         unused_columns.ask_if_unclear()
-        if self.asks_about_rows and not compares:
+        if self.asks_about_rows and self.row_kind is RowKind.ANSWER:
             labels.ask_if_unclear()
 
     def _groups(self, parsed: Conversation, trace: _Trace) -> tuple[Conversation, list[Group]]:
         """Stages 2 to 5. Returns the row as it was rendered, and its groups: none if it is dropped."""
+        if self.row_kind is RowKind.PROMPT:
+            return self._prompt_groups(parsed, trace)
         row = self.chat.framing.settled(parsed)
         if row.messages != parsed.messages:
             trace.notes.add(Note.ENDS_IN_STOP)
@@ -208,6 +213,24 @@ class Tokenization:
             notes.discard(Note.REWRITTEN)  # Each side is one sequence, so only turns that are not scored were.
         return merged, [Group(*chosen, *rejected, rejected=len(rejected))]
 
+    def _prompt_groups(self, parsed: Conversation, trace: _Trace) -> tuple[Conversation, list[Group]]:
+        """The row without its answer, and one group with no label."""
+        row, answer = prompts.apart_from_answer(parsed, self.chat.framing)
+        row = replace(row, awaits_answer=True)
+        if all(is_empty(turn) for turn in row.messages if turn["role"] != "system"):
+            raise BadRow("its prompt is empty")
+        if row.messages[-1]["role"] == "assistant":
+            raise BadRow("its prompt ends in an answer, and the model cannot go on from a part of one")
+        if answer and not is_empty(answer) and not row.is_bad_answer:
+            trace.reference = answer
+            trace.notes.add(Note.REFERENCE)
+
+        spans = self.chat.prompt_spans(row, truncation.most_kept(self.options), trace.notes)
+        trace.texts += [span.text for span in spans]
+        trace.texts.append(json_text.write([answer, _reasoning_of(row.messages)]))  # A server's prompt lacks both too.
+        ids = truncation.cut_prompt([token for span in spans for token in span.ids], self.options, trace.notes)
+        return row, [Group(TokenSequence.answering(ids, []))] if ids else []
+
     def _sequences(self, row: Conversation, trace: _Trace) -> list[TokenSequence]:
         """Stages 4 and 5, for a conversation. It is one sequence, or several if the template rewrites earlier turns."""
         spans = self.chat.example(row, trace.notes, keep=truncation.most_kept(self.options))
@@ -239,7 +262,7 @@ class Tokenization:
             )
         if schema.unused_rejected:  # In a vendor's layout, it lies inside a column that is used.
             trace.excuse(Note.UNUSED_REJECTED, vendors.flattened(raw)[schema.unused_rejected])
-        for_metrics = set(schema.unused).intersection(self.metric_columns)
+        for_metrics = {column for column in schema.unused if self.has_rewards or column in self.metric_columns}
         cells = {column: cell for column, cell in raw.items() if column not in for_metrics}
         return coverage.check(cells, schema, coverage.Rendered(trace.texts, self.chat.stop_tokens))
 
@@ -269,7 +292,7 @@ class Tokenization:
             [self.columns, self.encoding, vars(self.options), self.skip_bad_rows, self.row_kind, self.asks_about_rows],
             [self.columns_flag, self.objective],  # The cache keeps messages about skipped rows, which may name these.
             [settings.prompt_type, settings.system_prompt, settings.variables, day, tokenizer.chat_template],
-            [settings.added_tokens, self.keeps_rows, self.metric_columns],
+            [settings.added_tokens, self.keeps_rows, self.metric_columns, self.has_rewards],
             [backend.to_str() if backend else tokenizer.get_vocab(), tokenizer.special_tokens_map],
             [transformers.__version__, *map(files.checksum, code)],
         )

@@ -60,6 +60,18 @@ def cut(spans: Iterable[Span], options: PromptOptions, notes: set[str]) -> list[
     return sequences
 
 
+def cut_prompt(ids: list[int], options: PromptOptions, notes: set[str]) -> list[int]:
+    """A prompt within --source_max_len. Empty if it leaves no room for an answer."""
+    kept = _within_span_limit(Span(ids, is_answer=False), options)
+    is_cut = len(kept) < len(ids)
+    if len(kept) >= (options.cutoff_len or UNLIMITED) or (is_cut and options.drop_truncations):
+        notes.add(Note.TOO_LONG)
+        return []
+    if is_cut:
+        notes.add(Note.CUT)
+    return kept
+
+
 def _shortened(spans: Iterable[Span], options: PromptOptions, notes: set[str]) -> Iterator[list[_Kept]]:
     """For each sequence, what fits into --cutoff_len. A cut answer has no stop token, so nothing may follow it."""
     kept: list[_Kept] = []

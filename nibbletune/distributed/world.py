@@ -20,6 +20,7 @@ from nibbletune.distributed.watchdog import Watchdog, deadline
 from nibbletune.formats.precision import default_dtype
 from nibbletune.io.errors import RESUMING, Failure, Stopped, UsageError, brief
 
+Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
@@ -125,9 +126,9 @@ class World:
             dist.all_gather_object(values, value, group=self._patient_group)
         return values
 
-    def merge(self, entries: dict[int, Value]) -> dict[int, Value]:
+    def merge(self, entries: dict[Key, Value]) -> dict[Key, Value]:
         """All ranks' entries. Where several have one, the lowest rank's counts."""
-        merged: dict[int, Value] = {}
+        merged: dict[Key, Value] = {}
         for rank_entries in reversed(self.all_gather(entries)):
             merged.update(rank_entries)
         return merged

@@ -1,4 +1,4 @@
-"""Two ways to measure how far the fast path's loss and gradient are from those of transformers' own code.
+"""Ways to measure how far the fast path's loss and gradient are from those of transformers' own code.
 
 In half precision, rounding alone moves a deep model's gradient by a tenth or more, which hides real faults. So the
 model is compared whole, and then layer by layer, where rounding does not compound and each tensor can be judged.
@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -130,6 +131,17 @@ class WholeModel(Comparison):
         with torch.no_grad():  # Kernels may take another way here, as in evaluation.
             evaluated = sum(-self.policy.logprobs(batch).values.sum().item() for batch in self._batches())
         return {_LOSS: torch.tensor([loss, evaluated]), _GRADIENT: torch.cat(list(gradients.values()))}
+
+
+class ForwardOnly(Comparison):
+    """Compares each label's log-probability, for a model that has no adapter and is not trained."""
+
+    @torch.no_grad()
+    def _measure(self) -> Figures:
+        batches = self._batches()
+        logprobs = torch.cat([self.policy.logprobs(batch).values.cpu() for batch in batches])
+        group_of_label = np.concatenate([batch.group_of_label for batch in batches])
+        return {_LOSS: logprobs[group_of_label.argsort(kind="stable")]}
 
 
 class LayerByLayer(Comparison):

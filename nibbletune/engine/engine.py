@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from nibbletune.data.groups import Group
-from nibbletune.data.packing import Batch
+from nibbletune.data.packing import Batch, SequenceKey
 from nibbletune.data.steps import split_over_ranks
 from nibbletune.devices import allocator
 from nibbletune.distributed.sharding import Sharding
@@ -25,12 +25,12 @@ from nibbletune.engine.policy import Policy
 from nibbletune.io import bars, console
 from nibbletune.io.errors import Failure
 from nibbletune.memory import advice
+from nibbletune.memory.kv_cache import SAMPLED_ROWS_AT_ONCE
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.planner import Planner
 from nibbletune.sampling.requests import PROMPT_TOKENS_AT_ONCE, Capacity, Completion, Request, SamplingSettings
 
 _SMALLEST_SCORING_BUDGET = 16
-_ROWS_AT_ONCE = {"cpu": 32, "cuda": 128}  # In sampling. With more, a step takes about as much longer.
 
 Score = TypeVar("Score")
 
@@ -45,15 +45,20 @@ class LossTerm(NamedTuple):
 class Engine:
     """A loaded, sharded and planned model. All ranks call its methods together, with the same arguments."""
 
-    def __init__(self, policy: Policy, sharding: Sharding, planner: Planner, plan: MemoryPlan) -> None:
-        """`engine/loading.py` makes these parts."""
+    def __init__(
+        self, policy: Policy, sharding: Sharding, planner: Planner, plan: MemoryPlan, teacher: "Engine | None" = None
+    ) -> None:
+        """`engine/loading.py` makes these parts. A `teacher` only scores, and gives each rank the same groups."""
+        self.teacher = teacher
         self.policy = policy
         self.sharding = sharding
         self.planner = planner
         self.world = planner.world
         self.plan = plan
         self._scoring_limit = 2**31  # Lowered when scoring runs out of memory, which leaves training's plan alone.
-        self._sampling_limit = _ROWS_AT_ONCE[self.world.device.type]  # Likewise for sampling. 0 is the last resort.
+        self._sampling_limit = SAMPLED_ROWS_AT_ONCE[
+            self.world.device.type
+        ]  # Likewise for sampling. 0 is the last resort.
         policy.apply_plan(plan)
 
     def backward(self, terms: Sequence[LossTerm], optimizer: Optimizer, seed: int, step: int) -> Reduction:
@@ -108,6 +113,23 @@ class Engine:
         by_index = self.world.merge(own)
         return np.array([by_index[group.index] for group in groups], np.float32)
 
+    def label_logprobs(self, groups: list[Group], temperature: float) -> np.ndarray:
+        """The log-probabilities of all labels, in the order of the groups, with no gradient, on every rank."""
+        own = self.by_sequence(groups, lambda batch: self.policy.logprobs(batch, temperature).values, "scoring answers")
+        merged = self.world.merge({key: logprobs.cpu().numpy() for key, logprobs in own.items()})
+        in_order = [merged[group.index, place] for group in groups for place in range(len(group.sequences))]
+        return np.concatenate([np.empty(0, np.float32), *in_order])
+
+    def by_sequence(
+        self, groups: list[Group], per_label: Callable[[Batch], Tensor], purpose: str
+    ) -> dict[SequenceKey, Tensor]:
+        """`score` for a function that gives a row for each label. Returns the rows of each of this rank's sequences."""
+        own: dict[SequenceKey, Tensor] = {}
+        for batch, values in self.score(groups, per_label, purpose):
+            label_counts = batch.label_counts()
+            own.update(zip(label_counts, values.split(list(label_counts.values())), strict=False))  # Filler has none.
+        return own
+
     def sample(self, requests: list[Request], settings: SamplingSettings, label: str) -> list[Completion] | None:
         """Complete the prompts, under a progress bar with that label. None if even one alone runs out of memory."""
         waiting = self._share_of_requests(requests)
@@ -146,7 +168,7 @@ class Engine:
         prompt_tokens = min(PROMPT_TOKENS_AT_ONCE[device_type], self._scoring_budget)
         if not self._sampling_limit:
             return Capacity(1, prompt_tokens, spare_bytes=0, copy_bytes=0)
-        share = self._sampling_limit / _ROWS_AT_ONCE[device_type]
+        share = self._sampling_limit / SAMPLED_ROWS_AT_ONCE[device_type]
         spare, for_copies = self.planner.room_for_sampling(self.plan)
         return Capacity(self._sampling_limit, math.ceil(prompt_tokens * share), spare, for_copies * share)
 

@@ -8,17 +8,19 @@ from torch import Tensor
 
 from nibbletune.config.options import TrainConfig
 from nibbletune.devices import allocator
-from nibbletune.distributed.sharding import Sharding
+from nibbletune.distributed.sharding import FullSharding, Sharding
 from nibbletune.engine import sampler_check, selfcheck
 from nibbletune.engine.engine import Engine
 from nibbletune.engine.policy import Policy
 from nibbletune.formats.layers import Quantized
 from nibbletune.io import console
+from nibbletune.io.errors import UsageError
 from nibbletune.kernels.fast_path import Optimization
 from nibbletune.memory import advice
 from nibbletune.memory.offload import Offloader
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.planner import Planner
+from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapter_files import SavedAdapter
 
 
@@ -60,9 +62,31 @@ def load_engine(
     if final_plan != plan:
         console.say(console.table(advice.describe(planner, final_plan)))
 
-    if planner.has_reference and config.training.do_train:  # An evaluation compares its adapter with the base.
+    if planner.workload.has_reference and config.training.do_train:  # An evaluation compares its adapter with the base.
         policy.freeze_reference()
-    return Engine(policy, sharding, planner, final_plan)
+    teacher = planner.workload.teacher
+    teachers_engine = _load_teacher(teacher, planner, final_plan, tokenizer) if teacher else None
+    return Engine(policy, sharding, planner, final_plan, teachers_engine)
+
+
+def _load_teacher(model: AdaptedModel, planner: Planner, plan: MemoryPlan, tokenizer: Any) -> Engine:
+    """It is sharded as the student is, and has micro-batches of the same size."""
+    world = planner.world
+    sharding = Sharding()
+    if planner.options.fsdp:
+        sharding = FullSharding(model, world, planner.shards, host_layers=0, can_hold_model=False)
+    model.load(world.devices, after_unit=sharding.shard)
+    allocator.return_freed_memory()
+    world.barrier()
+    policy = Policy(model, world.device)
+    policy.module.eval()
+
+    fault = selfcheck.unknown_transform(policy)
+    if fault:
+        raise UsageError(f"{model.source.name} cannot teach: {fault}. Choose another --teacher.")
+    if planner.options.fast:
+        selfcheck.enable_for_teacher(policy, tokenizer, world.any, sharding.recover)
+    return Engine(policy, sharding, planner, MemoryPlan(plan.token_budget))
 
 
 def _check_fast_path(policy: Policy, sharding: Sharding, planner: Planner, plan: MemoryPlan, tokenizer: Any) -> None:

@@ -17,6 +17,7 @@ from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.data.packing import Batch
 from nibbletune.devices.copies import on_device_of
 from nibbletune.kernels import attention, loss
+from nibbletune.kernels.divergence import LogitTiles, kl_divergence
 from nibbletune.kernels.fast_path import FastPath, Optimization
 from nibbletune.kernels.patching import forwards_replaced
 from nibbletune.memory.offload import Offloader
@@ -59,18 +60,18 @@ class Policy:
         self.own_loop: OwnLoop | None = None  # The sampler's, once it has passed its check.
         self._reference: dict[str, Tensor] = {}
 
-    def logprobs(self, batch: Batch) -> Logprobs:
+    def logprobs(self, batch: Batch, temperature: float = 1.0) -> Logprobs:
         """Run the model, and get the log-probability of each label. The gradient flows through these."""
         if Optimization.LOSS in self.fast_path.enabled:  # A few tokens' logits at a time, and only the labels'.
             label_logprobs = partial(
                 loss.label_logprobs,
                 labels=batch.labels,
-                transform=self.logit_transform,
+                transform=self.logit_transform.at_temperature(temperature),
                 tile_tokens=self.fast_path.tile_tokens,
             )
             values, _ = self.replacing_head(batch, label_logprobs)
             return Logprobs(*values)
-        logits = _at_labels(batch, self._forward(batch)).float()
+        logits = _at_labels(batch, self._forward(batch)).float() / temperature
         labels = on_device_of(logits, batch.labels)
         return Logprobs(-F.cross_entropy(logits, labels, reduction="none"), logits.argmax(1) == labels)
 
@@ -104,6 +105,35 @@ class Policy:
             logits, _ = self.replacing_head(batch, chosen_logits)
             return logits
         return _at_labels(batch, self._forward(batch))[:, tokens].float()
+
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """The head's input, wherever the batch has a label."""
+        hidden, _ = self.replacing_head(batch, lambda hidden, head: hidden)
+        return hidden
+
+    def logit_tiles(self, hidden: Tensor, temperature: float) -> LogitTiles:
+        """The logits that the head makes of `hidden_states`, a part of the vocabulary at a time."""
+        head = self.module.get_output_embeddings()
+        return loss.logit_tiles(hidden, head, self.logit_transform.at_temperature(temperature))
+
+    def divergence(
+        self, batch: Batch, other: LogitTiles, vocabulary: int, is_reverse: bool, temperature: float
+    ) -> Tensor:
+        """KL(other, policy) at each label, or with `is_reverse` KL(policy, other), over the first so many tokens."""
+        if Optimization.LOSS in self.fast_path.enabled:
+            outputs = self.hidden_states(batch)
+            own = self.logit_tiles(outputs, temperature)
+            width = loss.tile_width(outputs, vocabulary)
+        else:
+            outputs = _at_labels(batch, self._forward(batch)).float() / temperature
+            own = partial(_columns, outputs)
+            width = vocabulary
+
+        def beside_own(tokens: slice) -> Tensor:
+            return other(tokens).to(outputs.device)
+
+        first, second = (own, beside_own) if is_reverse else (beside_own, own)
+        return kl_divergence(first, second, vocabulary, width)
 
     def sample(
         self, requests: list[Request], settings: SamplingSettings, capacity: Capacity, on_completion: OnCompletion
@@ -212,6 +242,10 @@ class Policy:
 
 def _at_labels(batch: Batch, values: Tensor) -> Tensor:
     return values.flatten(0, 1).index_select(0, on_device_of(values, batch.label_at))
+
+
+def _columns(logits: Tensor, tokens: slice) -> Tensor:
+    return logits[:, tokens]
 
 
 def _zero_dropout_rates(owner: object) -> None:

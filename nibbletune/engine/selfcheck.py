@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.devices import fusion
 from nibbletune.devices.copies import FAULTY_COPIES
-from nibbletune.engine.comparisons import FAILED_ELSEWHERE, Comparison, LayerByLayer, WholeModel
+from nibbletune.engine.comparisons import FAILED_ELSEWHERE, Comparison, ForwardOnly, LayerByLayer, WholeModel
 from nibbletune.engine.policy import Policy
 from nibbletune.formats.layers import QuantizedLinear, dequantize_with
 from nibbletune.io import bars, console
@@ -51,15 +51,30 @@ def enable_what_passes(
     `recover` cleans up after a micro-batch that raised. `for_plan` are the optimizations that only some memory plans
     have a use for.
     """
-    text_ids = tokenizer(_TEXT).input_ids
-    context = policy.model.source.context_length or _LONG_LENGTH
-    short = _groups(text_ids, min(_SHORT_LENGTH, context))
-    long = _groups(text_ids, min(_LONG_LENGTH, context))
+    short, long = _short_and_long_groups(policy, tokenizer)
     comparisons = [_whole_model(policy, plan, short, on_any_rank), LayerByLayer(policy, long)]
     check = _Check(policy, comparisons, short, on_any_rank, recover)
-    candidates = [*_candidates(policy, on_any_rank), *for_plan]
+    _enable(check, [*_candidates(policy, on_any_rank), *for_plan])
 
-    fast_path = policy.fast_path
+
+@bars.phase("Checking the teacher's fast path")
+def enable_for_teacher(
+    policy: Policy, tokenizer: Any, on_any_rank: Callable[[bool], bool], recover: Callable[[], None]
+) -> None:
+    """The same for a model that only runs forwards."""
+    short, long = _short_and_long_groups(policy, tokenizer)
+    check = _Check(policy, [ForwardOnly(policy, long)], short, on_any_rank, recover)
+    _enable(check, _candidates(policy, on_any_rank))
+
+
+def _short_and_long_groups(policy: Policy, tokenizer: Any) -> tuple[list[Group], list[Group]]:
+    text_ids = tokenizer(_TEXT).input_ids
+    context = policy.model.source.context_length or _LONG_LENGTH
+    return _groups(text_ids, min(_SHORT_LENGTH, context)), _groups(text_ids, min(_LONG_LENGTH, context))
+
+
+def _enable(check: "_Check", candidates: list[Optimization]) -> None:
+    fast_path = check.policy.fast_path
     usual_tile_tokens = fast_path.tile_tokens
     fast_path.tile_tokens = _TILE_TOKENS
     passed = candidates
@@ -70,7 +85,7 @@ def enable_what_passes(
     useful = [
         optimization
         for optimization in passed
-        if optimization not in GPU_ONLY or on_any_rank(optimization in fast_path.ran)
+        if optimization not in GPU_ONLY or check.on_any_rank(optimization in fast_path.ran)
     ]
     fast_path.use(useful)
 
@@ -92,7 +107,7 @@ class _Check:
             policy.fast_path.use(optimizations)
             all_errors = [comparison.errors() for comparison in self.comparisons]
             leak = _leak(policy, self.leak_groups) if Optimization.PACKING in optimizations else None
-            transform = _unknown_transform(policy) if Optimization.LOSS in optimizations else None
+            transform = unknown_transform(policy) if Optimization.LOSS in optimizations else None
             fault = leak or transform
         except Exception as error:  # Whatever an unknown model raises, the answer is to do without the optimization.
             fault = brief(error)
@@ -204,7 +219,7 @@ def _groups(text_ids: list[int], length: int) -> list[Group]:
 
 
 @torch.no_grad()
-def _unknown_transform(policy: Policy) -> str | None:
+def unknown_transform(policy: Policy) -> str | None:
     """A fault if the model does something else to trial logits than the tiled loss would."""
     _, returned = policy.replacing_head(policy.filler(), lambda hidden, head: None)
     expected = policy.logit_transform(torch.tensor(loss.TRIAL_LOGITS))

@@ -14,6 +14,7 @@ from nibbletune.sampling.text import Detokenizer
 from nibbletune.scoring.scores import Answer, Case
 
 _LONGEST_PROMPT_OF_A_TEXT = 128
+_ROOM_WITH_NO_REFERENCE = 256
 
 
 class Prompt(NamedTuple):
@@ -38,7 +39,7 @@ class Prompt(NamedTuple):
     @property
     def room(self) -> int:
         """The tokens in which an answer that resembles the reference would end."""
-        return 2 * len(self.reference) + 8
+        return 2 * len(self.reference) + 8 if self.reference else _ROOM_WITH_NO_REFERENCE
 
 
 class Question(NamedTuple):
@@ -55,15 +56,22 @@ class Question(NamedTuple):
     def last_of(cls, eval_set: Dataset, index: int, detokenizer: Detokenizer) -> "Question":
         """For a group's last answer. A text that is trained whole has none, so the model goes on from its start."""
         sequence = eval_set.last_chosen(index)
-        prompt = Prompt.of(sequence)
         origin = eval_set.origin(index)
+        if eval_set.holds_prompts:
+            case = detokenizer.case_of_prompt(origin)
+            reference = detokenizer.chat.tokenizer.encode(case.reference or "", add_special_tokens=False, verbose=False)
+            return cls(Prompt(sequence.ids.tolist(), reference), case)
+        prompt = Prompt.of(sequence)
         if not sequence.last_answer_start():
             beginning = detokenizer.chat.tokenizer.decode(prompt.ids)
             origin = origin._replace(question=beginning, content=origin.content._replace(prompt=beginning))
         return cls.of(prompt, origin, detokenizer)
 
     def answered_by_reference(self) -> Answer:
-        return Answer(self.case, str(self.case.reference), self.prompt.reference)
+        """Where there is none, the question stands in for it."""
+        if self.case.reference is None:
+            return Answer(self.case, self.case.origin.question, self.prompt.ids)
+        return Answer(self.case, self.case.reference, self.prompt.reference)
 
 
 def ask(

@@ -2,20 +2,26 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from nibbletune.base.source import ModelSource
 from nibbletune.cli import metric_names
 from nibbletune.config.options import EvaluationOptions, TrainConfig
 from nibbletune.data.dataset import Data
 from nibbletune.data.steps import DatasetSteps
 from nibbletune.evaluate import exams
+from nibbletune.evaluate.answers import Question
 from nibbletune.evaluate.exams import Exam
 from nibbletune.evaluate.general_prompts import GeneralPrompts
 from nibbletune.evaluate.mmlu import MMLU
 from nibbletune.io.errors import UsageError
+from nibbletune.memory.workload import Workload
 from nibbletune.objectives.objective import Objective
-from nibbletune.sampling.text import Detokenizer, stop_ids
+from nibbletune.sampling.text import Detokenizer
 from nibbletune.scoring.chosen import ChosenMetrics
 from nibbletune.scoring.scores import Answer
+
+_ROWS_SURVEYED = 256
 
 
 class Benchmarks(NamedTuple):
@@ -26,33 +32,57 @@ class Benchmarks(NamedTuple):
     are_exams_default: bool  # No flag has asked for them, so they give way where they would be slow or fail.
     general_prompts: GeneralPrompts
     mmlu: MMLU | None
+    steps: DatasetSteps
 
     @classmethod
     def of(
-        cls, config: TrainConfig, data: Data, steps: DatasetSteps, source: ModelSource, metrics: ChosenMetrics
+        cls,
+        config: TrainConfig,
+        data: Data,
+        steps: DatasetSteps,
+        source: ModelSource,
+        detokenizer: Detokenizer,
+        metrics: ChosenMetrics,
+        objective: Objective,
     ) -> "Benchmarks":
         options = config.evaluation
-        detokenizer = Detokenizer(data.chat, stop_ids(data.chat, source))
+        if objective.judge and len(data.eval_set):
+            metrics = metrics._replace(on_text=[objective.judge, *metrics.on_text], is_default=False)
         if metrics.is_default:
             chosen = exams.default_exams(config, data, steps, detokenizer)
         else:
-            chosen = exams.named_exams(config, data, metrics, detokenizer)
+            sampling = objective.workload(config).sampling
+            chosen = [
+                exam._replace(sampling=sampling) for exam in exams.named_exams(config, data, metrics, detokenizer)
+            ]
         general_prompts = GeneralPrompts.of(config, data.chat, source.context_length)
         mmlu = MMLU(options, config.hub, data.chat.tokenizer, source.context_length) if options.do_mmlu_eval else None
-        return cls(detokenizer, chosen, metrics.is_default, general_prompts, mmlu)
+        return cls(detokenizer, chosen, metrics.is_default, general_prompts, mmlu, steps)
 
     @property
     def rows_asked(self) -> set[int]:
         return {question.case.origin.row for exam in self.exams for question in exam.questions}
 
-    def references(self) -> list[Answer]:
-        """The data's own answers to the questions that metrics on text will score."""
-        return [question.answered_by_reference() for exam in self.exams[:1] for question in exam.questions]
+    def try_out(self, metrics: ChosenMetrics, objective: Objective, workload: Workload) -> None:
+        """Score the data's own answers, so that a fault in a metric or a reward shows before any weight is read."""
+        metrics.try_on(self._answered([question for exam in self.exams[:1] for question in exam.questions]))
+        if not objective.judge or not workload.sampling:
+            return
+        train_set = self.steps.dataset
+        indices = np.linspace(0, len(train_set) - 1, min(len(train_set), _ROWS_SURVEYED)).astype(int)
+        references = self._answered([Question.last_of(train_set, index, self.detokenizer) for index in indices])
+        objective.judge.try_on(references, workload.sampling.group_size)
+
+    def _answered(self, questions: list[Question]) -> list[Answer]:
+        state = self.steps.state_after(0)
+        return [question.answered_by_reference()._replace(trainer_state=state) for question in questions]
 
 
 def check_score_names(options: EvaluationOptions, objective: Objective) -> None:
     """That each held-out score has a name of its own, and that one of them ranks."""
     of_objective = ["loss", *objective.eval_metrics(0.0), *objective.metric_names]
+    if objective.judge:
+        of_objective = [objective.judge.name, *objective.judge.function_names]
     of_answers = metric_names.score_names(options.val_metrics)
     for name in of_answers:
         if name in (*of_objective, "examples"):

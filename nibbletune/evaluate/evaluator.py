@@ -18,8 +18,6 @@ from nibbletune.io import bars
 from nibbletune.objectives.objective import BatchLoss, Objective
 from nibbletune.runs.state import LogLine
 
-_GROUPS_AT_ONCE = 256
-
 
 class Evaluator:
     """Measures the model that the engine holds at the moment."""
@@ -34,8 +32,8 @@ class Evaluator:
         self._row_scores: dict[int, list[RowScore]] = {}  # Of the last evaluation, under its step.
 
     def held_out_loss(self, step: int) -> LogLine:
-        """`eval_loss` and the objective's metrics, or nothing if no row is held out. The adapter is that of `step`."""
-        if not len(self.eval_set):
+        """`eval_loss` and the objective's metrics, if there are any. The adapter is that of `step`."""
+        if not len(self.eval_set) or self.objective.judge:
             return {}
         losses, loss_counts, means = self._score_groups()
         self._row_scores = {step: worst_first(self.eval_set, losses, loss_counts)}
@@ -70,10 +68,9 @@ class Evaluator:
             return scores
 
         with bars.counting("Evaluating", size) as count:
-            for start in range(0, size, _GROUPS_AT_ONCE):
-                end = min(start + _GROUPS_AT_ONCE, size)
-                groups = [self.eval_set[index] for index in range(start, end)]
-                objective.prepare(groups, self.engine)
+            for start in range(0, size, objective.rows_evaluated_at_once):
+                end = min(start + objective.rows_evaluated_at_once, size)
+                groups = objective.held_out([self.eval_set[index] for index in range(start, end)], self.engine)
                 counts.update(objective.counts(groups))
                 loss_counts[start:end] = [objective.count([group]) for group in groups]
                 for batch, scores in self.engine.score(groups, score):

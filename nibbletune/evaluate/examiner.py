@@ -20,6 +20,7 @@ class Examiner:
         self.engine = engine
         self.detokenizer = benchmarks.detokenizer
         self.exams = benchmarks.exams
+        self.steps = benchmarks.steps
         self.row_count = len(benchmarks.rows_asked)
         self.is_optional = benchmarks.are_exams_default
         self._scores: dict[int, list[Score]] = {}  # Of the last sitting, under its step.
@@ -58,6 +59,7 @@ class Examiner:
     def _sit(self, exam: Exam, step: int) -> list[Score]:
         answers = ask(self.engine, self.detokenizer, exam.questions, exam.answer_lengths())
         if answers is not None:
+            answers = [answer._replace(trainer_state=self.steps.state_after(step)) for answer in answers]
             self._answers |= {id(answer.case): answer for answer in answers}
             return self.engine.world.from_main(lambda: _scored(exam, answers, step))
         if not self.is_optional:

@@ -18,6 +18,7 @@ from nibbletune.data.steps import DatasetSteps
 from nibbletune.evaluate.answers import Prompt, Question
 from nibbletune.io import console
 from nibbletune.io.errors import BadRow, UsageError
+from nibbletune.memory.workload import Sampling
 from nibbletune.sampling.text import Detokenizer
 from nibbletune.scoring import builtin
 from nibbletune.scoring.chosen import ChosenMetrics
@@ -41,8 +42,11 @@ class Exam(NamedTuple):
     questions: list[Question]
     metrics: Sequence[Metric]
     cutoff_len: int | None
+    sampling: Sampling | None = None  # If the run samples, answers get the same room here.
 
     def answer_lengths(self) -> list[int]:
+        if self.sampling:
+            return [self.sampling.room_after(len(question.prompt.ids)) for question in self.questions]
         least = _ROOM_FOR_FREE_FORM if any(metric.is_free_form for metric in self.metrics) else 0
         lengths = [max(least, question.prompt.room) for question in self.questions]
         return [min(length, self.cutoff_len or length) for length in lengths]
@@ -56,7 +60,7 @@ class _Calls(NamedTuple):
 
 
 def named_exams(config: TrainConfig, data: Data, metrics: ChosenMetrics, detokenizer: Detokenizer) -> list[Exam]:
-    """Those of --val_metrics."""
+    """Those of --val_metrics, and of an objective's rewards."""
     rows = _HeldOutRows(data.eval_set, detokenizer)
     cutoff_len = config.prompts.cutoff_len
     exams = []
@@ -128,26 +132,31 @@ class _HeldOutRows:
 
     def is_text(self, index: int) -> bool:
         """Whether it is trained whole."""
-        return not self.eval_set.last_chosen(index).last_answer_start()
+        return not self.eval_set.holds_prompts and not self.eval_set.last_chosen(index).last_answer_start()
 
     def is_cut(self, index: int) -> bool:
         """Whether its last answer lacks a stop token, so that no whole answer could match it."""
-        return self.eval_set.last_chosen(index).ids[-1] not in self.detokenizer.stop_ids and not self.is_text(index)
+        if self.eval_set.holds_prompts or self.is_text(index):
+            return False
+        return self.eval_set.last_chosen(index).ids[-1] not in self.detokenizer.stop_ids
 
     def last_answers(self, indices: Iterable[int]) -> list[Question]:
         return [Question.last_of(self.eval_set, index, self.detokenizer) for index in indices if not self.is_cut(index)]
 
     def calls(self, indices: Iterable[int], tool_calls: ToolCalls) -> _Calls:
         """A question for each answer that calls a tool, wherever it stands in its conversation."""
-        questions = [
+        questions = self.last_answers(indices) if self.eval_set.holds_prompts else self._all_answers(indices)
+        calls = [tool_calls.read(question.case.reference or "") for question in questions]
+        calling = [question for question, its_calls in zip(questions, calls, strict=True) if its_calls]
+        return _Calls(calling, unreadable=calls.count(None))
+
+    def _all_answers(self, indices: Iterable[int]) -> list[Question]:
+        return [
             Question.of(prompt, self.eval_set.origin(index), self.detokenizer)
             for index in indices
             for sequence in self.eval_set.chosen(index)
             for prompt in Prompt.for_each_answer(sequence)
         ]
-        calls = [tool_calls.read(str(question.case.reference)) for question in questions]
-        calling = [question for question, its_calls in zip(questions, calls, strict=True) if its_calls]
-        return _Calls(calling, unreadable=calls.count(None))
 
     def shared_tokens(self, indices: Sequence[int]) -> int:
         """The length of the beginning that they all have, such as a system prompt. It is computed only once."""
@@ -167,7 +176,9 @@ def _metrics_for_short_answers(rows: _HeldOutRows, sample: Sequence[int], tool_c
     if any(map(rows.is_text, sample)) or sum(map(rows.is_cut, sample)) > len(sample) / 10:
         return []
     questions = _without_calls(rows.last_answers(sample), tool_calls)
-    if not questions or not builtin.are_short([len(question.prompt.reference) for question in questions]):
+    if not questions or any(question.case.reference is None for question in questions):
+        return []
+    if not builtin.are_short([len(question.prompt.reference) for question in questions]):
         return []
     return builtin.suited_to([str(question.case.reference) for question in questions], is_short=True)
 

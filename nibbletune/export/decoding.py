@@ -49,7 +49,7 @@ def has_short_answers(run: RunRecord | None) -> bool:
     """Whether the run's answers are such as labels, numbers or calls. Sampling can only spoil their one right form."""
     if run is None:
         return False
-    is_scored_exactly = "exact_match" in run.config.evaluation.val_metrics
+    is_scored_exactly = "exact_match" in (*run.config.evaluation.val_metrics, *run.config.objective.reward_funcs)
     return is_scored_exactly or 0 < (run.answer_tokens or 0) <= SHORT_ANSWER_TOKENS
 
 

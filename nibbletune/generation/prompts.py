@@ -10,6 +10,7 @@ from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.json_text import decoded
 from nibbletune.data.messages import Conversation, Message
 from nibbletune.data.origin import Origin, RowContent
+from nibbletune.data.prompts import apart_from_answer
 from nibbletune.data.readers import sources
 from nibbletune.data.readers.text import text_or_file
 from nibbletune.data.rows import RowParser
@@ -90,7 +91,7 @@ class Prompter:
 
     def _read_file(self, options: InputOptions, hub: HubOptions) -> list[Prompt]:
         location = str(options.prompts_file)
-        parser = RowParser(options.columns, options.encoding, answered=False)
+        parser = RowParser(options.columns, options.encoding, kind=None)
         splits = sources.find_splits(location, hub)
         source = sources.pick_noting_others(splits, location, "test", "validation", "train")
         if options.output_file and any(split.holds(options.output_file) for split in splits.values()):
@@ -101,8 +102,7 @@ class Prompter:
                 schema, row = parser.parse(raw)
             except BadRow as fault:
                 raise UsageError(f"{where}: {fault}.") from None
-            row = self._as_turns(row)
-            answer = row.messages.pop() if len(row.messages) >= 2 and row.messages[-1]["role"] == "assistant" else None
+            row, answer = apart_from_answer(row, self.chat.framing)
             prompt = self._prompt_with_reference(row, answer, options.chat_template_kwargs or "", where)
             prompts.append(
                 prompt._replace(origin=Origin(number, where, prompt.question, RowContent.of(row, row.messages, raw)))
@@ -111,11 +111,6 @@ class Prompter:
             raise UsageError(f"{location} has no rows. Check --prompts_file.")
         console.say(f"{source.name}: {console.counted(len(prompts), 'row')}, {schema.description}")
         return prompts
-
-    def _as_turns(self, row: Conversation) -> Conversation:
-        if row.text is not None:
-            row = replace(row, messages=[{"role": "user", "content": row.text}], text=None)
-        return self.chat.framing.settled(row)
 
     def _prompt_with_reference(
         self, row: Conversation, answer: Message | None, template_kwargs: str, where: str
@@ -139,7 +134,7 @@ class Prompter:
         if row.is_bad_answer:
             return None
         if row.is_verbatim:
-            return self.chat.framing.without_stop(answer)["content"]
+            return answer["content"]
         if "tool_calls" not in answer:
             return reasoning.inline(answer)["content"]
         try:

@@ -6,6 +6,7 @@ attention does. No tokens-by-vocabulary tensor exists, and the backward pass doe
 label out of L avoids subtracting two nearly equal vectors once a token is well learnt.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,10 @@ class LogitTransform:
         scale = factor / (getattr(config, "logits_scaling", None) or 1)
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
+    def at_temperature(self, temperature: float) -> "LogitTransform":
+        """This one, and then a division."""
+        return LogitTransform(self.scale / temperature, self.cap / temperature if self.cap else None)
+
     def __call__(self, logits: Tensor) -> Tensor:
         logits = logits.float()
         if self.scale != 1:
@@ -58,7 +63,7 @@ class _OtherLogits(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         count = len(hidden)
         vocabulary = len(head.weight)
-        width = _tile_width(hidden, vocabulary)
+        width = tile_width(hidden, vocabulary)
         # Over the tiles so far: the largest logit, the sum of exp(logit - top), and the head's rows so weighted.
         top = hidden.new_full((count, 1), _BELOW_ANY_LOGIT, dtype=torch.float32)
         total = hidden.new_zeros(count, 1).float()
@@ -90,7 +95,7 @@ class _OtherLogits(torch.autograd.Function):
         return grad[:, None] * mean_row, None, None, None, None
 
 
-def _tile_width(hidden: Tensor, vocabulary: int) -> int:
+def tile_width(hidden: Tensor, vocabulary: int) -> int:
     """How many of the head's rows to take at once."""
     fitting = TILE_ELEMENTS[hidden.device.type] // max(1, len(hidden))
     width = min(vocabulary // 4, fitting)
@@ -170,6 +175,25 @@ def chosen_logits(hidden: Tensor, head: Any, tokens: list[int], transform: Logit
     if frozen.bias is not None:
         logits = logits + frozen.bias[ids]
     return transform(logits)
+
+
+def logit_tiles(hidden: Tensor, head: Any, transform: LogitTransform) -> Callable[[slice], Tensor]:
+    """A function that gives the logits of any slice of the vocabulary, in float32."""
+    frozen, trained_ids, _ = _plain_head(head)
+    weight = frozen.weight
+    dtype = _as_input_of(frozen, hidden).dtype
+    hidden = hidden.float()  # The tiles' gradients add up here.
+
+    def tile(tokens: slice) -> Tensor:
+        bias = None if frozen.bias is None else frozen.bias[tokens]
+        logits = transform(F.linear(hidden.to(dtype), weight[tokens].to(dtype), bias))
+        trained = [token for token in trained_ids if tokens.start <= token < tokens.stop]
+        if not trained:
+            return logits
+        columns = on_device_of(logits, trained) - tokens.start
+        return logits.index_copy(1, columns, chosen_logits(hidden, head, trained, transform))
+
+    return tile
 
 
 def _as_input_of(frozen: Any, hidden: Tensor) -> Tensor:

@@ -13,13 +13,19 @@ _SHORTEST_SUGGESTED_CUTOFF = 32
 
 
 def describe(planner: Planner, plan: MemoryPlan) -> dict[str, str]:
-    """The rows `plan`, `memory` and perhaps `host memory`, for a table."""
+    """The rows `plan`, `memory`, and perhaps `sampling` and `host memory`, for a table."""
     estimate = planner.estimate(plan)
     by_category = ", ".join(f"{category} {console.size(size)}" for category, size in estimate.items())
     rows = {
         "plan": _plan_in_words(planner, plan),
         "memory": f"about {console.size(sum(estimate.values()))} of {console.size(planner.limit)}: {by_category}",
     }
+    completions, cache_bytes = planner.keys_and_values(plan)
+    if completions:
+        rows["sampling"] = (
+            f"{console.counted(completions, 'completion')} at once, with {console.size(cache_bytes)} of keys and "
+            "values at full length, in the activations' place"
+        )
     in_host = planner.host_needed(plan)
     if in_host:
         rows["host memory"] = f"about {console.size(in_host * planner.world.local_size)} a node"
@@ -83,7 +89,9 @@ def remedies(planner: Planner, plan: MemoryPlan) -> str:
     model = planner.model
     length = fitting_length(planner, plan)
     helps = []
-    if length >= planner.longest:
+    if planner.workload.sampling:
+        helps.append("a smaller --max_completion_length or --source_max_len")
+    elif length >= planner.longest:
         helps.append("a smaller --cutoff_len")
     elif length >= _SHORTEST_SUGGESTED_CUTOFF:
         helps.append(f"--cutoff_len {length}")
@@ -91,6 +99,10 @@ def remedies(planner: Planner, plan: MemoryPlan) -> str:
         helps.append("--gradient_checkpointing")
     if model.precision.bits > 4 and not model.source.quantization:
         helps.append("--bits 4")
+    teacher = planner.workload.teacher
+    if teacher:
+        fewer_bits = "--teacher_bits 4 or " if teacher.precision.bits > 4 and not teacher.source.quantization else ""
+        helps.append(f"{fewer_bits}a smaller --teacher (it takes {console.size(estimate['teacher'])})")
     if not planner.options.fast:
         helps.append("--fast")
     if estimate["adapter"] > planner.limit / 20:
@@ -109,7 +121,10 @@ def warn_of_idle_ranks(planner: Planner) -> None:
     ranks = planner.world.size
     dataset = planner.steps.dataset
     batch_size = min(planner.steps.batch_size, len(dataset))
-    mean_length = float(dataset.column("tokens").mean())
+    sampling = planner.workload.sampling
+    mean_length = float(dataset.column("tokens").mean()) + (
+        sampling.group_size * sampling.max_tokens if sampling else 0
+    )
     tokens_per_rank = batch_size * mean_length / ranks
     if batch_size < ranks:
         idle = ranks - batch_size

@@ -9,6 +9,7 @@ from nibbletune.data import packing
 from nibbletune.data.groups import Group
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.planner import Planner
+from nibbletune.memory.workload import Workload
 
 # The operations of a forward and a backward pass together, as a multiple of the forward's.
 _PRODUCT_COST = 2
@@ -36,10 +37,19 @@ def describe(planner: Planner, plan: MemoryPlan) -> dict[str, str]:
     if machine:
         best = _duration(_training_seconds(planner, plan, machine.card, _BEST))
         worst = _duration(_training_seconds(planner, plan, machine.card, _WORST))
-        rows["time"] = f"an estimate: {best} to {worst}, without loading and evaluation"
+        rows["time"] = f"an estimate: {best} to {worst}, without {_left_out(planner.workload)}"
     if _has_room_for_eight_bits(planner, plan):
         rows["8 bits"] = "--bits 8 would fit at the same speed, and changes the base less than 4 bits do"
     return rows
+
+
+def _left_out(workload: Workload) -> str:
+    parts = ["loading"]
+    if workload.sampling:
+        parts.append("sampling")
+    if workload.teacher:
+        parts.append("the teacher's passes")
+    return f"{', '.join(parts)} and evaluation"
 
 
 def _has_room_for_eight_bits(planner: Planner, plan: MemoryPlan) -> bool:
@@ -61,7 +71,7 @@ def _training_seconds(planner: Planner, plan: MemoryPlan, card: Card, case: _Cas
 
     recomputed_share = plan.checkpointed_layers / len(anatomy.layers)
     first_epoch_share = min(1, steps.per_epoch / steps.total)
-    reference_forwards = first_epoch_share if planner.has_reference else 0
+    reference_forwards = first_epoch_share if planner.workload.has_reference else 0
     product_cost = _PRODUCT_COST + recomputed_share + reference_forwards
     attention_cost = _ATTENTION_COST + recomputed_share + reference_forwards
     operations_per_second = card.teraflops * 1e12 * case.share_of_published_rate

@@ -7,9 +7,18 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
 
+from nibbletune.base.anatomy import Anatomy
 from nibbletune.base.source import ModelSource
 from nibbletune.devices import allocator
 from nibbletune.kernels import tiles
+
+SAMPLED_ROWS_AT_ONCE = {"cpu": 32, "cuda": 128}  # In a run. With more, a decoding step takes about as much longer.
+
+
+def numbers_per_token(anatomy: Anatomy) -> int:
+    """In the keys and values of all layers."""
+    numbers = sum(outputs for name, (outputs, _) in anatomy.linears.items() if re.search(r"\b[kv]_proj", name))
+    return numbers or 2 * anatomy.hidden_size * len(anatomy.layers)  # At most, where the projections have other names.
 
 
 class GenerationBytes(NamedTuple):
@@ -27,8 +36,7 @@ class GenerationBytes(NamedTuple):
         piece = min(tokens, tiles.TILE_TOKENS["cuda"])
 
         # These count numbers a token, in all layers together.
-        cached = sum(outputs for name, (outputs, _) in anatomy.linears.items() if re.search(r"\b[kv]_proj", name))
-        cached = cached or 2 * hidden * layers  # At most, where the projections have other names.
+        cached = numbers_per_token(anatomy)
         projected = sum(outputs for outputs, _ in anatomy.linears.values())
         projected += anatomy.active_experts * sum(stack.outputs for stack in anatomy.stacks.values())
 

@@ -23,6 +23,7 @@ from nibbletune.memory.activations import MicroBatchSize
 from nibbletune.memory.estimate import MemoryEstimator
 from nibbletune.memory.offload import FETCHED_LAYERS
 from nibbletune.memory.plan import MemoryPlan
+from nibbletune.memory.workload import KeysAndValues, TeacherSizes, Workload
 from nibbletune.model.adapted import AdaptedModel
 
 # Beyond these, a larger micro-batch is no faster: dequantizing and launching kernels have become a small share of it.
@@ -37,7 +38,7 @@ class Planner:
     """Knows what one job needs under any memory plan, and what its devices have. It reads no weights."""
 
     def __init__(
-        self, config: TrainConfig, model: AdaptedModel, steps: DatasetSteps, world: World, has_reference: bool = False
+        self, config: TrainConfig, model: AdaptedModel, steps: DatasetSteps, world: World, workload: Workload
     ) -> None:
         options = config.speed
         device_type = world.device.type
@@ -45,9 +46,8 @@ class Planner:
         self.model = model
         self.steps = steps
         self.world = world
-        self.has_reference = has_reference
+        self.workload = workload
         self.layers = len(model.layers)
-        self.longest = int(steps.dataset.lengths.max())
         self.full_speed_tokens = _FULL_SPEED_TOKENS[device_type]
         self.can_offload = device_type == "cuda" and len(world.devices) == 1
 
@@ -60,18 +60,19 @@ class Planner:
         )
         heap_has_holes = self.largest_reused_bytes > 0
         self.estimator = MemoryEstimator(
-            model, config.adapter, config.training.optim, world.devices, heap_has_holes, has_reference
+            model, config.adapter, config.training.optim, world.devices, heap_has_holes, workload.has_reference
         )
 
         first_steps = (steps[step] for step in range(1, min(steps.total, _SAMPLED_STEPS) + 1))
+        trained = (list(map(workload.trained_for, rows)) for rows in first_steps)
         # Each rank's share of each of those steps.
-        self.sampled_shares = [
-            share for groups in first_steps for share in split_over_ranks(groups, world.size) if share
-        ]
+        self.sampled_shares = [share for groups in trained for share in split_over_ranks(groups, world.size) if share]
         # A pair is never split, so the largest may need a larger micro-batch than any in the sample.
-        self.largest_groups = [
-            steps.dataset[int(steps.dataset.column(measure).argmax())] for measure in ("tokens", "longest")
-        ]
+        largest_rows = [steps.dataset[int(steps.dataset.column(measure).argmax())] for measure in ("tokens", "longest")]
+        self.largest_groups = list(map(workload.trained_for, largest_rows))
+        self.longest = max(len(sequence.ids) for group in self.largest_groups for sequence in group.sequences)
+        labels_per_step = max(sum(group.label_count for group in share) for share in self.sampled_shares)
+        self._teacher = TeacherSizes(workload.teacher, world.devices, labels_per_step) if workload.teacher else None
         self.largest_micro_batch: Callable[[int, bool], MicroBatchSize] = cache(self._measure_micro_batches)
         self.shards = self._choose_shards()
 
@@ -119,14 +120,24 @@ class Planner:
         return self._least_needed(self.shards) + sum(self.estimator.weights.layer_bytes) <= self.limit
 
     def room_for_sampling(self, plan: MemoryPlan) -> tuple[float, float]:
-        """The bytes that are free between steps, and those of them that a step will use."""
-        estimate = self.estimate(plan)
+        """The bytes that are free between steps, and those of them that a step will use and its samples do not."""
+        estimate = self._estimate_for_training(plan, self.shards)
         in_a_step = estimate["activations"]
-        free = self.limit - sum(estimate.values()) + in_a_step
-        if not self.options.fsdp:
-            return free, in_a_step
-        gathered = sum(self.estimator.weights.layer_bytes) if self.can_hold_model() else 0
-        return free - gathered, in_a_step
+        free: float = self.limit - sum(estimate.values()) + in_a_step
+        if self.options.fsdp and self.can_hold_model():
+            free -= sum(self.estimator.weights.layer_bytes)
+        return free, max(0, in_a_step - self.keys_and_values(plan).bytes)
+
+    def keys_and_values(self, plan: MemoryPlan, shards: int | None = None) -> KeysAndValues:
+        """Those of a step's samples. Where memory is short, fewer completions are sampled at once."""
+        sampling = self.workload.sampling
+        if not sampling:
+            return KeysAndValues(completions=0, bytes=0)
+        estimate = self._estimate_for_training(plan, shards or self.shards)
+        room = self.limit - sum(estimate.values()) + estimate["activations"]
+        prompts = max(map(len, self.sampled_shares))
+        prompt_tokens = int(self.steps.dataset.lengths.max())
+        return KeysAndValues.within(room, sampling, self.model, prompts, prompt_tokens, self.world.device)
 
     def optimizations_for(self, plan: MemoryPlan) -> list[Optimization]:
         """Of the optimizations that only some plans have a use for, this plan's. Evaluation uses tiles under any."""
@@ -139,7 +150,10 @@ class Planner:
 
     def estimate(self, plan: MemoryPlan, shards: int | None = None) -> dict[str, int]:
         """The bytes on one device at the peak of a step, by category."""
-        return self.estimator.estimate(plan, self._micro_batch_size(plan), self.optimizations, shards or self.shards)
+        estimate = self._estimate_for_training(plan, shards or self.shards)
+        # Keys and values are gone before the activations come, so only their excess counts.
+        excess = self.keys_and_values(plan, shards).bytes - estimate["activations"]
+        return estimate | {"further keys and values": excess} if excess > 0 else estimate
 
     def needed(self, plan: MemoryPlan, shards: int | None = None) -> int:
         """The bytes on one device at the peak of a step."""
@@ -167,6 +181,13 @@ class Planner:
         plans = [MemoryPlan(full_budget, counts[0])]
         plans += [MemoryPlan(half_budget, count) for count in counts]
         return plans + self._ever_smaller_budgets(plans[-1])
+
+    def _estimate_for_training(self, plan: MemoryPlan, shards: int) -> dict[str, int]:
+        size = self._micro_batch_size(plan)
+        estimate = self.estimator.estimate(plan, size, self.optimizations, shards)
+        if self._teacher:
+            estimate["teacher"] = self._teacher.beside(estimate["activations"], size.tokens, shards)
+        return estimate
 
     def _plans(self) -> list[MemoryPlan]:
         """All plans, fastest first. On a GPU, a short micro-batch costs more than the copies that a long one hides."""

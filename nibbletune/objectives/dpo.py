@@ -9,6 +9,7 @@ from nibbletune.engine.engine import Engine
 from nibbletune.engine.policy import PairLogprobs
 from nibbletune.objectives.preference import Preference, margins, ranking_loss
 from nibbletune.objectives.reference import ReferenceLogprobs
+from nibbletune.sampling.text import Detokenizer
 
 
 class DPO(Preference):
@@ -17,8 +18,8 @@ class DPO(Preference):
     flags = (*Preference.flags, "label_smoothing")
     has_reference = True
 
-    def __init__(self, config: TrainConfig, data: Data) -> None:
-        super().__init__(config, data)
+    def __init__(self, config: TrainConfig, data: Data, detokenizer: Detokenizer) -> None:
+        super().__init__(config, data, detokenizer)
         self.reference = ReferenceLogprobs(len(data))
         self.checkpointed_arrays = {"answers": self.reference.table}
 

@@ -12,6 +12,7 @@ from nibbletune.engine.policy import PairLogprobs
 from nibbletune.io import console
 from nibbletune.objectives.preference import Preference
 from nibbletune.objectives.reference import ReferenceLogprobs
+from nibbletune.sampling.text import Detokenizer
 
 
 class KTO(Preference):
@@ -21,8 +22,8 @@ class KTO(Preference):
     flags = (*Preference.flags, "desirable_weight", "undesirable_weight")
     has_reference = True
 
-    def __init__(self, config: TrainConfig, data: Data) -> None:
-        super().__init__(config, data)
+    def __init__(self, config: TrainConfig, data: Data, detokenizer: Detokenizer) -> None:
+        super().__init__(config, data, detokenizer)
         self.data = data
         self.cutoff_len = config.prompts.cutoff_len or 2**31
         self.baseline = 0.0

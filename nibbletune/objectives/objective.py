@@ -4,24 +4,30 @@ A step's loss and metrics are sums over all its batches on all ranks, each divid
 
 To add one, write `objectives/NAME.py` with a subclass of `Objective` and the line `OBJECTIVE = ThatClass`, and add NAME
 to `ObjectiveName` in `config/options.py`. Only `count` and `batch_loss` are required; `sft.py` is a short example. One
-that compares a chosen with a rejected answer is shorter as a `Preference`, like `simpo.py`.
+that compares a chosen with a rejected answer is shorter as a `Preference`, like `simpo.py`. One that trains on its
+own samples overrides `step`, as `grpo.py` does.
 """
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from nibbletune.config.options import TrainConfig, TrainingOptions
-from nibbletune.data.dataset import Data
+from nibbletune.data.dataset import Data, Dataset
 from nibbletune.data.groups import Group, RowKind
 from nibbletune.data.packing import Batch
-from nibbletune.data.steps import DatasetSteps, StepSource
+from nibbletune.data.steps import DatasetSteps
 from nibbletune.engine.engine import Engine
 from nibbletune.engine.policy import Policy
+from nibbletune.memory.workload import Workload
+from nibbletune.objectives.rollouts import Sample
 from nibbletune.runs.state import LogLine
+from nibbletune.sampling.text import Detokenizer
+from nibbletune.scoring.rewards import Rewards
 
 # Two models' widths, and their default learning rates. docs/tuning.md has the measurements.
 _NARROW_WIDTH, _NARROW_RATE = 576, 1e-3
@@ -46,6 +52,25 @@ class BatchLoss(NamedTuple):
         return {"loss": self.losses.sum()} | self.metric_sums
 
 
+class Step(NamedTuple):
+    """What one step trains on."""
+
+    groups: list[Group]
+    counts: dict[str, int]  # What the sums of the loss and of each metric are divided by.
+    figures: Mapping[str, float] = {}  # To log, beside those.
+    samples: Sequence[Sample] = ()  # All that the model has written for this step.
+    # Why it may have no gradient, and what to change. With no excuse, that is a fault.
+    excuse: str | None = None
+
+    @property
+    def tokens(self) -> int:
+        return sum(group.token_count for group in self.groups)
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(sample.answer.ids) for sample in self.samples)
+
+
 class DefaultRate(NamedTuple):
     """A default learning rate."""
 
@@ -62,12 +87,17 @@ class Objective(ABC):
     # unless the user gives them, or `with_defaults` does.
     flags: ClassVar[tuple[str, ...]] = ()
     has_reference: ClassVar[bool] = False  # Whether it runs `policy.as_reference()`, the model as training began.
+    has_teacher: ClassVar[bool] = False  # Whether it runs `engine.teacher`.
+    # The figure that tells how well the model does, in training and held out. Any but the loss comes from its `judge`.
+    judged_by: ClassVar[str] = "loss"
     allows_dropout: ClassVar[bool] = True  # If not, the only dropout is that which --lora_dropout asks for.
     prefers_small_batches: ClassVar[bool] = True  # Whether few rows lower the default --batch_size.
+    rows_evaluated_at_once = 256
 
-    def __init__(self, config: TrainConfig, data: Data) -> None:
+    def __init__(self, config: TrainConfig, data: Data, detokenizer: Detokenizer) -> None:
         self.options = config.objective
-        self.checkpointed_arrays: dict[str, np.ndarray] = {}  # A resume fills them again, in place.
+        self.checkpointed_arrays: dict[str, np.ndarray] = {}
+        self.judge: Rewards | None = None
 
     @abstractmethod
     def count(self, groups: list[Group]) -> int:
@@ -99,9 +129,34 @@ class Objective(ABC):
     def prepare(self, groups: list[Group], engine: Engine) -> None:  # noqa: B027 - not every objective needs it.
         """Called with all the groups of a step or of an evaluation, before any of their batches."""
 
-    def step_source(self, rows: DatasetSteps, engine: Engine) -> StepSource:
-        """What each step trains on. An objective that samples its own answers makes them from `rows`."""
+    def step(self, number: int, steps: DatasetSteps, engine: Engine) -> Step:
+        """Every rank asks, and must get the same."""
+        groups = steps[number]
+        self.prepare(groups, engine)
+        return Step(groups, self.counts(groups))
+
+    def held_out(self, rows: list[Group], engine: Engine) -> list[Group]:
+        """The groups on which these rows' loss is evaluated."""
+        self.prepare(rows, engine)
         return rows
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Take back the `checkpointed_arrays`, which are among these."""
+        for name in self.checkpointed_arrays.keys() & arrays.keys():
+            self.checkpointed_arrays[name][:] = arrays[name]
+
+    @classmethod
+    def row_kind_for(cls, config: TrainConfig) -> RowKind:
+        return cls.row_kind
+
+    @classmethod
+    def workload(cls, config: TrainConfig) -> Workload:
+        """What the memory plan has to allow for. The job adds any teacher."""
+        return Workload(cls.has_reference)
+
+    @classmethod
+    def steps_over(cls, train_set: Dataset, config: TrainConfig) -> DatasetSteps:
+        return DatasetSteps(train_set, config.training)
 
     @classmethod
     def with_defaults(cls, config: TrainConfig) -> TrainConfig:
@@ -119,6 +174,10 @@ class Objective(ABC):
         """For the run's summary."""
         return ", ".join([self.options.objective, *(f"{flag} {getattr(self.options, flag)}" for flag in self.flags)])
 
+    def charts(self) -> dict[str, str]:
+        """The figure that the report draws under each title."""
+        return {metric.chart: metric.name for metric in self.metrics if metric.chart}
+
     def progress_text(self, line: LogLine) -> str:
         """What to show of a step's metrics, beside its loss."""
         shown = [metric.name for metric in self.metrics if metric.chart and line.get(metric.name) is not None]
@@ -127,6 +186,11 @@ class Objective(ABC):
     def eval_metrics(self, mean_loss: float) -> dict[str, float]:
         """What else an evaluation reports, worked out from its loss."""
         return {}
+
+    def warnings(self, history: list[LogLine]) -> list[str]:
+        """What the run's log shows that the user may want to act on."""
+        collapse = self.find_collapse(history)
+        return [collapse] if collapse else []
 
     @classmethod
     def find_collapse(cls, history: list[LogLine]) -> str | None:

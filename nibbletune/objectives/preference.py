@@ -19,6 +19,7 @@ from nibbletune.engine.policy import PairLogprobs, Policy
 from nibbletune.io.errors import UsageError
 from nibbletune.objectives.objective import BatchLoss, DefaultRate, Metric, Objective
 from nibbletune.runs.state import LogLine, series
+from nibbletune.sampling.text import Detokenizer
 
 _LEARNING_RATE = 5e-5
 # The chosen answers have collapsed if their log-probability a token falls by half of its size, within these bounds.
@@ -43,8 +44,8 @@ class Preference(Objective):
     default_beta: ClassVar[float] = 0.1
     default_sft_weight: ClassVar[float] = 0.0
 
-    def __init__(self, config: TrainConfig, data: Data) -> None:
-        super().__init__(config, data)
+    def __init__(self, config: TrainConfig, data: Data, detokenizer: Detokenizer) -> None:
+        super().__init__(config, data, detokenizer)
         assert self.options.beta is not None and self.options.sft_weight is not None, "`with_defaults` gives them"
         self.beta = self.options.beta
         self.sft_weight = self.options.sft_weight
@@ -89,6 +90,8 @@ class Preference(Objective):
                 f"--objective {options.objective} scores answers alone, so it conflicts with --train_on_inputs. "
                 "Keep one."
             )
+        if options.beta == 0:
+            raise UsageError(f"--beta must be above 0 for --objective {options.objective}, which it scales.")
         return config.updated(
             beta=options.beta or cls.default_beta,
             sft_weight=cls.default_sft_weight if options.sft_weight is None else options.sft_weight,

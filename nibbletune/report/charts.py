@@ -2,23 +2,16 @@
 
 import io
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
-from nibbletune.objectives.objective import Metric
+from nibbletune.objectives.objective import Objective
 from nibbletune.runs.state import LogLine, series
 
 _COLUMNS = 2
-_PANELS = {
-    "Loss": "loss",
-    "Learning rate": "learning_rate",
-    "Gradient norm": "grad_norm",
-    "Tokens a second": "tokens_per_second",
-}
 
 
 class _Decimals(LogFormatter):
@@ -28,9 +21,15 @@ class _Decimals(LogFormatter):
         return f"{x:g}" if super().__call__(x, pos) else ""
 
 
-def of_a_run(history: list[LogLine], metrics: Sequence[Metric]) -> str:
-    """The usual panels, and one for each of the objective's `metrics` that asks for a chart."""
-    panels = _PANELS | {metric.chart: metric.name for metric in metrics if metric.chart}
+def panels_for(objective: Objective) -> dict[str, str]:
+    """The figure under each title. A loss that tells nothing is left out."""
+    usual = {"Learning rate": "learning_rate", "Gradient norm": "grad_norm"}
+    if objective.judged_by != "loss":
+        return objective.charts() | usual | {"Sampled tokens a second": "sampled_tokens_per_second"}
+    return {"Loss": "loss"} | usual | {"Tokens a second": "tokens_per_second"} | objective.charts()
+
+
+def of_a_run(history: list[LogLine], panels: dict[str, str]) -> str:
     chart = _chart(list(panels), row_height=2.6)
     for axes, key in zip(chart.axes, panels.values(), strict=True):
         _plot(axes, series(history, key), "training", "-")
@@ -42,16 +41,17 @@ def of_a_run(history: list[LogLine], metrics: Sequence[Metric]) -> str:
     return _as_svg(chart)
 
 
-def overlaid(histories: dict[str, list[LogLine]]) -> str:
-    """The losses of a sweep's trials, by their labels. On a logarithmic scale, their ends can be told apart."""
-    chart = _chart(["Held-out loss", "Training loss"], row_height=4)
-    for axes, key, style in zip(chart.axes, ("eval_loss", "loss"), ("o-", "-"), strict=True):
+def overlaid(histories: dict[str, list[LogLine]], judged_by: str) -> str:
+    """The losses or rewards of a sweep's trials, by their labels."""
+    chart = _chart([f"Held-out {judged_by}", f"Training {judged_by}"], row_height=4)
+    for axes, key, style in zip(chart.axes, (f"eval_{judged_by}", judged_by), ("o-", "-"), strict=True):
         for label, history in histories.items():
             plain_label = label.replace("$", r"\$")  # matplotlib would read it as a formula.
             _plot(axes, series(history, key), plain_label, style)
-        axes.set_yscale("log")
+        if judged_by == "loss":  # On a logarithmic scale, their ends can be told apart.
+            axes.set_yscale("log")
+            axes.yaxis.set_minor_formatter(_Decimals(minor_thresholds=(2, 0.5)))
         axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter(_Decimals(minor_thresholds=(2, 0.5)))
     chart.legend(handles=chart.axes[0].lines, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=2, frameon=False)
     return _as_svg(chart)
 

@@ -1,6 +1,8 @@
-"""The held-out rows that the report quotes: a few answers, the mistakes, and the rows with the highest loss."""
+"""What the report quotes: held-out answers, mistakes, the rows with the highest loss, and rewarded completions."""
 
+import itertools
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from nibbletune.evaluate.answers import Prompt, Question
 from nibbletune.evaluate.examiner import Examiner
 from nibbletune.evaluate.row_scores import RowScore
 from nibbletune.io import console
+from nibbletune.objectives.rollouts import Sample
 from nibbletune.sampling.text import Detokenizer
 from nibbletune.scoring.builtin import after_reasoning
 from nibbletune.scoring.scores import Answer, Score
@@ -54,7 +57,7 @@ def mistakes(score: Score) -> dict[str, Rows]:
     """A table, under its title: which answers are confused if there are few distinct ones, or else some wrong ones."""
     wrong = [mark.answer for mark in score.marks if not mark.value]
     references = Counter(_reference(mark.answer) for mark in score.marks)
-    if len(references) > _MOST_DISTINCT * len(score.marks):
+    if len(references) > _MOST_DISTINCT * len(score.marks) or not any(references):
         return {"Some wrong answers": [_wrong_answer(answer) for answer in wrong[:_WORST_SHOWN]]}
 
     by_pair: dict[tuple[str, str], list[Answer]] = {}
@@ -92,7 +95,10 @@ def worst_rows(scores: list[RowScore], eval_set: Dataset, detokenizer: Detokeniz
         origin = eval_set.origin(score.group)
         chosen = eval_set.chosen(score.group)
         sequences = chosen or eval_set[score.group].sequences  # A row that is labelled as bad has no chosen side.
-        answer = shortened(detokenizer.whole_answer(*Prompt.of(sequences[-1])))
+        if eval_set.holds_prompts:
+            answer = shortened(detokenizer.case_of_prompt(origin).reference or "")
+        else:
+            answer = shortened(detokenizer.whole_answer(*Prompt.of(sequences[-1])))
         rows.append(
             {
                 "Loss": f"{score.loss:.3f}",
@@ -102,6 +108,30 @@ def worst_rows(scores: list[RowScore], eval_set: Dataset, detokenizer: Detokeniz
             }
         )
     return rows
+
+
+def extremes(samples: Sequence[Sample]) -> list[tuple[Sample, Sample]]:
+    """The best and the worst completion of each group that is not tied. The widest gap is first."""
+    rewarded = [sample for sample in samples if sample.reward is not None]
+    groups = (list(group) for _, group in itertools.groupby(rewarded, lambda sample: id(sample.answer.case)))
+    pairs = [(max(group, key=_reward), min(group, key=_reward)) for group in groups]
+    pairs.sort(key=lambda pair: _reward(pair[1]) - _reward(pair[0]))
+    return [(best, worst) for best, worst in pairs if best.reward != worst.reward]
+
+
+def best_and_worst(samples: Sequence[Sample]) -> Rows:
+    return [
+        {"Question": best.answer.case.origin.question, "Best": with_reward(best), "Worst": with_reward(worst)}
+        for best, worst in extremes(samples)[:_SAMPLES]
+    ]
+
+
+def with_reward(sample: Sample, characters: int = _SHOWN_CHARACTERS) -> str:
+    return f"[{sample.reward:.3g}] {shortened(sample.answer.text, characters)}"
+
+
+def _reward(sample: Sample) -> float:
+    return sample.reward or 0.0
 
 
 def shortened(text: str, characters: int = _SHOWN_CHARACTERS) -> str:

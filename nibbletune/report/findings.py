@@ -2,38 +2,53 @@
 
 import statistics
 
-from nibbletune.runs.state import LogLine, TrainState
+from nibbletune.runs.state import LogLine, TrainState, series
 
 _LEARNT_LOSS = 0.05  # Below this there is little left to learn, and a small change is a large share.
 _STEPS_AVERAGED = 5
 
 
-def good_news(state: TrainState) -> list[str]:
-    losses = [line["eval_loss"] for line in _finite_evaluations(state)]
-    if len(losses) > 1 and losses[-1] < losses[0]:
-        return [f"Held-out loss fell from {losses[0]:.3f} to {losses[-1]:.3f}."]
-    return []
+def good_news(state: TrainState, judged_by: str) -> list[str]:
+    values = list(series(state.evaluations, f"eval_{judged_by}").values())
+    if len(values) < 2 or values[-1] == values[0]:
+        return []
+    has_fallen = values[-1] < values[0]
+    if has_fallen != (judged_by == "loss"):
+        return []
+    return [f"Held-out {judged_by} {'fell' if has_fallen else 'rose'} from {values[0]:.3f} to {values[-1]:.3f}."]
 
 
-def warnings(state: TrainState, history: list[LogLine]) -> list[str]:
+def warnings(state: TrainState, history: list[LogLine], judged_by: str) -> list[str]:
     """What the user may want to act on."""
-    found = _of_held_out_loss(state)
-    losses = [line["loss"] for line in history if line.get("loss") is not None]
-    if losses:
-        latest = statistics.median(losses[-_STEPS_AVERAGED:])
-        if latest > 2 * losses[0] + 1:
-            found.append(
-                f"The loss rose from {losses[0]:.3f} to {latest:.3f}: the model is ruined. Lower --learning_rate."
-            )
-    skipped = state.step - state.updates
+    found = [] if state.evaluations else ["Nothing was held out, so this run cannot tell learning from memorizing."]
+    if judged_by == "loss":
+        found += _of_held_out_loss(state) + _of_training_loss(history)
+    else:
+        found += _of_held_out_reward(state)
+    skipped = state.step - state.updates - state.idle_steps
     if skipped:
         found.append(f"Steps skipped for a gradient that was zero or not finite: {skipped}.")
     return found
 
 
+def _of_training_loss(history: list[LogLine]) -> list[str]:
+    losses = list(series(history, "loss").values())
+    if not losses:
+        return []
+    latest = statistics.median(losses[-_STEPS_AVERAGED:])
+    if latest <= 2 * losses[0] + 1:
+        return []
+    return [f"The loss rose from {losses[0]:.3f} to {latest:.3f}: the model is ruined. Lower --learning_rate."]
+
+
+def _of_held_out_reward(state: TrainState) -> list[str]:
+    rewards = list(series(state.evaluations, "eval_reward").values())
+    if len(rewards) < 2 or rewards[-1] > rewards[0]:
+        return []
+    return ["Held-out reward is no higher than before training. Read the completions, and check the learning rate."]
+
+
 def _of_held_out_loss(state: TrainState) -> list[str]:
-    if not state.evaluations:
-        return ["Nothing was held out, so this run cannot tell learning from memorizing."]
     evaluations = _finite_evaluations(state)
     if len(evaluations) < 2:
         return []

@@ -2,16 +2,22 @@
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 
 from nibbletune.devices import allocator
 from nibbletune.io import bars, console
-from nibbletune.report.figures import figure, named_scores
+from nibbletune.objectives.rollouts import Sample
+from nibbletune.report import examples
+from nibbletune.report.figures import figure, named_scores, speed
 from nibbletune.runs.state import LogLine
 from nibbletune.train.job import Job
 from nibbletune.train.loop import Callback
 from nibbletune.train.run_dir import RunDir
+
+_QUOTES_IN_A_RUN = 4
+_QUOTED_CHARACTERS = 200
 
 
 class Progress(ExitStack, Callback):
@@ -24,9 +30,24 @@ class Progress(ExitStack, Callback):
         self.total = job.steps.total
         self.print_every = job.config.output.logging_steps if "logging_steps" in job.config.given else None
         self._printed_at = -math.inf
+        self._next_quoted_step = 0
         self._seconds = 0.0
         self._steps = 0
         self._update_bar = self.enter_context(bars.phase("Training", self.total, run.first_step - 1))
+
+    def on_samples(self, step: int, samples: Sequence[Sample]) -> None:
+        """Now and then, show what the rewards prefer. That is how a reward which can be gamed is found."""
+        pairs = examples.extremes(samples)
+        if not pairs or step < self._next_quoted_step:
+            return
+        self._next_quoted_step = step + math.ceil(self.total / _QUOTES_IN_A_RUN)
+        best, worst = pairs[0]
+        rows = {
+            f"step {step}": examples.shortened(best.answer.case.origin.question, _QUOTED_CHARACTERS),
+            "  best": examples.with_reward(best, _QUOTED_CHARACTERS),
+            "  worst": examples.with_reward(worst, _QUOTED_CHARACTERS),
+        }
+        console.say(console.table({name: " ".join(text.split()) for name, text in rows.items()}))
 
     def on_step(self, step: int, line: LogLine, seconds: float) -> None:
         self._seconds += seconds
@@ -51,9 +72,9 @@ class Progress(ExitStack, Callback):
 
     def _describe(self, step: int, line: LogLine) -> str:
         parts = [
-            f"loss {figure(line['loss'])}",
+            f"loss {figure(line['loss'])}" if self.objective.judged_by == "loss" else "",
             self.objective.progress_text(line),
-            f"{line['tokens_per_second']:,.0f} tokens/s",
+            speed(line),
             console.size(allocator.peak(self.devices)),
         ]
         if step < self.total:

@@ -1,11 +1,14 @@
 """A run's report.html, which is written again after every evaluation."""
 
+from collections.abc import Sequence
+
 from nibbletune import runs
 from nibbletune.engine.engine import Engine
 from nibbletune.evaluate.drift import Drift
 from nibbletune.evaluate.evaluator import Evaluator
 from nibbletune.io import console
 from nibbletune.memory import advice
+from nibbletune.objectives.rollouts import Sample
 from nibbletune.report import answer_findings, charts, examples, findings, page, summary
 from nibbletune.report.figures import named_scores
 from nibbletune.runs.state import LogLine, TrainState
@@ -31,11 +34,17 @@ class Report(Callback):
         self.held_out_in_training = job.data.held_out_in_training()
         self.questions = examples.sample_questions(job.data.eval_set, evaluator.examiner)
         self.samples = [
-            {"Question": case.origin.question, "Reference": str(case.reference)} for _, case in self.questions
+            {"Question": case.origin.question, "Reference": case.reference or ""} for _, case in self.questions
         ]
+        self.completions: dict[str, examples.Rows] = {}  # A table, under its title.
         if not run.resumed:
             evaluator.examiner.scores(step=0)  # The run needs them next, and the samples are among their answers.
         self._add_sample_answers("Before" if job.initial_adapter else "Before (the base)", step=0)
+
+    def on_samples(self, step: int, samples: Sequence[Sample]) -> None:
+        rows = examples.best_and_worst(samples)
+        if rows:
+            self.completions = {f"The best and worst completions of step {step:,}, with their rewards": rows}
 
     def on_evaluation(self, state: TrainState) -> None:
         total = self.job.steps.total
@@ -79,10 +88,8 @@ class Report(Callback):
             row[heading] = answer
 
     def _warnings(self, state: TrainState) -> list[str]:
-        found = findings.warnings(state, self.run.history)
-        collapse = self.job.objective.find_collapse(self.run.history)
-        if collapse:
-            found.append(collapse)
+        objective = self.job.objective
+        found = findings.warnings(state, self.run.history, objective.judged_by) + objective.warnings(self.run.history)
         if self.held_out_in_training:
             found.append(
                 f"The training data also has {console.counted(self.held_out_in_training, 'held-out row')}, so the "
@@ -104,10 +111,10 @@ class Report(Callback):
             self.run.folder() / runs.REPORT,
             name=self.run.path.name,
             status=f"{status}. {_QUOTES_DATA}",
-            findings=lead + findings.good_news(state) + warnings,
+            findings=lead + findings.good_news(state, job.objective.judged_by) + warnings,
             scores=[(name, before.get(name, ""), now.get(name, "")) for name in before | now],
-            curves=charts.of_a_run(self.run.history, job.objective.metrics) if state.step else "",
-            tables=tables,
+            curves=charts.of_a_run(self.run.history, charts.panels_for(job.objective)) if state.step else "",
+            tables=self.completions | tables,
             summary=self.overview,
             command=page.command_line(job.config, job.world.size),
         )

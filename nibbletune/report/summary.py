@@ -14,7 +14,7 @@ from nibbletune.memory import advice, forecast
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.model import adapter_servers, adapters
 from nibbletune.report import answer_findings
-from nibbletune.report.figures import named_scores
+from nibbletune.report.figures import named_scores, speed
 from nibbletune.runs.state import LogLine
 from nibbletune.train.job import Job
 from nibbletune.train.run_dir import FinishedRun
@@ -54,10 +54,10 @@ def show_run(job: Job, run: FinishedRun) -> None:
 
 def _outcome(run: FinishedRun) -> dict[str, str]:
     results = run.results
-    speed = f" at {results['tokens_per_second']:,.0f} tokens/s" if results["tokens_per_second"] else ""
+    at_speed = "" if results["tokens_per_second"] is None else f" at {speed(results)}"
     rows = _right_answers(run.scores_before, run.scores_after)
     rows["done"] = (
-        f"{counted(results['steps'], 'step')}{speed}, peak memory {console.size(results['peak_memory_bytes'])}"
+        f"{counted(results['steps'], 'step')}{at_speed}, peak memory {console.size(results['peak_memory_bytes'])}"
     )
     before = named_scores(run.scores_before)
     for name, value in named_scores(run.scores_after).items():
@@ -83,6 +83,10 @@ def describe(job: Job) -> dict[str, str]:
     }
     if config.objective.objective != ObjectiveOptions.objective:
         rows["objective"] = _objective(job)
+    teacher = job.planner.workload.teacher
+    if teacher:
+        size = f"{teacher.anatomy.weight_count / 1e6:,.1f}M weights"
+        rows["teacher"] = f"{teacher.source.name}, {size}, {teacher.weights.description}"
     if config.training.do_train:
         rows["defaults"] = _chosen_defaults(job)
         rows["schedule"] = _schedule(job)
@@ -143,7 +147,7 @@ def _prompt(job: Job) -> str:
 
 def _objective(job: Job) -> str:
     text = job.objective.describe()
-    if not job.objective.has_reference:
+    if not job.planner.workload.has_reference:
         return text
     if job.initial_adapter and job.config.training.do_train:
         return f"{text}; the reference is the adapter in {job.config.adapter.lora_weights}"

@@ -27,7 +27,7 @@ class _Outcome(NamedTuple):
 
     def rank(self) -> tuple[bool, tuple[float, float]]:
         """The lowest is the best."""
-        return self.has_collapsed, Ranking.of(self.trial.config.evaluation).place_of(self.record.results)
+        return self.has_collapsed, Ranking.of(self.record.config.evaluation).place_of(self.record.results)
 
     def scores(self) -> dict[str, str]:
         results = self.record.results
@@ -41,7 +41,8 @@ def finish(sweep: Sweep, ranks: int) -> dict[str, Any]:
     if not outcomes:
         raise Failure("every trial of the sweep diverged. Try lower learning rates.")
     best = outcomes[0].trial
-    ranking = Ranking.of(best.config.evaluation)
+    ranking = Ranking.of(outcomes[0].record.config.evaluation)
+    histories = {outcome.trial.label: _history(outcome.trial) for outcome in outcomes[:_CURVES_SHOWN]}
     findings = _findings(sweep, outcomes)
     table = _table(sweep, outcomes)
     page.write_page(
@@ -50,7 +51,7 @@ def finish(sweep: Sweep, ranks: int) -> dict[str, Any]:
         status=f"{HEADING} {console.counted(len(sweep.trials), 'trial')}",
         findings=[f"The best trial is {best.label}. They are ranked by {ranking}.", *findings],
         trials=table,
-        curves=charts.overlaid({outcome.trial.label: _history(outcome.trial) for outcome in outcomes[:_CURVES_SHOWN]}),
+        curves=charts.overlaid(histories, objective_class(best.config.objective.objective).judged_by),
         command=page.command_line(sweep.config, ranks),
     )
     for finding in findings:
@@ -102,7 +103,10 @@ def _findings(sweep: Sweep, outcomes: list[_Outcome]) -> list[str]:
 
     held_out = {(record.eval_fingerprint, record.config.prompts.train_on_inputs) for _, record, _ in outcomes}
     sweeps_the_objective = best.values.keys() & vars(best.config.objective).keys()
-    if len(held_out) > 1 or sweeps_the_objective:
+    if all("eval_loss" not in outcome.record.results for outcome in outcomes):
+        if len(held_out) > 1 or sweeps_the_objective & {"reward_funcs", "reward_weights"}:
+            found.append("The trials differ in their held-out prompts or their rewards, so they may not compare.")
+    elif len(held_out) > 1 or sweeps_the_objective:
         found.append("The trials differ in their held-out tokens or their objective, so their losses may not compare.")
     if len({record.results.get("eval_examples") for _, record, _ in outcomes}) > 1:
         found.append("The trials' answers were scored on samples of different sizes. --val_metrics scores every row.")

@@ -38,7 +38,7 @@ class Checkpoint:
     plan: dict[str, Any]  # The memory plan that was in force.
     adapter: dict[str, Tensor]
     optimizer: dict[str, Tensor]
-    references: dict[str, np.ndarray]  # The reference model's log-probabilities.
+    references: dict[str, np.ndarray]  # The objective's arrays, such as the reference model's log-probabilities.
     history: list[LogLine]  # metrics.jsonl up to its step.
 
     def release_tensors(self) -> None:

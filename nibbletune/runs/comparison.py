@@ -18,6 +18,9 @@ def differences(before: RunRecord, now: RunRecord, options: Iterable[str] | None
         found.append("the tokenized data")
     if before.start_fingerprint != now.start_fingerprint:
         found.append("the adapter in --lora_weights")
+    teachers = {before.teacher_fingerprint, now.teacher_fingerprint} - {None}  # Only loaded weights have one.
+    if len(teachers) > 1:
+        found.append("the teacher's weights")
     if before.compute_dtype != now.compute_dtype:
         found.append("the compute type (--bf16, --fp16)")
     return found + differing_base(before, now.base)

@@ -54,8 +54,10 @@ A LoRA fine-tune of {as_text(base)}, made with nibbletune. The base's licence ap
 def run_facts(run: RunRecord) -> dict[str, Any]:
     data_path = run.config.data.data_path
     data = shareable(data_path) if data_path else "nibbletune's synthetic example"
+    teacher = {"teacher": shareable(str(run.config.objective.teacher))} if run.teacher_fingerprint else {}
     return {
         "data": f"{data}, {run.training_examples:,} examples",
+        **teacher,
         "settings": ", ".join(
             f"{name}={run.options[name]}" for name in _SETTINGS.split() if run.options.get(name) is not None
         ),

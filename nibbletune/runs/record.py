@@ -127,6 +127,7 @@ class RunRecord(Record):
     base_fingerprint: str | None = None
     base_checksum: str | None = None
     start_fingerprint: str | None = None  # Of the adapter in --lora_weights.
+    teacher_fingerprint: str | None = None
 
     # The data.
     data_fingerprint: str

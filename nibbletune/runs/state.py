@@ -29,7 +29,7 @@ class Ranking(NamedTuple):
     def place_of(self, evaluation: LogLine) -> tuple[float, float]:
         """The lowest is the best. Counts of right answers often tie, and then the loss decides."""
         score = evaluation.get(self.key)
-        loss = evaluation.get("eval_loss")
+        loss = evaluation.get("eval_loss", 0.0)  # A run on rewards has none. None is one that was not finite.
         if loss is None:
             return math.inf, math.inf
         if score is None:
@@ -46,18 +46,20 @@ class TrainState:
 
     warmup_steps: int
     step: int = 0
-    updates: int = 0  # The steps that were not skipped.
+    updates: int = 0  # The steps that changed the adapter.
+    idle_steps: int = 0  # Those that had nothing to learn from, which is no fault.
     skipped_in_a_row: int = 0
     timed_tokens: int = 0
     timed_examples: int = 0
+    timed_sampled_tokens: int = 0
     timed_seconds: float = 0.0
     scaler: dict[str, Any] = field(default_factory=dict)  # float16's loss scale.
     eval_history: list[LogLine] = field(default_factory=list)  # The evaluations' lines.
 
     @property
     def evaluations(self) -> list[LogLine]:
-        """The lines that have a held-out loss."""
-        return [line for line in self.eval_history if "eval_loss" in line]
+        """The lines that have a held-out loss or reward."""
+        return [line for line in self.eval_history if line.keys() & {"eval_loss", "eval_reward"}]
 
     @property
     def before(self) -> LogLine:

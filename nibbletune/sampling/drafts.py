@@ -21,6 +21,7 @@ class Draft:
         self.random = np.random.default_rng(request.seed)
         self.ids: list[int] = []
         self.completion: Completion | None = None  # Once it has ended.
+        self.entropies: list[float] = []
         self._logprobs: list[float] = []
         self._likeliest: list[Likeliest] = []
 
@@ -44,7 +45,7 @@ class Draft:
 
     def _finish(self, reason: FinishReason) -> None:
         likeliest = Likeliest(*map(np.stack, zip(*self._likeliest, strict=True)))
-        self.completion = Completion(self.ids, self._logprobs, reason, likeliest)
+        self.completion = Completion(self.ids, self._logprobs, reason, likeliest, self.entropies)
 
 
 def extend(drafts: list[Draft], logits: Tensor, settings: SamplingSettings) -> Tensor:
@@ -54,12 +55,19 @@ def extend(drafts: list[Draft], logits: Tensor, settings: SamplingSettings) -> T
     tokens = _draw(_truncated(scores, settings), drafts) if settings.temperature else scores.argmax(1)
 
     logprobs = logits.log_softmax(1)
+    if settings.measures_entropy:
+        for draft, entropy in zip(drafts, _entropies(logprobs).tolist(), strict=True):
+            draft.entropies.append(entropy)
     top = logprobs.topk(min(settings.top_logprobs, logprobs.shape[1]))
     all_ids = torch.cat([tokens[:, None], top.indices], dim=1)
     all_logprobs = logprobs.gather(1, all_ids)
     for draft, ids, values in zip(drafts, all_ids.cpu().numpy(), all_logprobs.cpu().numpy(), strict=True):
         draft.add(int(ids[0]), float(values[0]), Likeliest(ids[1:], values[1:]), settings)
     return tokens
+
+
+def _entropies(logprobs: Tensor) -> Tensor:
+    return -logprobs.exp().mul_(logprobs).nansum(1)  # A token that is ruled out gives 0 times infinity.
 
 
 def _penalized(logits: Tensor, drafts: list[Draft], penalty: float) -> Tensor:

@@ -31,6 +31,7 @@ class Completion(NamedTuple):
     logprobs: list[float]  # At the settings' temperature, or at 1 if greedy. No penalty, top-k or top-p enters them.
     finish_reason: FinishReason
     likeliest: Likeliest
+    entropies: list[float]  # Of the distributions that `logprobs` are from. Empty unless the settings ask.
 
 
 # Called after each token with a request and its new ids so far. True ends that completion.
@@ -50,6 +51,7 @@ class SamplingSettings:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     top_logprobs: int = 0  # How many tokens each place of `Completion.likeliest` has.
+    measures_entropy: bool = False
 
 
 # For each kind of device. On a CPU, longer pieces are no faster, and their tensors need fresh pages.

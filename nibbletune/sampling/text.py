@@ -6,10 +6,13 @@ transformers' own stop strings also match in the prompt and in the template's le
 from collections.abc import Callable, Sequence
 
 from nibbletune.base.source import ModelSource
-from nibbletune.data.chat import replies
+from nibbletune.data.chat import reasoning, replies
 from nibbletune.data.chat.format import ChatFormat
-from nibbletune.data.messages import Conversation
+from nibbletune.data.chat.template import TOOLS, USER_TURN
+from nibbletune.data.messages import Conversation, Message
+from nibbletune.data.origin import Origin
 from nibbletune.sampling.requests import Request
+from nibbletune.scoring.scores import Case
 
 _PROMPT_END_TOKENS = 32  # Enough to see whether a prompt ends inside a block of reasoning.
 
@@ -41,6 +44,17 @@ class Detokenizer:
         """A row's last answer, as it would be shown if the model wrote it."""
         *_, prompt, answer = self.chat.example(row)
         return self.whole_answer(prompt.ids, answer.ids)
+
+    def reference(self, answer: Message) -> str:
+        """A turn of the data, as it would be shown if the model wrote it."""
+        if "tool_calls" in answer:
+            return self.last_answer(Conversation([USER_TURN, answer], TOOLS))
+        return reasoning.inline(answer)["content"]
+
+    def case_of_prompt(self, origin: Origin) -> Case:
+        """For a row that is kept as a prompt."""
+        reference = origin.content.reference
+        return Case(origin, self.reference(reference) if reference else None)
 
     def has_stop_string(self, request: Request, ids: list[int]) -> bool:
         """The sampler's `stop_check`."""

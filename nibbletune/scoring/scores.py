@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nibbletune.data.origin import Origin
+from nibbletune.data.steps import TrainerState
 from nibbletune.scoring.tally import Tally
 
 
@@ -23,6 +24,7 @@ class Answer(NamedTuple):
     text: str
     ids: Sequence[int] = ()
     is_cut: bool = False  # By the length limit.
+    trainer_state: TrainerState | None = None  # Of the run, when the model wrote it.
 
 
 class Mark(NamedTuple):
@@ -64,6 +66,14 @@ class Metric(ABC):
     @abstractmethod
     def __call__(self, answers: Sequence[Answer]) -> list[Score]:
         """Its figures, the most telling first."""
+
+    def values(self, answers: Sequence[Answer]) -> list[float | None]:
+        """Each answer's own value, or None where the metric does not apply."""
+        return [next((score.value for score in self([answer])), None) for answer in answers]
+
+    def gives_verdicts(self, values: Sequence[float | None]) -> bool:
+        """Whether, among these values of its own, 1 means right and 0 wrong."""
+        return True
 
 
 def headline(scores: Sequence[Score]) -> Score | None:

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+import itertools
 import math
 import sysconfig
 import traceback
@@ -21,14 +22,25 @@ class MetricFault(UsageError):
     """A user's function has raised, or returned something else than a number for each answer."""
 
 
+class _Raised(Exception):
+    """Carries an error from the user's own code."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 class UserMetric(Metric):
     """Calls the function once for all answers, by keyword, with a list for each argument that it takes."""
 
     is_free_form = True
 
-    def __init__(self, location: str, flag: str) -> None:
+    def __init__(self, location: str, flag: str, takes_nan_for_none: bool = True) -> None:
         """`location` is FILE.py:NAME or a dotted path, as `flag` gave it."""
         self.name = functions.name_of(location)
+        # What the last call gave to `log_metric` and to `log_extra`.
+        self.logged_figures: dict[str, float] = {}
+        self.logged_columns: dict[str, list[Any]] = {}
+        self._takes_nan_for_none = takes_nan_for_none
         self._label = f"{flag} {location}"
         self._function: Callable[..., Any] = functions.load(location, flag)
         parameters = inspect.signature(self._function).parameters.values()
@@ -43,22 +55,27 @@ class UserMetric(Metric):
     @property
     def columns(self) -> set[str]:
         """Those that it asks for by name."""
-        return self._named.keys() - {"prompts", "completions", "completion_ids", "trainer_state"}
+        return self._named.keys() - {"prompts", "completions", "completion_ids", "trainer_state", *self._loggers()}
 
     def __call__(self, answers: Sequence[Answer]) -> list[Score]:
-        values = self._values(answers)
+        values = self.values(answers)
         scores = Score.of(self.name, answers, values)
         if not scores:
             console.notice(f"{self._label} returned None for every answer, so it has no score.")
-        are_verdicts = self._finds_references_right or any(isinstance(value, bool) for value in values)
-        return [score._replace(are_verdicts=are_verdicts) for score in scores]
+        return [score._replace(are_verdicts=self.gives_verdicts(values)) for score in scores]
+
+    def gives_verdicts(self, values: Sequence[float | None]) -> bool:
+        return self._finds_references_right or any(isinstance(value, bool) for value in values)
 
     def try_on(self, references: Sequence[Answer]) -> None:
         """This also shows whether its 1 means right. A penalty's marks may be all 0, and a length's all 1."""
-        self._finds_references_right = set(self._values(references)) - {None} == {1}
+        self._finds_references_right = set(self.values(references)) - {None} == {1}
 
-    def _values(self, answers: Sequence[Answer]) -> list[float | None]:
-        returned = self._call(copy.deepcopy(self._accepted(_arguments(answers))))  # It may change what it gets.
+    def values(self, answers: Sequence[Answer]) -> list[float | None]:
+        try:
+            returned = self._call(answers)
+        except _Raised as raised:
+            raise MetricFault(self._explain(raised.error, answers)) from raised.error
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         if not isinstance(values, list | tuple) or len(values) != len(answers):
             what = console.counted(len(values), "value") if isinstance(values, list | tuple) else repr(values)[:60]
@@ -77,7 +94,16 @@ class UserMetric(Metric):
                 )
         return {name: values for name, values in arguments.items() if self._takes_any or name in self._named}
 
-    def _call(self, arguments: dict[str, Any]) -> Any:
+    def _loggers(self) -> dict[str, Callable[[str, Any], None]]:
+        return {
+            "log_metric": lambda name, value: self.logged_figures.update({name: float(value)}),
+            "log_extra": lambda name, values: self.logged_columns.update({name: list(values)}),
+        }
+
+    def _call(self, answers: Sequence[Answer]) -> Any:
+        self.logged_figures = {}
+        self.logged_columns = {}
+        arguments = copy.deepcopy(self._accepted(_arguments(answers) | self._loggers()))  # It may change what it gets.
         try:
             returned = self._function(**arguments)
             if not inspect.iscoroutine(returned):
@@ -85,17 +111,35 @@ class UserMetric(Metric):
             with ThreadPoolExecutor(1) as thread:  # A notebook's own thread has an event loop already.
                 return thread.submit(asyncio.run, returned).result()
         except Exception as error:
-            frame = _last_own_frame(error)
-            is_text = isinstance(arguments.get("completions", [None])[0], str)
-            hint = " Where a prompt is a text, so is its completion." if is_text and type(error) is TypeError else ""
-            raise MetricFault(
-                f"{self._label} raised {type(error).__name__} in {frame.filename}, line {frame.lineno}: "
-                f"{brief(error).rstrip('.')}. Mend the function.{hint}"
-            ) from error
+            raise _Raised(error) from error
+
+    def _explain(self, error: Exception, answers: Sequence[Answer]) -> str:
+        frame = _last_own_frame(error)
+        is_text = isinstance(answers[0].case.origin.content.prompt, str)
+        hint = " Where a prompt is a text, so is its completion." if is_text and type(error) is TypeError else ""
+        return (
+            f"{self._label} raised {type(error).__name__} in {frame.filename}, line {frame.lineno}, "
+            f"for {self._place_of_fault(answers)}: {brief(error).rstrip('.')}. Mend the function.{hint}"
+        )
+
+    def _place_of_fault(self, answers: Sequence[Answer]) -> str:
+        """The first row on whose answers alone the function raises."""
+        by_place = {
+            place: list(its_answers)
+            for place, its_answers in itertools.groupby(answers, lambda answer: answer.case.origin.place)
+        }
+        for place, its_answers in by_place.items():
+            try:
+                self._call(its_answers)
+            except _Raised:
+                return place
+        first, *others = by_place
+        return f"{first} and {console.counted(len(others), 'other row')} together" if others else first
 
     def _checked(self, value: Any, answer: Answer) -> float | None:
         number = value.tolist() if hasattr(value, "tolist") else value
-        if number is None or (isinstance(number, float) and math.isnan(number)):  # TRL takes the two alike.
+        is_nan = isinstance(number, float) and math.isnan(number)
+        if number is None or (is_nan and self._takes_nan_for_none):
             return None
         if isinstance(number, Real) and math.isfinite(number):
             return number if isinstance(number, bool) else float(number)
@@ -125,5 +169,5 @@ def _arguments(answers: Sequence[Answer]) -> dict[str, Any]:
             for answer, row in zip(answers, rows, strict=True)
         ],
         "completion_ids": [list(answer.ids) for answer in answers],
-        "trainer_state": None,  # Functions that were written for TRL may name it.
+        "trainer_state": answers[0].trainer_state,
     }

@@ -1,6 +1,7 @@
 """A job's prompt format and its data, with the two defaults that depend on the data: the cutoff and the batch size."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 
 from nibbletune.base.source import ModelSource
@@ -9,17 +10,15 @@ from nibbletune.config.metrics import NO_METRIC
 from nibbletune.config.options import TrainConfig, TrainingOptions
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.dataset import Data
-from nibbletune.data.groups import CHOSEN
+from nibbletune.data.groups import CHOSEN, RowKind
 from nibbletune.data.loading import load_data
 from nibbletune.data.readers.snapshot import Snapshot
 from nibbletune.data.readers.text import text_or_file
-from nibbletune.data.steps import DatasetSteps
 from nibbletune.distributed.world import World
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError
 from nibbletune.memory import advice
 from nibbletune.memory.planner import Planner
-from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.objectives.objective import Objective
 from nibbletune.runs.record import Conventions, PromptFormat
@@ -80,21 +79,24 @@ def load_data_that_fits(
     objective: type[Objective],
     conventions: Conventions,
     snapshot: Snapshot | None,
-    model: AdaptedModel,
+    plan_for: Callable[[TrainConfig, Data], Planner],
     world: World,
 ) -> tuple[TrainConfig, Data]:
     """The final config, and the data. Without --cutoff_len, rows are cut only if no memory plan holds them."""
-    data = load_data(config, chat, objective.row_kind, conventions, snapshot)
+    row_kind = objective.row_kind_for(config)
+    data = load_data(config, chat, row_kind, conventions, snapshot)
     longest = int(data.train_set.lengths.max())
     context = config.prompts.cutoff_len
-    may_cut = config.training.do_train and "cutoff_len" not in config.settled and world.any(longest > SHORTEST_CUTOFF)
+    is_ours_to_choose = (
+        config.training.do_train and "cutoff_len" not in config.settled and row_kind is not RowKind.PROMPT
+    )
+    may_cut = is_ours_to_choose and world.any(longest > SHORTEST_CUTOFF)
     while may_cut:
-        steps = DatasetSteps(data.train_set, config.training)
-        cutoff_len = _shorter_cutoff(Planner(config, model, steps, world, objective.has_reference))
+        cutoff_len = _shorter_cutoff(plan_for(config, data))
         if cutoff_len is None:
             break
         config = config.updated(cutoff_len=cutoff_len)
-        data = load_data(config, chat, objective.row_kind, conventions, snapshot)
+        data = load_data(config, chat, row_kind, conventions, snapshot)
     if config.prompts.cutoff_len != context:
         console.notice(
             f"the longest example has {longest:,} tokens, which the memory cannot hold, so --cutoff_len is "
@@ -135,8 +137,9 @@ def check_data(config: TrainConfig, data: Data, vocab_size: int, initial_adapter
             "Use the model's own tokenizer, or add the token with --special_tokens."
         )
     options = config.evaluation
-    if options.score_rows and any(cache.source.holds(options.score_rows) for cache in data.caches):
-        raise UsageError(f"--score_rows would overwrite the data in {options.score_rows}. Name a file to write to.")
+    for flag, path in {"--score_rows": options.score_rows, "--dump_rollouts": config.output.dump_rollouts}.items():
+        if path and any(cache.source.holds(path) for cache in data.caches):
+            raise UsageError(f"{flag} would overwrite the data in {path}. Name a file to write to.")
     has_metrics = bool(options.val_metrics) and NO_METRIC not in options.val_metrics
     flags_on_held_out_data = {
         "--val_metrics": has_metrics,

@@ -1,6 +1,6 @@
 """Preparing a job. All that can be wrong with its options or its data is found here, before any weight is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nibbletune.config.gpus import Machine
@@ -24,8 +24,9 @@ from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.objectives.objective import Objective
 from nibbletune.objectives.registry import objective_class, settle_objective
 from nibbletune.runs.record import RunRecord
+from nibbletune.sampling.text import Detokenizer, stop_ids
 from nibbletune.scoring.chosen import ChosenMetrics
-from nibbletune.train import data_setup, model_setup, resolve
+from nibbletune.train import data_setup, model_setup, resolve, teacher_setup
 from nibbletune.train.earlier import EarlierRun
 from nibbletune.train.recording import new_record, require_ranks_agree
 
@@ -48,7 +49,9 @@ class Job:
 
     def record_with_base(self, every_byte: bool = False) -> RunRecord:
         """The record with what identifies the base's weights. Ask for `every_byte` once they have been loaded."""
-        return self.record.with_base(self.model.weights.identity(every_byte))
+        record = self.record.with_base(self.model.weights.identity(every_byte))
+        teacher = self.planner.workload.teacher
+        return replace(record, teacher_fingerprint=teacher.weights.identity().fingerprint) if teacher else record
 
     def load_engine(
         self, plan: MemoryPlan, saved_plan: MemoryPlan | None = None, base_cache: BaseWeightsCache | None = None
@@ -100,25 +103,34 @@ def prepare_job(requested: TrainConfig, world: World, snapshot: Snapshot | None 
     conventions = data_setup.choose_conventions(config, initial_adapter, earlier, metrics.columns)
     chat = data_setup.load_chat_format(config, source, initial_adapter, earlier, conventions)
     model = model_setup.empty_model(config, source, initial_adapter, chat, earlier, world)
-    config, data = data_setup.load_data_that_fits(config, chat, objective_type, conventions, snapshot, model, world)
+    teacher = teacher_setup.empty_teacher(config, model, chat, world) if objective_type.has_teacher else None
+    workload = objective_type.workload(config)._replace(teacher=teacher)
+
+    def plan_for(config: TrainConfig, data: Data) -> Planner:
+        return Planner(config, model, objective_type.steps_over(data.train_set, config), world, workload)
+
+    config, data = data_setup.load_data_that_fits(config, chat, objective_type, conventions, snapshot, plan_for, world)
     data_setup.check_data(config, data, model.anatomy.vocab_size, initial_adapter)
     data_summary.warn(data, chat.settings.prompt_type, config.prompts)
-    objective = objective_type(config, data)
+    detokenizer = Detokenizer(data.chat, stop_ids(data.chat, source))
+    objective = objective_type(config, data, detokenizer)
     if config.output.dump_examples and world.is_main:
         data.train_set.dump(Path(config.output.dump_examples).expanduser())
 
     # 3. Count the steps, and the memory that they need.
-    steps = DatasetSteps(data.train_set, config.training)
+    planner = plan_for(config, data)
+    steps = planner.steps
     warmup_steps = resolve.warmup_steps(config, steps.total)
-    planner = Planner(config, model, steps, world, objective.has_reference)
+    if teacher:
+        teacher_setup.require_context(teacher, planner.longest)
     if config.training.do_train:
         advice.warn_of_idle_ranks(planner)
 
-    # 4. Choose what the model will be asked, and try the metrics on the data's own answers.
+    # 4. Choose what the model will be asked, and try the metrics and rewards on the data's own answers.
     check_score_names(config.evaluation, objective)
-    benchmarks = Benchmarks.of(config, data, steps, source, metrics)
-    world.from_main(lambda: metrics.try_on(benchmarks.references()))
+    benchmarks = Benchmarks.of(config, data, steps, source, detokenizer, metrics, objective)
+    world.from_main(lambda: benchmarks.try_out(metrics, objective, workload))
 
-    record = new_record(config, model, initial_adapter, data, conventions, world.size)
+    record = new_record(config, model, initial_adapter, data, conventions, planner)
     require_ranks_agree(record, world)
     return Job(config, world, model, initial_adapter, data, objective, benchmarks, steps, warmup_steps, planner, record)

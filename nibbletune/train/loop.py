@@ -2,6 +2,7 @@
 
 A step trains on `--batch_size` groups. A `Group` is usually one tokenized example; for a preference, it is a pair.
 `data/steps.py` picks them from the shuffled training set, by the seed and the step's number alone, so all ranks agree.
+An objective that samples makes its groups from those, which are then only prompts.
 
 A step's loss is the objective's sum over its groups, divided by the objective's count for the whole step. So neither
 packing, nor the size of a micro-batch, nor the number of ranks changes the gradient.
@@ -11,12 +12,12 @@ import math
 import threading
 import time
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nibbletune.data.groups import Group
 from nibbletune.data.packing import Batch
 from nibbletune.devices import allocator
 from nibbletune.engine.engine import Engine, LossTerm
@@ -25,6 +26,8 @@ from nibbletune.evaluate.evaluator import Evaluator
 from nibbletune.io import console
 from nibbletune.io.errors import Diverged, Failure, Stopped
 from nibbletune.model import adapter_files, adapters
+from nibbletune.objectives.objective import Step
+from nibbletune.objectives.rollouts import Sample
 from nibbletune.runs import checkpoints
 from nibbletune.runs.checkpoints import Checkpoint
 from nibbletune.runs.state import LogLine, TrainState
@@ -35,10 +38,22 @@ from nibbletune.train.schedule import EvalAndSaveSchedule, LearningRateSchedule
 
 _MOST_SKIPS_IN_A_ROW = 3
 _FITTED_LOSS = 1e-3  # Below this, a gradient may round to zero because there is nothing left to learn.
+_MOST_IDLE_EXAMPLES = 256  # If so many give an untrained model no gradient, more are unlikely to.
+
+
+class _Outcome(Enum):
+    """What became of a step's gradient."""
+
+    APPLIED = auto()
+    IDLE = auto()  # There was none, which its objective allows for.
+    SKIPPED = auto()  # It was faulty.
 
 
 class Callback:
     """Watches a run. It changes nothing."""
+
+    def on_samples(self, step: int, samples: Sequence[Sample]) -> None:
+        """Before a step trains on the model's own completions."""
 
     def on_step(self, step: int, line: LogLine, seconds: float) -> None:
         """After every step, with its figures."""
@@ -74,7 +89,7 @@ class Trainer:
         self.callbacks = callbacks
 
         self.state = run_dir.resumed.state if run_dir.resumed else TrainState(job.warmup_steps)
-        self.steps = self.objective.step_source(job.steps, engine)
+        self.steps = job.steps
         self.schedule = EvalAndSaveSchedule(config.evaluation, config.output, job.steps)
         self.learning_rate = LearningRateSchedule(self.options, job.steps.total, self.state.warmup_steps)
         checkpointed = run_dir.resumed.references if run_dir.resumed else {}
@@ -116,34 +131,37 @@ class Trainer:
         allocator.return_freed_memory()
         return self._choose_adapter()
 
-    def _step(self, step: int) -> int:
+    def _step(self, number: int) -> int:
         """Compute one gradient and apply it. Returns the signal that asks the job to stop, if any rank has had one."""
         started = time.perf_counter()
-        groups = self.steps[step]
-        reduction = self._gradient(step, groups)
+        step = self.objective.step(number, self.steps, self.engine)
+        for callback in self.callbacks if step.samples else ():
+            callback.on_samples(number, step.samples)
+        reduction = self._gradient(number, step)
         figures = reduction.figures
         is_finite = math.isfinite(figures["loss"]) and math.isfinite(figures["grad_norm"])
-        is_usable = self._judge_gradient(step, figures, is_finite)
+        outcome = self._judge_gradient(number, figures, is_finite, step.excuse)
 
         with self._between_steps:
-            if is_usable:
-                self.optimizer.update(self.learning_rate(step), figures["grad_norm"])
+            if outcome is _Outcome.APPLIED:
+                self.optimizer.update(self.learning_rate(number), figures["grad_norm"])
             seconds = time.perf_counter() - started
-            tokens = sum(group.token_count for group in groups)
-            self._count_step(step, is_usable, tokens, len(groups), seconds)
+            self._count_step(number, step, outcome, seconds)
             line: LogLine = dict(figures) if is_finite else dict.fromkeys(figures)
-            line["learning_rate"] = self.learning_rate(step)
-            line["tokens_per_second"] = tokens / seconds
-            if self.schedule.is_logged(step):
+            line |= step.figures
+            line["learning_rate"] = self.learning_rate(number)
+            line["tokens_per_second"] = step.tokens / seconds
+            if step.samples:
+                line["sampled_tokens_per_second"] = step.sampled_tokens / seconds
+            if self.schedule.is_logged(number):
                 self._log(line)
         for callback in self.callbacks:
-            callback.on_step(step, line, seconds)
+            callback.on_step(number, line, seconds)
         return reduction.stop_signal
 
-    def _gradient(self, step: int, groups: list[Group]) -> Reduction:
+    def _gradient(self, number: int, step: Step) -> Reduction:
         """Leave the gradient of the step's mean loss in the optimizer."""
-        self.objective.prepare(groups, self.engine)
-        counts = self.objective.counts(groups)
+        counts = step.counts
 
         def loss_and_metrics(batch: Batch) -> dict[str, Tensor]:
             """The forward pass of one micro-batch. Over all of them, the results add up to the step's means."""
@@ -151,21 +169,25 @@ class Trainer:
             sums = self.objective.checked(batch_loss).sums()
             return {name: total / max(1, counts[name]) for name, total in sums.items()}
 
-        terms = [LossTerm(groups, loss_and_metrics)]
-        if self.penalty:
-            terms.append(self.penalty.term(step))
-        reduction = self.engine.backward(terms, self.optimizer, self.options.seed, step)
+        terms = [LossTerm(step.groups, loss_and_metrics)]
+        if self.penalty and (step.groups or self.state.updates):  # At the start, its gradient is only rounding.
+            terms.append(self.penalty.term(number))
+        reduction = self.engine.backward(terms, self.optimizer, self.options.seed, number)
         # A metric may be a mean of nothing, such as that of the rejected answers in a step that has none.
         empty = [name for name in self.objective.metric_names if not counts[name]]
         return reduction._replace(figures={name: mean for name, mean in reduction.figures.items() if name not in empty})
 
-    def _judge_gradient(self, step: int, figures: dict[str, float], is_finite: bool) -> bool:
-        """Whether to apply it. A run that cannot learn, or that has diverged, ends here."""
+    def _judge_gradient(self, step: int, figures: dict[str, float], is_finite: bool, excuse: str | None) -> _Outcome:
+        """What to do with it. A run that cannot learn, or that has diverged, ends here."""
+        if excuse and figures["grad_norm"] == 0:
+            if not self.state.updates:
+                self._explain_idle_start(step, excuse)
+            return _Outcome.IDLE
         if is_finite and not self.state.updates:
             self._check_gradient_reaches_adapter()
         has_vanished = figures["grad_norm"] == 0 and figures["loss"] > _FITTED_LOSS
         if is_finite and not has_vanished:
-            return True
+            return _Outcome.APPLIED
         reason = "it has a loss but no gradient" if is_finite else "its loss or its gradient is not finite"
         console.notice(f"step {step} is skipped: {reason}.")
         if self.state.skipped_in_a_row + 1 >= _MOST_SKIPS_IN_A_ROW:
@@ -174,7 +196,15 @@ class Trainer:
                 f"training diverged: {_MOST_SKIPS_IN_A_ROW} steps in a row were skipped. "
                 "Earlier checkpoints are intact. Lower --learning_rate, or use --bf16 in place of --fp16."
             )
-        return False
+        return _Outcome.SKIPPED
+
+    def _explain_idle_start(self, step: int, excuse: str) -> None:
+        """No step has had a gradient yet. By chance, a few may have none."""
+        examples = step // self.steps.repeats * self.steps.batch_size
+        if step == self.steps.total or examples >= _MOST_IDLE_EXAMPLES:
+            raise Diverged(f"nothing was learnt in {console.counted(step, 'step')}, as {excuse}")
+        if step == self.run_dir.first_step:
+            console.notice(f"step {step} teaches nothing, as {excuse}")
 
     def _check_gradient_reaches_adapter(self) -> None:
         gradients = {key: factor.grad for key, factor in self._lora_b().items()}
@@ -188,15 +218,17 @@ class Trainer:
         """LoRA's second factors. They start at zero, so they alone have a gradient in the first step."""
         return {key: parameter for key, parameter in self.optimizer.parameters.items() if "lora_B" in key}
 
-    def _count_step(self, step: int, is_applied: bool, tokens: int, examples: int, seconds: float) -> None:
+    def _count_step(self, number: int, step: Step, outcome: _Outcome, seconds: float) -> None:
         state = self.state
-        state.step = step
-        state.updates += is_applied
-        state.skipped_in_a_row = 0 if is_applied else state.skipped_in_a_row + 1
+        state.step = number
+        state.updates += outcome is _Outcome.APPLIED
+        state.idle_steps += outcome is _Outcome.IDLE
+        state.skipped_in_a_row = state.skipped_in_a_row + 1 if outcome is _Outcome.SKIPPED else 0
         state.scaler = self.optimizer.scaler.state_dict()
-        if step != self.run_dir.first_step or self.schedule.total == 1:  # The first step also warms up.
-            state.timed_tokens += tokens
-            state.timed_examples += examples
+        if number != self.run_dir.first_step or self.schedule.total == 1:  # The first step also warms up.
+            state.timed_tokens += step.tokens
+            state.timed_sampled_tokens += step.sampled_tokens
+            state.timed_examples += len(step.groups)
             state.timed_seconds += seconds
 
     def _evaluate(self) -> None:
@@ -204,7 +236,7 @@ class Trainer:
         if self.state.step == 0:
             scores |= self.evaluator.run_benchmarks(step=0)
             self.schedule.require_ranked_score(scores)
-        elif self.schedule.scores_every_evaluation:
+        elif self.schedule.scores_every_evaluation or self.objective.judge:
             scores |= self.evaluator.examiner.results(self.state.step)
         if scores:
             with self._between_steps:
@@ -238,8 +270,7 @@ class Trainer:
         adapter_files.assign(self.engine.policy.module, checkpoint.adapter)
         self.optimizer.restore(checkpoint.optimizer)
         self.optimizer.scaler.load_state_dict(checkpoint.state.scaler)
-        for name in self.objective.checkpointed_arrays.keys() & checkpoint.references.keys():
-            self.objective.checkpointed_arrays[name][:] = checkpoint.references[name]
+        self.objective.restore(checkpoint.references)
         checkpoint.release_tensors()
 
     def _explain_new_length(self, checkpoint: Checkpoint, job: Job) -> None:

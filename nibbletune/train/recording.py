@@ -7,6 +7,7 @@ from nibbletune.distributed.world import World
 from nibbletune.formats.precision import dtype_name
 from nibbletune.io import files
 from nibbletune.io.errors import UsageError
+from nibbletune.memory.planner import Planner
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.runs import comparison
@@ -16,7 +17,7 @@ from nibbletune.runs.record import Conventions, RunRecord, installed_versions
 _OWN_TO_A_NODE = {
     *("config", "cache_dir", "local_files_only", "verbose", "max_memory"),
     *("base_model", "tokenizer", "lora_weights", "data_path", "valid_path", "data_mix_in_path", "chat_template"),
-    *("output_dir", "run_id", "resume_from_checkpoint", "dump_examples", "score_rows"),
+    *("teacher", "output_dir", "run_id", "resume_from_checkpoint", "dump_examples", "dump_rollouts", "score_rows"),
 }
 
 
@@ -26,7 +27,7 @@ def new_record(
     initial_adapter: SavedAdapter | None,
     data: Data,
     conventions: Conventions,
-    world_size: int,
+    planner: Planner,
 ) -> RunRecord:
     """run.json, as far as it is known before any weight is read."""
     prompts = data.chat.settings
@@ -42,7 +43,7 @@ def new_record(
         options=config.as_dict() | {"system_prompt": prompts.system_prompt},
         conventions=conventions,
         versions=installed_versions(),
-        world_size=world_size,
+        world_size=planner.world.size,
         prompt_type=prompts.prompt_type,
         template_variables=prompts.variables,
         template_date=prompts.day,
@@ -55,7 +56,7 @@ def new_record(
         data_fingerprint=data.fingerprint(),
         eval_fingerprint=data.eval_set.fingerprint(),
         training_examples=len(data.train_set),
-        longest_example=int(data.train_set.lengths.max()),
+        longest_example=planner.longest,
         answer_tokens=data.answer_tokens(),
         thinking_rows=thinking_rows,
         reasoning_rows=reasoning_rows,

@@ -118,7 +118,8 @@ class RunDir:
     def finish(self, state: TrainState, scores: LogLine) -> FinishedRun:
         """Write the results and the model card. `scores` are those of the saved adapter."""
         world = self._job.world
-        results = _results(state, scores, peak_memory=max(world.all_gather(allocator.peak(world.devices))))
+        peak_memory = max(world.all_gather(allocator.peak(world.devices)))
+        results = _results(state, scores, peak_memory, self._job.objective.judged_by)
         if self._held:
             record = replace(self.record, status="finished", results=results)
             if not model_cards.write_for_run(self.folder(), self.path.resolve().name, record):
@@ -184,15 +185,17 @@ def _tokenizer_files(job: Job, scratch_in: Path) -> dict[Path, bytes]:
         return {path.relative_to(scratch): path.read_bytes() for path in scratch.rglob("*") if path.is_file()}
 
 
-def _results(state: TrainState, scores: LogLine, peak_memory: int) -> dict[str, Any]:
+def _results(state: TrainState, scores: LogLine, peak_memory: int, judged_by: str) -> dict[str, Any]:
     seconds = state.timed_seconds
+    sampled_tokens = state.timed_sampled_tokens
     return {
         "steps": state.step,
         "tokens_per_second": state.timed_tokens / seconds if seconds else None,
         "examples_per_second": state.timed_examples / seconds if seconds else None,
+        **({"sampled_tokens_per_second": sampled_tokens / seconds} if sampled_tokens else {}),
         "peak_memory_bytes": peak_memory,
-        "eval_loss_before": None,
-        "eval_loss": None,
+        f"eval_{judged_by}_before": None,
+        f"eval_{judged_by}": None,
         **{f"{name}_before": value for name, value in state.before.items() if name != "step"},
         **{name: value for name, value in scores.items() if name != "step"},
     }

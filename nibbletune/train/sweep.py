@@ -26,7 +26,7 @@ _LONGEST_SHOWN = 60  # Characters of a value, since it is part of a folder's nam
 _SWEEPABLE_SECTIONS = ("model", "adapter", "data", "prompts", "objective", "training")
 # These may change when a run resumes, but a finished trial that differs in them is another trial.
 _ALSO_COMPARED = (
-    *("base_model", "num_epochs", "max_steps", "val_metrics", "do_mmlu_eval"),
+    *("base_model", "teacher", "num_epochs", "max_steps", "val_metrics", "do_mmlu_eval"),
     *("early_stopping_patience", "metric_for_best_model", "greater_is_better"),
 )
 

@@ -17,8 +17,8 @@ def trust_the_fast_path(patch):
 
 
 def shorten_the_report(patch):
-    patch.setattr(charts, "of_a_run", lambda history, metrics: "")
-    patch.setattr(charts, "overlaid", lambda histories: "")
+    patch.setattr(charts, "of_a_run", lambda history, panels: "")
+    patch.setattr(charts, "overlaid", lambda histories, judged_by: "")
     patch.setattr(examples, "SAMPLE_TOKENS", 2)
     patch.setattr(drift, "ANSWER_TOKENS", 2)
 

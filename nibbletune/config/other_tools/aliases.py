@@ -75,7 +75,7 @@ _RENAMED = {
     "split_layers": "tensor_parallel",
     "special_tokens": "additional_special_tokens",
     "source_max_len": "max_prompt_length max_prompt_len",
-    "target_max_len": "max_completion_length",
+    "teacher": "teacher_model_name_or_path",
     "beta": "pref_beta rl_beta dpo_beta orpo_alpha",
     "label_smoothing": "dpo_label_smoothing",
     "sft_weight": "rpo_alpha",
@@ -85,11 +85,13 @@ _RENAMED = {
 PER_DEVICE = ("per_device_train_batch_size", "batch_size_training")
 ACCUMULATION = "gradient_accumulation_steps"
 BATCH_FLAGS = (*PER_DEVICE, ACCUMULATION)
-_IN_BATCH_SIZE = Alias("`--batch_size` = per device x accumulation steps x ranks")
+_IN_BATCH_SIZE = Alias("`--batch_size` = per device x accumulation steps x ranks; for grpo, over `--num_generations`")
 METHOD_FLAGS = ("rl", "stage")
 LOSS_FLAGS = ("loss_type", "pref_loss")
 FOUR_BIT_FLAGS = ("train_4bit", "load_in_4bit", "q_lora")
-_IN_OBJECTIVE = Alias("`--objective`; `sigmoid` is dpo, and a second loss `sft` is `--sft_weight`")
+_IN_OBJECTIVE = Alias(
+    "`--objective`, as is DPO's `--loss_type`; `sigmoid` is dpo, and a second loss `sft` is `--sft_weight`"
+)
 _LAUNCHER = "the launcher (torchrun or accelerate) decides the ranks"
 
 ALIASES: dict[str, Alias] = {
@@ -97,7 +99,7 @@ ALIASES: dict[str, Alias] = {
     **dict.fromkeys(BATCH_FLAGS, _IN_BATCH_SIZE),
     "pref_ftx": Alias("`--sft_weight`; for orpo, on top of its own 1"),
     "cpo_alpha": Alias("`--sft_weight`, for simpo. CPO itself is refused"),
-    **dict.fromkeys((*METHOD_FLAGS, *LOSS_FLAGS, "loss_weights"), _IN_OBJECTIVE),
+    **dict.fromkeys((*METHOD_FLAGS, "pref_loss", "loss_weights"), _IN_OBJECTIVE),
     **dict.fromkeys(FOUR_BIT_FLAGS, sets("bits", "4")),
     **dict.fromkeys(("train_8bit", "load_in_8bit"), sets("bits", "8")),
     "ddp": sets("split_layers", "True", when=False),
@@ -168,8 +170,12 @@ VALUES: dict[str, dict[str, str | None]] = {
     "lora_target_modules": {"all-linear": None, "all": None},
     "resume_from_checkpoint": {"true": None, "": None},
     "val_metrics": {"sacrebleu": "bleu", "em": "exact_match"},
+    "reward_funcs": {name: f"trl.rewards.{name}" for name in trl.REWARDS},
+    "scale_rewards": {"true": "group", "false": "none"},
+    "top_k": {"none": "0", "-1": "0"},
     "fsdp": {"full_shard": "True", "full_shard auto_wrap": "True", "auto_wrap full_shard": "True", "": "False"},
 }
 # Values that we lack, and the nearest that we have. It is taken with a notice.
-NEAREST = {("optim", "adamw_torch_4bit"): "adamw_8bit"}
-LISTS = ("report_to", "lora_target_modules", "val_metrics")  # Their values are looked up item by item.
+NEAREST = {("optim", "adamw_torch_4bit"): "adamw_8bit", ("loss_type", "bnpo"): "dapo"}
+# Their values are looked up item by item.
+LISTS = ("report_to", "lora_target_modules", "val_metrics", "reward_funcs")

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from nibbletune.config import data_list
+from nibbletune.config import config_file, data_list
+from nibbletune.config.flags import Flag
 from nibbletune.config.other_tools import rules
 from nibbletune.config.other_tools.rules import Alias, Tool, Words, only
 from nibbletune.io import console
@@ -178,6 +179,7 @@ ALIASES = {
     "evals_per_epoch": _per_epoch("eval"),
     "saves_per_epoch": _per_epoch("save"),
     "excess_length_strategy": Alias("`--drop_truncations`", _excess_length),
+    "trl": Alias("Each of its keys is read as a flag"),
     "fsdp_config": Alias("`--fsdp`", _fsdp),
     "lora_target_linear": Alias("True: every linear layer, whatever `lora_target_modules` says"),
     "adapter": only("lora or qlora", "nibbletune trains LoRA adapters only, and load_in_4bit decides their base"),
@@ -210,6 +212,13 @@ ALIASES = {
         }
     ),
 }
+
+
+def with_trl_keys_as_flags(flags: list[Flag]) -> list[Flag]:
+    """The settings for GRPO stand in a mapping of their own."""
+    nested = [rules.mapping(flag, words) for flag, words in flags if flag == "trl"]
+    others = [(flag, words) for flag, words in flags if flag != "trl"]
+    return others + [flag for mapping in nested for flag in config_file.from_keywords(mapping)]
 
 
 def _respell(flags: Words, all_flags: Words) -> Words:

@@ -1,11 +1,14 @@
 """Other tools' flags that make one of our options together, and so are read together."""
 
 import os
+import typing
 from contextlib import suppress
 from pathlib import Path
 
 from nibbletune.config.flags import Setting, boolean, items
 from nibbletune.config.gpus import Machine
+from nibbletune.config.options import GROUP_SIZE, GRPOLoss
+from nibbletune.config.other_tools import trl
 from nibbletune.config.other_tools.aliases import ACCUMULATION, FOUR_BIT_FLAGS, LOSS_FLAGS, METHOD_FLAGS, PER_DEVICE
 from nibbletune.config.other_tools.rules import Words, notice_no_effect, spellings, text_of
 from nibbletune.io import console
@@ -13,6 +16,7 @@ from nibbletune.io.errors import UsageError
 
 TRAINER_BATCH_SIZE = 8  # Trainer's default, for each device.
 _OBJECTIVE_OF_LOSS = {"sigmoid": "dpo", "nll": "sft", "chunked_nll": "sft"}
+_OTHER_GRPO_LOSSES = ("bnpo", "cispo", "sapo", "luspo", "vespo")
 
 
 def rank_count(flags: Words) -> int:
@@ -23,7 +27,13 @@ def rank_count(flags: Words) -> int:
     return Machine.named(machine).ranks(boolean(flags.get("split_layers", ["False"]), "split_layers"))
 
 
-def batch_size(flags: Words) -> list[Setting]:
+def examples_per_prompt(all_flags: Words) -> int:
+    """In GRPO, TRL's and Axolotl's batch sizes count completions, where ours counts prompts."""
+    methods = [text_of(all_flags, flag).lower() for flag in ("objective", trl.COMMAND, *METHOD_FLAGS)]
+    return _count(all_flags, "num_generations", default=GROUP_SIZE) if "grpo" in methods else 1
+
+
+def batch_size(flags: Words, all_flags: Words) -> list[Setting]:
     """--batch_size, as examples per device x accumulation steps x ranks."""
     per_device = {flag: _count(flags, flag, default=1) for flag in PER_DEVICE if flag in flags}
     if ACCUMULATION in flags and not per_device:
@@ -34,14 +44,20 @@ def batch_size(flags: Words) -> list[Setting]:
         per_device = {ACCUMULATION: _count(flags, "micro_batch_size", default=TRAINER_BATCH_SIZE)}
     accumulated = _count(flags, ACCUMULATION, default=1)
     ranks = rank_count(flags)
+    group_size = examples_per_prompt(all_flags)
 
     settings = []
     for flag, examples in per_device.items():
-        total = examples * accumulated * ranks
-        console.notice(
-            f"--batch_size is {total}: {examples} per device x {accumulated} accumulated x "
-            f"{console.counted(ranks, 'rank')}. The memory plan splits a step into micro-batches."
-        )
+        total, left_over = divmod(examples * accumulated * ranks, group_size)
+        product = f"{examples} per device x {accumulated} accumulated x {console.counted(ranks, 'rank')}"
+        if left_over:
+            raise UsageError(
+                f"{product} is no multiple of the {group_size} completions that a prompt has. Give the prompts of a "
+                f"step as --batch_size, in place of --{flag}."
+            )
+        if group_size > 1:
+            product += f", over {group_size} completions a prompt"
+        console.notice(f"--batch_size is {total}: {product}. The memory plan splits a step into micro-batches.")
         settings.append(Setting("batch_size", [str(total)], flag))
     return settings
 
@@ -75,7 +91,7 @@ def objective(flags: Words) -> list[Setting]:
     """
     methods = [Setting("objective", flags[flag], flag) for flag in METHOD_FLAGS if flag in flags]
     loss_flags = [flag for flag in (*LOSS_FLAGS, "loss_weights") if flag in flags]
-    if not loss_flags:
+    if not loss_flags or is_grpo_loss(flags.get("loss_type", [])):
         return methods
     flag = loss_flags[0]
     if any(method.words != ["dpo"] for method in methods):
@@ -97,6 +113,11 @@ def objective(flags: Words) -> list[Setting]:
     if name == "sft":  # It is no objective on pairs, so a `--stage dpo` stays, to conflict with it.
         return methods + settings
     return settings
+
+
+def is_grpo_loss(words: list[str]) -> bool:
+    """Whether a --loss_type is one of GRPO's. DPO has that flag too."""
+    return " ".join(words).lower() in (*typing.get_args(GRPOLoss), *_OTHER_GRPO_LOSSES)
 
 
 def sft_weight(flags: Words, settings: list[Setting]) -> list[Setting]:

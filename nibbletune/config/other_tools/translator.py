@@ -26,6 +26,9 @@ class OtherTools(FlagTranslator):
             return [f"--{trl.COMMAND}={argv[0]}", *argv[1:]]
         return argv
 
+    def unnested(self, flags: list[Flag]) -> list[Flag]:
+        return axolotl.with_trl_keys_as_flags(flags)
+
     def translate(self, flags: list[Flag], all_flags: Words, problems: Problems) -> list[Setting]:
         tool = _tool_of(all_flags)
         if tool:
@@ -39,9 +42,11 @@ class OtherTools(FlagTranslator):
                 rule = ALIASES[flag].rule if flag in ALIASES else _shared_flag
                 options = rule(flag, words)
                 settings += [Setting(option, _our_words(option, value), flag) for option, value in options.items()]
-        for read_together in (combined_flags.objective, combined_flags.repository, combined_flags.batch_size):
+        for read_together in (combined_flags.objective, combined_flags.repository):
             with problems.collecting():
                 settings += read_together(dict(flags))
+        with problems.collecting():
+            settings += combined_flags.batch_size(dict(flags), all_flags)
         for read_after in (combined_flags.sft_weight, combined_flags.unquantized):
             with problems.collecting():
                 settings += read_after(dict(flags), settings)
@@ -52,7 +57,8 @@ class OtherTools(FlagTranslator):
         if not tool:
             return []
         per_device = 1 if tool is axolotl.TOOL else combined_flags.TRAINER_BATCH_SIZE
-        batch_size = per_device * combined_flags.rank_count(all_flags)
+        examples = per_device * combined_flags.rank_count(all_flags)
+        batch_size = max(1, examples // combined_flags.examples_per_prompt(all_flags))
         if "lora_r" in given:  # A default may follow the rank, under whichever name that was given.
             all_flags = all_flags | {"lora_r": [str(given["lora_r"])]}
         defaults = tool.defaults(all_flags) | {"batch_size": str(batch_size)}
@@ -75,7 +81,7 @@ def _tool_of(flags: Words) -> Tool | None:
 
 def _without_idle_dropout(flags: Words, all_flags: Words) -> Words:
     methods = {word for flag in (*METHOD_FLAGS, trl.COMMAND) for word in all_flags.get(flag, ())}
-    is_on_preferences = methods - {"sft", "pt"}
+    is_on_preferences = methods - {"sft", "pt", "grpo"}
     if is_on_preferences and rules.is_on(flags, "lora_dropout"):
         rules.notice_no_effect("lora_dropout", "that tool turns dropout off for preferences, and so do we")
         return flags | {"lora_dropout": ["0"]}
@@ -86,6 +92,8 @@ def _shared_flag(flag: str, words: list[str]) -> Words:
     """The rule for a flag of ours. Some take another kind of value in other tools."""
     if flag == "push_to_hub" and rules.is_switch(words):
         return {}  # It is read together with --hub_model_id.
+    if flag == "loss_type" and not combined_flags.is_grpo_loss(words):
+        return {}  # It names an objective, and is read together with the other flags that do.
     if flag == "warmup_steps" and " ".join(words).startswith("0."):
         return {"warmup_ratio": words}
     if flag == "special_tokens":

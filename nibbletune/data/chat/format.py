@@ -116,12 +116,14 @@ class ChatFormat:
 
     def prompt(self, row: Conversation, keep: int = UNLIMITED, notes: set[str] | None = None) -> list[int]:
         """The ids that ask for the next answer. A prompt of more than `keep` tokens may lack its middle."""
-        notes = set() if notes is None else notes
+        spans = self.prompt_spans(row, keep, set() if notes is None else notes)
+        return [token for span in spans for token in span.ids] or [self.tokenizer.eos_token_id]
+
+    def prompt_spans(self, row: Conversation, keep: int, notes: set[str]) -> list[Span]:
         row = self._prepared(row)
         pieces = self._as_written(row) if row.is_verbatim else self.renderer_of(row).prompt(row)
         pieces = last_sequence(list(self._as_served(pieces, set())))
-        ids = [token for span in self._spans(pieces, row.context, keep, notes) for token in span.ids]
-        return ids or [self.tokenizer.eos_token_id]
+        return list(self._spans(pieces, row.context, keep, notes))
 
     def prompt_text(self, row: Conversation) -> str:
         """The prompt as a server has it, which cannot tell a quoted control token from a real one."""

@@ -100,7 +100,8 @@ class Renderer:
 
     def variables_of(self, row: Conversation) -> Variables:
         """The template's variables for a row. The thinking switch matches the row, unless a flag or the row sets it."""
-        return self.template.switch(reasoning.is_in(row.messages)) | self.variables | row.variables
+        switch = {} if row.awaits_answer else self.template.switch(reasoning.is_in(row.messages))
+        return switch | self.variables | row.variables
 
     def switch_of(self, row: Conversation) -> int:
         """1 if the row has the thinking switch on, -1 if off, and 0 if the template has none."""
