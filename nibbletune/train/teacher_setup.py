@@ -62,7 +62,7 @@ def _open(name: str, config: TrainConfig, world: World) -> ModelSource:
 def _require_same_vocabulary(name: str, of_teacher: Any, of_student: Any) -> None:
     teachers = of_teacher.get_vocab()
     students = of_student.get_vocab()
-    differing = sorted(teachers.items() ^ students.items(), key=lambda item: item[1])
+    differing = sorted(teachers.items() ^ students.items(), key=lambda item: item[::-1])
     if differing:
         token, _ = differing[0]
         ids = [
