@@ -197,7 +197,8 @@ def _compare(compared: ComparedRuns) -> Results:
     def score(name: str, job: Job) -> comparison_report.ScoredRun:
         console.say(f"\nScoring {name}")
         loss_basis = job.record.eval_fingerprint, job.config.objective, job.config.prompts.train_on_inputs
-        return comparison_report.ScoredRun(name, *_evaluate(job, base_cache), loss_basis)
+        reward_basis = job.config.objective.reward_funcs, job.config.objective.reward_weights
+        return comparison_report.ScoredRun(name, *_evaluate(job, base_cache), loss_basis, reward_basis)
 
     base_cache = BaseWeightsCache()
     with join_world(compared.config.speed) as world, console.each_notice_once():

@@ -97,6 +97,12 @@ class Anatomy:
             weights = [f"{name}.weight" for name in self.linears]
         return [name for name in weights if not self._stays_unquantized(name, dtype)]
 
+    @property
+    def projected_per_token(self) -> int:
+        """The outputs of all linear layers and active experts."""
+        in_linears = sum(outputs for outputs, _ in self.linears.values())
+        return in_linears + self.active_experts * sum(stack.outputs for stack in self.stacks.values())
+
     def names_of(self, name: str) -> list[str]:
         """A tensor's name, and those of any that it is tied to."""
         first = self.tied.get(name, name)

@@ -252,10 +252,9 @@ def _values(settings: list[Setting], declared: dict[str, Field[Any]], problems: 
 
 def _repeated(name: str, flag: str, earlier: Any, value: Any) -> Any:
     """The value of a repeated flag, which adds to a list and replaces anything else."""
-    if name == "reward_weights":  # Two functions may well weigh the same.
-        return earlier + value
     if isinstance(value, tuple):
-        return tuple(dict.fromkeys(earlier + value))
+        are_names = all(isinstance(item, str) for item in value)  # Two numbers may well be the same.
+        return tuple(dict.fromkeys(earlier + value)) if are_names else earlier + value
     if value != earlier:
         advice = " To train on both, give a folder, a glob or a list." if name == "data_path" else ""
         console.notice(f"--{flag} is given twice, so {earlier} is not used, only {value}.{advice}")

@@ -142,7 +142,10 @@ def _index_record(example: Example, ids: np.ndarray, marks: np.ndarray, start: i
     sequences = example.group.sequences
     rejected = example.group.sides.count(REJECTED)
     shared = sum(common_prefix(first.ids, second.ids) for first, second in itertools.pairwise(sequences))
-    digest = hashlib.blake2b(ids.tobytes() + marks.tobytes() + b"rejected" * rejected, digest_size=8).digest()
+    learnt = ids.tobytes() + marks.tobytes() + b"rejected" * rejected
+    if example.is_prompt:  # What it teaches depends on what its rewards read.
+        learnt += json.dumps(example.origin.content, default=str, sort_keys=True).encode()
+    digest = hashlib.blake2b(learnt, digest_size=8).digest()
 
     record = np.zeros((), INDEX)
     record["start"] = start

@@ -48,11 +48,20 @@ class Selection(NamedTuple):
 class Dataset:
     """Groups, read from disk as they are needed."""
 
-    def __init__(self, selections: list[Selection], train_on_inputs: bool, kind: RowKind, first_index: int = 0) -> None:
+    def __init__(
+        self,
+        selections: list[Selection],
+        train_on_inputs: bool,
+        kind: RowKind,
+        column_names: list[str],
+        first_index: int = 0,
+    ) -> None:
         self.selections = selections
         self.train_on_inputs = train_on_inputs
+        self.kind = kind
         self.compares = kind.compares
-        self.holds_prompts = kind is RowKind.PROMPT  # Its groups have no labels.
+        self.holds_prompts = kind.is_prompt  # Its groups have no labels.
+        self.column_names = column_names  # Of all the job's rows, where functions will ask for them.
         self.first_index = first_index  # The `index` of its first group, among all the groups of the run.
         self.caches = [selection.cache for selection in selections]
         self.lengths = self.column("longest")
@@ -83,8 +92,11 @@ class Dataset:
         return self.chosen(index)[-1]
 
     def origin(self, index: int) -> Origin:
+        """A column that only other rows have is None in it, as in a `datasets.Dataset`."""
         cache, index_in_cache = self._locate(index)
-        return cache.origin(index_in_cache)
+        origin = cache.origin(index_in_cache)
+        columns = {**dict.fromkeys(self.column_names), **origin.content.columns}
+        return origin._replace(content=origin.content._replace(columns=columns))
 
     def _with_answer_marks(self, index: int) -> list[TokenSequence]:
         cache, index_in_cache = self._locate(index)

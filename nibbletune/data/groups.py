@@ -18,6 +18,11 @@ class RowKind(Enum):
     PAIR = auto()  # A chosen and a rejected answer to one prompt.
     PAIR_OR_LABEL = auto()  # That, or one answer that is labelled as good or bad.
     PROMPT = auto()  # A prompt for the model to complete. Any answer that it comes with is only a reference.
+    PROMPT_AND_COLUMNS = auto()  # The same, with its other columns for a user's reward functions.
+
+    @property
+    def is_prompt(self) -> bool:
+        return self in (RowKind.PROMPT, RowKind.PROMPT_AND_COLUMNS)
 
     @property
     def compares(self) -> bool:

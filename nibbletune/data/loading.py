@@ -66,7 +66,6 @@ def load_data(
         asks_about_rows=conventions.asks_about_rows,
         keeps_rows=bool(user_functions(config.evaluation.val_metrics)),
         metric_columns=conventions.metric_columns,
-        has_rewards=row_kind is RowKind.PROMPT and bool(config.objective.reward_funcs),
     )
     if found.held_out:
         train = Selection.all_of(tokenize(found.trained, tokenization, cache_dir)) if found.trained else None
@@ -83,8 +82,9 @@ def load_data(
         trained.append(_mix_in(mix, barred_prompts, options, len(trained[0].indices), random))
 
     train_on_inputs = config.prompts.train_on_inputs
-    train_set = Dataset(trained, train_on_inputs, row_kind)
-    eval_set = Dataset(evaluated, train_on_inputs, row_kind, first_index=len(train_set))
+    column_names = sorted({name for cache, _ in trained + evaluated for name in cache.stats.columns})
+    train_set = Dataset(trained, train_on_inputs, row_kind, column_names)
+    eval_set = Dataset(evaluated, train_on_inputs, row_kind, column_names, first_index=len(train_set))
     return Data(train_set, eval_set, chat)
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from nibbletune.data.schema import Schema
 
 _MOST_BAD_ROWS = 3
 _MOST_SETTINGS = 256
+_MOST_COLUMNS = 1000
 
 
 @dataclass
@@ -25,6 +27,8 @@ class RowStats:
     schemas: Counter[str] = field(default_factory=Counter)
     prompt_types: Counter[str] = field(default_factory=Counter)
     variables: Counter[str] = field(default_factory=Counter)  # The template's, as JSON of a name and a value.
+    columns: Counter[str] = field(default_factory=Counter)  # Only where functions will ask for them, like the next.
+    unused_columns: Counter[str] = field(default_factory=Counter)
     bad_rows: list[str] = field(default_factory=list)  # The first few.
     notices: list[str] = field(default_factory=list)  # From reading the files.
     largest_id: int = 0
@@ -52,6 +56,11 @@ class RowStats:
         self.counts[Note.SYSTEM] += any(turn["role"] == "system" for turn in row.messages)
         if not is_whole:
             self._count_variables(chat.renderer_of(row).variables_of(row))
+
+    def count_columns(self, names: Collection[str], schema: Schema) -> None:
+        if len(self.columns) < _MOST_COLUMNS:
+            self.columns.update(list(names))
+            self.unused_columns.update(name for name in names if name in schema.unused)
 
     def count_bad_row(self, description: str) -> None:
         self.counts[Note.BAD] += 1

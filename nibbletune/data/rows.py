@@ -53,7 +53,8 @@ class RowParser:
         flag: str = COLUMNS_FLAG,
     ) -> None:
         self.columns = tuple(columns)
-        self.answered = kind not in (RowKind.PROMPT, None)
+        self.holds_prompts = kind is not None and kind.is_prompt
+        self.answered = kind is not None and not kind.is_prompt
         self.asks = asks and self.answered
         self.flag = flag
         # Each of several listed data sets may have its own --columns, and so its own finder.
@@ -143,6 +144,8 @@ class RowParser:
             has_plain_prompt=not has_turns,
         )
 
+        if self.holds_prompts and "messages" not in cells and row.messages and row.messages[-1]["role"] == "assistant":
+            raise BadRow("its prompt ends in an answer, and the model cannot go on from a part of one")
         if is_turns(response) or is_turns([response]):
             _add_answer_turns(row, turns(response if isinstance(response, list) else [response]), input_text)
         elif not row.messages or (self.answered and input_text and not as_text(prompt) and not as_text(response)):

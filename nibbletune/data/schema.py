@@ -9,12 +9,12 @@ from typing import Any
 from nibbletune.data import bookkeeping, columns
 from nibbletune.data.columns import COLUMNS_FLAG, Columns
 from nibbletune.data.groups import RowKind
-from nibbletune.data.messages import MEDIA, TRAINED_MARKS, TURN_MARKS, stored_turns
+from nibbletune.data.messages import MEDIA, TRAINED_MARKS, TURN_MARKS
 from nibbletune.io.errors import WrongColumns
 
 _WHOLE = ["text", "input", "response"]  # Alone in a row, any of these is a text to train whole.
 _MODIFIERS = ("system", "history", "tools", "context", "prompt_type", "chat_template_kwargs")
-_BESIDE_TURNS = ("prompt", "system", "system_prompt", "tools", "functions", "chat_template_kwargs")
+_PARTS_OF_A_PROMPT = ("prompt", "system", "system_prompt", "tools", "functions", "chat_template_kwargs")
 _SETTINGS = ("prompt_type", "chat_template_kwargs", "label", "answer_index", "answer_number")  # Read, but not rendered.
 _VERDICTS = ("kto_tag", "desirable", "is_desirable", "thumbs_up")
 _POSSIBLE_VERDICTS = ("label", *TRAINED_MARKS)
@@ -76,7 +76,7 @@ class SchemaFinder:
     def __init__(self, pairs: Sequence[str], kind: RowKind | None, flag: str = COLUMNS_FLAG) -> None:
         self.asked = Columns(pairs, flag)
         self.kind = kind
-        self.answered = kind not in (RowKind.PROMPT, None)
+        self.answered = kind is not None and not kind.is_prompt
         self.compares = kind is not None and kind.compares
         self.known_columns = {*columns.KNOWN, *self.asked.required}
         self._schemas: dict[tuple[str, ...], Schema] = {}
@@ -96,8 +96,8 @@ class SchemaFinder:
                 raise WrongColumns(f"{asked.flag} names {name!r}, which is missing. The columns are: {_samples(row)}")
 
         free = [name for name in spelling if name not in (*asked.required, *asked.lists["unused"])]
-        if self.kind is RowKind.PROMPT:
-            free = _without_columns_for_rewards(free, prompt=row.get(spelling.get("prompt", "")))
+        held_back = self._held_back(free)
+        free = [name for name in free if name not in held_back]
         candidates = self._candidates(free)
         main_parts = self._main_parts(candidates, [*free, *asked.required])
         if not main_parts:
@@ -119,7 +119,7 @@ class SchemaFinder:
         media = [named["media"]] if "media" in named else [name for name in free if MEDIA.fullmatch(name)]
 
         used = {spelling[name] for name in (*parts.values(), *inputs, *choices)}
-        exempt = self._turned_off(free) | {parts[part] for part in _SETTINGS if part in parts}
+        exempt = self._turned_off(free) | held_back | {parts[part] for part in _SETTINGS if part in parts}
         if unused_rejected:
             exempt.add(unused_rejected)
         return Schema(
@@ -133,6 +133,18 @@ class SchemaFinder:
             label_is_verdict="label" in named or verdict in _VERDICTS,
             unused_rejected=spelling[unused_rejected] if unused_rejected else "",
         )
+
+    def _held_back(self, free: list[str]) -> set[str]:
+        """Of a row that is kept as a prompt, the columns that must reach neither that nor its reference unasked."""
+        if not self.kind or not self.kind.is_prompt:
+            return set()
+        answers = {name for name in free if name in columns.NAMES["response"] or columns.REASONING.fullmatch(name)}
+        # A short answer is a better reference than a worked one, or than a list of several.
+        reference = _first_present(columns.NAMES["response"], answers - {"answers"})
+        if self.kind is RowKind.PROMPT_AND_COLUMNS and "prompt" in free:
+            # As in TRL, that is all the model sees. An `input` beside it may well be a test's.
+            return {name for name in free if name not in (*_PARTS_OF_A_PROMPT, reference) and not MEDIA.fullmatch(name)}
+        return answers - {reference}
 
     def _candidates(self, free: list[str]) -> dict[str, str]:
         """A column for each part that has one, by its name or by --columns."""
@@ -225,20 +237,6 @@ class SchemaFinder:
             if part in _PART_PATTERNS:
                 left_out.update(filter(_PART_PATTERNS[part].fullmatch, free))
         return left_out
-
-
-def _without_columns_for_rewards(names: list[str], prompt: Any) -> list[str]:
-    """Leave out what a reward may read, and so must reach neither the prompt nor the reference unasked.
-
-    A `prompt` of turns is whole, as in TRL: an `input` beside it may well be a test's. A short answer is a better
-    reference than a worked one.
-    """
-    if stored_turns(prompt):
-        kept = (*_BESIDE_TURNS, *columns.NAMES["response"])
-        names = [name for name in names if name in kept or MEDIA.fullmatch(name)]
-    answers = [name for name in names if name in columns.NAMES["response"] or columns.REASONING.fullmatch(name)]
-    reference = _first_present(columns.NAMES["response"], set(answers) - {"answers"})  # That may list several.
-    return [name for name in names if name == reference or name not in answers]
 
 
 def _first_present(wanted: Sequence[str], present: Collection[str]) -> str:

@@ -12,7 +12,7 @@ from nibbletune.config.options import PromptOptions
 from nibbletune.data.cache import TokenCache
 from nibbletune.data.chat import generation_prompt
 from nibbletune.data.dataset import Data, Dataset
-from nibbletune.data.groups import CHOSEN, REJECTED, SIDES, TokenSequence
+from nibbletune.data.groups import CHOSEN, REJECTED, SIDES, RowKind, TokenSequence
 from nibbletune.data.notes import Note
 from nibbletune.io import console
 
@@ -70,6 +70,7 @@ _LLAMA_CPP_CONTROL_TOKENS = re.compile(
 )
 _SHOWN_CHARACTERS = 600
 _SHOWN_SCHEMAS = 6
+_SHOWN_COLUMNS = 12
 _HISTOGRAM_BINS = 8
 _HISTOGRAM_WIDTH = 40
 
@@ -144,6 +145,12 @@ def _warn_of_rows(data: Data, default_type: str, options: PromptOptions) -> None
         count = data.rows_with(note)
         if count:
             console.notice(text.format(rows=console.counted(count, "row")))
+    unseen = sorted({name for cache in data.caches for name in cache.stats.unused_columns})
+    if unseen and data.train_set.kind is RowKind.PROMPT_AND_COLUMNS:
+        console.notice(
+            f"only the reward functions get {', '.join(unseen[:_SHOWN_COLUMNS])}. --columns input=NAME would show such "
+            "a column to the model too."
+        )
     if options.train_on_inputs and data.rows_with(Note.UNTRAINED_TURNS):
         console.notice("--train_on_inputs also trains the answers that are marked as context only.")
 

@@ -60,6 +60,7 @@ class Example(NamedTuple):
     prompt_hash: int  # Rows that share it are held out together.
     thinking: int  # The template's switch: 1, -1, or 0 for none.
     group: Group
+    is_prompt: bool
 
 
 @dataclass
@@ -103,7 +104,6 @@ class Tokenization:
     columns_flag: str = COLUMNS_FLAG  # The flag that gave `columns`, for messages.
     keeps_rows: bool = False  # Whether each origin has its row's content, for a user's function.
     metric_columns: tuple[str, ...] = ()  # Those that such a function reads. Their text is not lost.
-    has_rewards: bool = False  # Reward functions get every column, so the text of none is lost.
 
     def examples(self, source: Source, stats: RowStats) -> Iterator[Example]:
         """The examples of all the source's rows, in order. `stats` counts what happens to the rows."""
@@ -138,9 +138,10 @@ class Tokenization:
                 origin = origin._replace(content=RowContent.of(row, row.messages, raw, trace.reference))
             elif self.keeps_rows:
                 origin = origin._replace(content=RowContent.of(parsed, _before_last_answer(parsed.messages), raw))
+            stats.count_columns(origin.content.columns, schema)
             thinking = self._thinking_switch(row)
             for group in groups:
-                yield Example(origin, prompt_hash, thinking, group)
+                yield Example(origin, prompt_hash, thinking, group, row.awaits_answer)
 
         unused_columns.ask_if_unclear()
         if self.asks_about_rows and self.row_kind is RowKind.ANSWER:
@@ -148,7 +149,7 @@ class Tokenization:
 
     def _groups(self, parsed: Conversation, trace: _Trace) -> tuple[Conversation, list[Group]]:
         """Stages 2 to 5. Returns the row as it was rendered, and its groups: none if it is dropped."""
-        if self.row_kind is RowKind.PROMPT:
+        if self.row_kind.is_prompt:
             return self._prompt_groups(parsed, trace)
         row = self.chat.framing.settled(parsed)
         if row.messages != parsed.messages:
@@ -220,7 +221,7 @@ class Tokenization:
         if all(is_empty(turn) for turn in row.messages if turn["role"] != "system"):
             raise BadRow("its prompt is empty")
         if row.messages[-1]["role"] == "assistant":
-            raise BadRow("its prompt ends in an answer, and the model cannot go on from a part of one")
+            raise BadRow("it ends in two answers, so the last has no prompt")
         if answer and not is_empty(answer) and not row.is_bad_answer:
             trace.reference = answer
             trace.notes.add(Note.REFERENCE)
@@ -262,7 +263,8 @@ class Tokenization:
             )
         if schema.unused_rejected:  # In a vendor's layout, it lies inside a column that is used.
             trace.excuse(Note.UNUSED_REJECTED, vendors.flattened(raw)[schema.unused_rejected])
-        for_metrics = {column for column in schema.unused if self.has_rewards or column in self.metric_columns}
+        are_all_read = self.row_kind is RowKind.PROMPT_AND_COLUMNS
+        for_metrics = {column for column in schema.unused if are_all_read or column in self.metric_columns}
         cells = {column: cell for column, cell in raw.items() if column not in for_metrics}
         return coverage.check(cells, schema, coverage.Rendered(trace.texts, self.chat.stop_tokens))
 
@@ -292,7 +294,7 @@ class Tokenization:
             [self.columns, self.encoding, vars(self.options), self.skip_bad_rows, self.row_kind, self.asks_about_rows],
             [self.columns_flag, self.objective],  # The cache keeps messages about skipped rows, which may name these.
             [settings.prompt_type, settings.system_prompt, settings.variables, day, tokenizer.chat_template],
-            [settings.added_tokens, self.keeps_rows, self.metric_columns, self.has_rewards],
+            [settings.added_tokens, self.keeps_rows, self.metric_columns],
             [backend.to_str() if backend else tokenizer.get_vocab(), tokenizer.special_tokens_map],
             [transformers.__version__, *map(files.checksum, code)],
         )

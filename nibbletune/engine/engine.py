@@ -56,9 +56,8 @@ class Engine:
         self.world = planner.world
         self.plan = plan
         self._scoring_limit = 2**31  # Lowered when scoring runs out of memory, which leaves training's plan alone.
-        self._sampling_limit = SAMPLED_ROWS_AT_ONCE[
-            self.world.device.type
-        ]  # Likewise for sampling. 0 is the last resort.
+        # Likewise for sampling. 0 is the last resort.
+        self._sampling_limit = SAMPLED_ROWS_AT_ONCE[self.world.device.type]
         policy.apply_plan(plan)
 
     def backward(self, terms: Sequence[LossTerm], optimizer: Optimizer, seed: int, step: int) -> Reduction:

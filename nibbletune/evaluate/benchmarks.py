@@ -72,6 +72,8 @@ class Benchmarks(NamedTuple):
         indices = np.linspace(0, len(train_set) - 1, min(len(train_set), _ROWS_SURVEYED)).astype(int)
         references = self._answered([Question.last_of(train_set, index, self.detokenizer) for index in indices])
         objective.judge.try_on(references, workload.sampling.group_size)
+        if self.exams:
+            objective.judge.try_alone(references[0])
 
     def _answered(self, questions: list[Question]) -> list[Answer]:
         state = self.steps.state_after(0)
@@ -82,7 +84,7 @@ def check_score_names(options: EvaluationOptions, objective: Objective) -> None:
     """That each held-out score has a name of its own, and that one of them ranks."""
     of_objective = ["loss", *objective.eval_metrics(0.0), *objective.metric_names]
     if objective.judge:
-        of_objective = [objective.judge.name, *objective.judge.function_names]
+        of_objective = [objective.judge.name, *objective.judge.log_keys]
     of_answers = metric_names.score_names(options.val_metrics)
     for name in of_answers:
         if name in (*of_objective, "examples"):

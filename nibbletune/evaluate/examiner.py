@@ -63,7 +63,9 @@ class Examiner:
             self._answers |= {id(answer.case): answer for answer in answers}
             return self.engine.world.from_main(lambda: _scored(exam, answers, step))
         if not self.is_optional:
-            raise Failure("there is no memory to answer the held-out prompts. Leave out --val_metrics and resume.")
+            raise Failure(
+                "there is no memory to answer the held-out prompts. Free some and resume, or leave out --val_metrics."
+            )
         console.notice("there is no memory to answer the held-out prompts, so answers are not scored.")
         return []
 

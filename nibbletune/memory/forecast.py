@@ -70,8 +70,9 @@ def _training_seconds(planner: Planner, plan: MemoryPlan, card: Card, case: _Cas
     copied_bytes = 2 * sum(layer_bytes[:copied_layers])  # For a micro-batch: forwards, and again backwards.
 
     recomputed_share = plan.checkpointed_layers / len(anatomy.layers)
-    first_epoch_share = min(1, steps.per_epoch / steps.total)
-    reference_forwards = first_epoch_share if planner.workload.has_reference else 0
+    # The reference reads a row of the data once, and samples are always new.
+    share_of_new_rows = 1 if planner.workload.sampling else min(1, steps.per_epoch / steps.total)
+    reference_forwards = share_of_new_rows if planner.workload.has_reference else 0
     product_cost = _PRODUCT_COST + recomputed_share + reference_forwards
     attention_cost = _ATTENTION_COST + recomputed_share + reference_forwards
     operations_per_second = card.teraflops * 1e12 * case.share_of_published_rate

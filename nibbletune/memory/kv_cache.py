@@ -37,8 +37,7 @@ class GenerationBytes(NamedTuple):
 
         # These count numbers a token, in all layers together.
         cached = numbers_per_token(anatomy)
-        projected = sum(outputs for outputs, _ in anatomy.linears.values())
-        projected += anatomy.active_experts * sum(stack.outputs for stack in anatomy.stacks.values())
+        projected = anatomy.projected_per_token
 
         cache = _mean_cached_tokens(source.text_config, rows, tokens, piece) * cached
         # The layer's cache is copied as it grows and again for all heads, and the piece has a mask.

@@ -77,11 +77,11 @@ class TeacherSizes:
     def __init__(self, teacher: AdaptedModel, devices: list[torch.device], labels_per_step: int) -> None:
         anatomy = teacher.anatomy
         itemsize = teacher.precision.dtype.itemsize
-        projected = sum(outputs for outputs, _ in anatomy.linears.values())
-        projected += anatomy.active_experts * sum(stack.outputs for stack in anatomy.stacks.values())
         self._weights = WeightSizes(teacher, devices)
         self._hidden_states = labels_per_step * anatomy.hidden_size * itemsize
-        self._working_per_token = _TEACHERS_WORKING_COPIES * projected / len(anatomy.layers) * itemsize
+        self._working_per_token = (
+            _TEACHERS_WORKING_COPIES * anatomy.projected_per_token / len(anatomy.layers) * itemsize
+        )
 
     def beside(self, students_activations: int, micro_batch_tokens: int, shards: int) -> int:
         working = self._weights.dequantizing_bytes + micro_batch_tokens * self._working_per_token

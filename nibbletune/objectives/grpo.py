@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nibbletune.config.metrics import user_functions
 from nibbletune.config.options import GROUP_SIZE, TrainConfig
 from nibbletune.data.dataset import Data, Dataset
 from nibbletune.data.groups import Group, RowKind, with_extra
@@ -43,7 +44,6 @@ _OLD_LOGPROBS = "old_logprobs"
 class GRPO(Objective):
     """TRL's loss, with its defaults."""
 
-    row_kind = RowKind.PROMPT
     metrics = (Metric("sampler_gap"), Metric("clipped_share"), Metric("kl"))
     flags = (
         *("reward_funcs", "reward_weights", "temperature", "beta", "loss_type", "scale_rewards"),
@@ -96,9 +96,9 @@ class GRPO(Objective):
             with engine.policy.as_reference():
                 groups = with_extra(groups, "reference_logprobs", engine.label_logprobs(groups, options.temperature))
 
-        figures = reward_log.figures(rewards, by_function, self.rewards.function_names) | rollouts.figures() | logged
-        excuse = reward_log.why_no_gradient(rewards, rollouts.is_cut, options)
-        return Step(groups, self.counts(groups) | {"loss": divisor}, figures, samples, excuse)
+        figures = reward_log.figures(rewards, by_function, self.rewards.log_keys) | rollouts.figures() | logged
+        why_idle = None if advantage[is_counted].any() else reward_log.why_idle(rewards, rollouts.is_cut)
+        return Step(groups, self.counts(groups) | {"loss": divisor}, figures, samples, why_idle)
 
     def _judge(self, samples: list[Sample], number: int) -> Judgement:
         try:
@@ -170,6 +170,10 @@ class GRPO(Objective):
         }
 
     @classmethod
+    def row_kind_for(cls, config: TrainConfig) -> RowKind:
+        return RowKind.PROMPT_AND_COLUMNS if user_functions(config.objective.reward_funcs) else RowKind.PROMPT
+
+    @classmethod
     def workload(cls, config: TrainConfig) -> Workload:
         return Workload(has_reference=bool(config.objective.beta), sampling=sampling_of(config))
 
@@ -199,10 +203,10 @@ class GRPO(Objective):
         return f"{text}; beta {options.beta:g}" if options.beta else text
 
     def charts(self) -> dict[str, str]:
-        return reward_log.charts(self.rewards.function_names, has_kl=bool(self.options.beta))
+        return reward_log.charts(self.rewards.log_keys, has_kl=bool(self.options.beta))
 
     def progress_text(self, line: LogLine) -> str:
-        return reward_log.progress_text(line, self.rewards.function_names)
+        return reward_log.progress_text(line, self.rewards.log_keys)
 
     def warnings(self, history: list[LogLine]) -> list[str]:
         return reward_log.warnings(history)

@@ -59,8 +59,7 @@ class Step(NamedTuple):
     counts: dict[str, int]  # What the sums of the loss and of each metric are divided by.
     figures: Mapping[str, float] = {}  # To log, beside those.
     samples: Sequence[Sample] = ()  # All that the model has written for this step.
-    # Why it may have no gradient, and what to change. With no excuse, that is a fault.
-    excuse: str | None = None
+    why_idle: str | None = None  # If its groups have nothing to teach: why, and what to change.
 
     @property
     def tokens(self) -> int:
@@ -81,12 +80,13 @@ class DefaultRate(NamedTuple):
 class Objective(ABC):
     """What training minimizes, and all else that depends on that. No other code tests an objective's name."""
 
-    row_kind: ClassVar[RowKind] = RowKind.ANSWER
+    row_kind: ClassVar[RowKind] = RowKind.ANSWER  # If the options decide it, override `row_kind_for`.
     metrics: ClassVar[tuple[Metric, ...]] = ()
     # The `ObjectiveOptions` that it reads. A flag of its own is a new field there. `beta` and `sft_weight` are None
     # unless the user gives them, or `with_defaults` does.
     flags: ClassVar[tuple[str, ...]] = ()
-    has_reference: ClassVar[bool] = False  # Whether it runs `policy.as_reference()`, the model as training began.
+    # Whether it runs `policy.as_reference()`, the model as training began. If the options decide, override `workload`.
+    has_reference: ClassVar[bool] = False
     has_teacher: ClassVar[bool] = False  # Whether it runs `engine.teacher`.
     # The figure that tells how well the model does, in training and held out. Any but the loss comes from its `judge`.
     judged_by: ClassVar[str] = "loss"

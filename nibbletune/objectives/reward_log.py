@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nibbletune.config.options import ObjectiveOptions
 from nibbletune.objectives.advantages import are_tied
 from nibbletune.objectives.rollouts import Sample
 from nibbletune.runs.state import LogLine, series
 from nibbletune.scoring.rewards import Judgement, Rewards
 
+_LENGTH_FLAGS = "--max_completion_length, and any --cutoff_len"
 _STEPS_AVERAGED = 10
 _NEARLY_ALL = 0.9
 _MOST_CUT = 0.5
@@ -40,25 +40,25 @@ def figures(rewards: np.ndarray, by_function: np.ndarray, names: Sequence[str]) 
     return means | {"tied_share": float(are_tied(rewards).mean())}
 
 
-def why_no_gradient(rewards: np.ndarray, is_cut: np.ndarray, options: ObjectiveOptions) -> str:
-    """What would explain a step with no gradient, before anything has been learnt, and what to change."""
+def why_idle(rewards: np.ndarray, is_cut: np.ndarray) -> str:
+    """Why no completion of a step has an advantage, and what to change."""
     if np.isnan(rewards).all():
         return "no reward applies to any completion. Check that the functions return numbers for these rows."
-    if options.mask_truncated_completions and not are_tied(rewards).all():
-        return "the completions that differ in reward were cut, and so are masked. Raise --max_completion_length."
+    if not are_tied(rewards).all():
+        return f"the completions that differ in reward were cut, and so are masked. Raise {_LENGTH_FLAGS}."
     values = np.unique(rewards[~np.isnan(rewards)])
     how = f"every completion has a reward of {values[0]:g}" if len(values) == 1 else "each has one reward"
     if is_cut.mean() > _MOST_CUT:
-        remedy = "Most completions were cut, so raise --max_completion_length"
+        remedy = f"Most completions were cut, so raise {_LENGTH_FLAGS}"
     else:
         remedy = "Give partial credit, try easier or harder prompts, or raise --num_generations or --temperature"
     return f"every group is tied: {how}, and the model learns only from differences. {remedy}."
 
 
-def progress_text(line: LogLine, function_names: Sequence[str]) -> str:
+def progress_text(line: LogLine, log_keys: Sequence[str]) -> str:
     parts = [f"reward {line['reward']:.3f}"] if "reward" in line else []
-    if len(function_names) > 1:
-        each = [f"{name.partition('/')[2]} {line[name]:.3g}" for name in function_names if name in line]
+    if len(log_keys) > 1:
+        each = [f"{name.partition('/')[2]} {line[name]:.3g}" for name in log_keys if name in line]
         parts.append(f"({', '.join(each)})")
     parts.append(f"length {line['completion_length']:.0f}")
     parts.append(f"cut {line['cut_share']:.0%}")
@@ -67,10 +67,10 @@ def progress_text(line: LogLine, function_names: Sequence[str]) -> str:
     return "  ".join(parts)
 
 
-def charts(function_names: Sequence[str], has_kl: bool) -> dict[str, str]:
+def charts(log_keys: Sequence[str], has_kl: bool) -> dict[str, str]:
     panels = {"Reward": "reward"}
-    if len(function_names) > 1:
-        panels |= {f"Reward: {name.partition('/')[2]}": name for name in function_names}
+    if len(log_keys) > 1:
+        panels |= {f"Reward: {name.partition('/')[2]}": name for name in log_keys}
     panels |= {
         "Completions' length": "completion_length",
         "Share of completions cut": "cut_share",
@@ -94,7 +94,7 @@ def warnings(history: list[LogLine]) -> list[str]:
     if lately("cut_share") > _MOST_CUT:
         found.append(
             f"In the last steps, {lately('cut_share'):.0%} of the completions were cut, so their rewards may be for "
-            "half an answer. Raise --max_completion_length."
+            f"half an answer. Raise {_LENGTH_FLAGS}."
         )
     if lately("sampler_gap") > _LARGEST_GAP:
         found.append(

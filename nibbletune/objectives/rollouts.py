@@ -87,7 +87,7 @@ class RolloutSampler:
 
     def sample(self, rows: list[Group], step: int, engine: Engine) -> Rollouts:
         """All ranks share the work, and get all of it back."""
-        requests = [self._request(row, step, number) for row in rows for number in range(self.sampling.group_size)]
+        requests = [request for row in rows for request in self._requests(row, step)]
         completions = engine.sample(requests, self.settings, "Sampling")
         if completions is None:
             raise Failure(
@@ -122,10 +122,11 @@ class RolloutSampler:
                 samples.append(Sample(prompt, Answer(case, self.detokenizer.answer(prompt, ids), ids, is_cut, state)))
         return samples
 
-    def _request(self, row: Group, step: int, number: int) -> Request:
+    def _requests(self, row: Group, step: int) -> list[Request]:
         prompt = row.prompt().tolist()
-        (seed,) = np.random.SeedSequence([self.seed, step, row.index, number]).generate_state(1, np.uint64)
-        return Request(prompt, self.sampling.room_after(len(prompt)), int(seed))
+        seeds = np.random.SeedSequence([self.seed, step, self.data.origin_of(row).row])
+        room = self.sampling.room_after(len(prompt))
+        return [Request(prompt, room, int(seed)) for seed in seeds.generate_state(self.sampling.group_size, np.uint64)]
 
 
 def sampling_of(config: TrainConfig) -> Sampling:
@@ -136,12 +137,9 @@ def sampling_of(config: TrainConfig) -> Sampling:
 
 def with_sampling_defaults(config: TrainConfig, num_generations: int) -> TrainConfig:
     options = config.objective
-    answer_limit = config.prompts.target_max_len
     if config.prompts.train_on_inputs:
         raise UsageError("only sampled completions are trained, so --train_on_inputs conflicts. Leave it out.")
-    if answer_limit and options.max_completion_length not in (None, answer_limit):
-        raise UsageError("--max_completion_length and --target_max_len conflict: here they mean the same. Keep one.")
     return config.updated(
         num_generations=options.num_generations or num_generations,
-        max_completion_length=options.max_completion_length or answer_limit or _DEFAULT_LENGTH,
+        max_completion_length=options.max_completion_length or _DEFAULT_LENGTH,
     )

@@ -9,6 +9,7 @@ from nibbletune.io import console
 from nibbletune.report import examples, page
 from nibbletune.report.figures import named_scores
 from nibbletune.runs.state import LogLine, Ranking
+from nibbletune.scoring.rewards import Rewards
 from nibbletune.scoring.scores import Mark, Score
 from nibbletune.scoring.tally import sign_test, tallies_in
 from nibbletune.train.compared_runs import HEADING, ComparedRuns
@@ -25,7 +26,8 @@ class ScoredRun(NamedTuple):
     name: str
     results: LogLine
     scores: Sequence[Score]
-    loss_basis: object  # Two losses compare if this is equal.
+    loss_basis: object  # Two losses compare if this is equal,
+    reward_basis: object  # and two rewards if this is.
 
     def marks(self, score_name: str) -> MarksByQuestion:
         by_row: dict[int, list[Mark]] = {}
@@ -37,6 +39,8 @@ class ScoredRun(NamedTuple):
 def finish(compared: ComparedRuns, scored: list[ScoredRun], ranks: int) -> dict[str, Any]:
     """Returns the first run's results in the table, and those of all under `runs`."""
     shared = [score.name for score in scored[0].scores if all(f"eval_{score.name}" in run.results for run in scored)]
+    if len({run.reward_basis for run in scored}) > 1:
+        shared = [name for name in shared if name != Rewards.name]
     counted = [name for name in shared if all(name in tallies_in(run.results) for run in scored)]
     options = compared.configs[scored[0].name].evaluation
     if shared and "metric_for_best_model" not in compared.config.given:
@@ -52,7 +56,7 @@ def finish(compared: ComparedRuns, scored: list[ScoredRun], ranks: int) -> dict[
         findings = ["The runs are not ranked. --val_metrics would rank them by their answers."]
     if tested:
         findings += [_difference(scored[0], other, tested) for other in scored[1:]]
-    if not losses_compare:
+    if not losses_compare and any("eval_loss" in run.results for run in scored):
         findings.append("The runs differ in their tokens or their objective, so their losses do not compare.")
     table = _table(scored, tested)
     report = compared.folder / runs.REPORT

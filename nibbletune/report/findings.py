@@ -6,6 +6,7 @@ from nibbletune.runs.state import LogLine, TrainState, series
 
 _LEARNT_LOSS = 0.05  # Below this there is little left to learn, and a small change is a large share.
 _STEPS_AVERAGED = 5
+_UNMEASURED = {"loss": "Nothing was held out", "reward": "No held-out reward was measured"}
 
 
 def good_news(state: TrainState, judged_by: str) -> list[str]:
@@ -20,7 +21,9 @@ def good_news(state: TrainState, judged_by: str) -> list[str]:
 
 def warnings(state: TrainState, history: list[LogLine], judged_by: str) -> list[str]:
     """What the user may want to act on."""
-    found = [] if state.evaluations else ["Nothing was held out, so this run cannot tell learning from memorizing."]
+    found = (
+        [] if state.evaluations else [f"{_UNMEASURED[judged_by]}, so this run cannot tell learning from memorizing."]
+    )
     if judged_by == "loss":
         found += _of_held_out_loss(state) + _of_training_loss(history)
     else:

@@ -83,7 +83,7 @@ def describe(job: Job) -> dict[str, str]:
     }
     if config.objective.objective != ObjectiveOptions.objective:
         rows["objective"] = _objective(job)
-    teacher = job.planner.workload.teacher
+    teacher = job.teacher
     if teacher:
         size = f"{teacher.anatomy.weight_count / 1e6:,.1f}M weights"
         rows["teacher"] = f"{teacher.source.name}, {size}, {teacher.weights.description}"

@@ -39,7 +39,7 @@ def finish(sweep: Sweep, ranks: int) -> dict[str, Any]:
     """Returns the best trial's results, and those of all under `trials`."""
     outcomes = sorted(filter(None, map(_outcome, sweep.trials)), key=_Outcome.rank)
     if not outcomes:
-        raise Failure("every trial of the sweep diverged. Try lower learning rates.")
+        raise Failure("every trial of the sweep diverged or learnt nothing. The note after each says what to change.")
     best = outcomes[0].trial
     ranking = Ranking.of(outcomes[0].record.config.evaluation)
     histories = {outcome.trial.label: _history(outcome.trial) for outcome in outcomes[:_CURVES_SHOWN]}
@@ -83,7 +83,7 @@ def _table(sweep: Sweep, outcomes: list[_Outcome]) -> list[list[str]]:
     finished = {outcome.trial.folder for outcome in outcomes}
     for trial in sweep.trials:
         if trial.folder not in finished:
-            rows.append([*trial.cells, "diverged", *[""] * len(measures[1:])])
+            rows.append([*trial.cells, "failed", *[""] * len(measures[1:])])
     return rows
 
 

@@ -64,7 +64,9 @@ def save(
         write_adapter(staging)
         save_file(optimizer, staging / OPTIMIZER)
         if references:  # Computed again in other packs, they would differ in their last bits.
-            safetensors.numpy.save_file(dict(references), staging / REFERENCES)
+            # safetensors writes an array's memory as it lies, whatever its strides.
+            contiguous = {name: np.ascontiguousarray(array) for name, array in references.items()}
+            safetensors.numpy.save_file(contiguous, staging / REFERENCES)
         (staging / STATE).write_text(json.dumps(saved_state))
         (staging / runs.RUN).write_text(json.dumps(replace(record, status="checkpoint").as_json(), indent=2))
         checksums = {path.name: files.checksum(path) for path in sorted(staging.iterdir()) if path.is_file()}

@@ -18,7 +18,7 @@ def differences(before: RunRecord, now: RunRecord, options: Iterable[str] | None
         found.append("the tokenized data")
     if before.start_fingerprint != now.start_fingerprint:
         found.append("the adapter in --lora_weights")
-    teachers = {before.teacher_fingerprint, now.teacher_fingerprint} - {None}  # Only loaded weights have one.
+    teachers = {before.teacher_fingerprint, now.teacher_fingerprint} - {None}  # A new job's has none yet.
     if len(teachers) > 1:
         found.append("the teacher's weights")
     if before.compute_dtype != now.compute_dtype:

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nibbletune.cli.metric_names import REWARDS_FLAG
+from nibbletune.io import console
 from nibbletune.io.errors import UsageError
 from nibbletune.scoring.builtin import ON_TEXT
 from nibbletune.scoring.scores import Answer, Metric, Score
 from nibbletune.scoring.tool_calls import AnswerWriter, ToolCalls
-from nibbletune.scoring.user_metric import UserMetric
+from nibbletune.scoring.user_metric import MetricFault, UserMetric
 
 
 class Judgement(NamedTuple):
@@ -31,7 +32,7 @@ class Rewards(Metric):
         """This imports the user's functions."""
         self.functions = [_function(name, write_answer) for name in names]
         self.weights = np.array(weights or [1.0] * len(names))
-        self.function_names = [f"rewards/{function.name}" for function in self.functions]
+        self.log_keys = [f"rewards/{function.name}" for function in self.functions]
 
     def judge(self, answers: Sequence[Answer]) -> Judgement:
         by_function = np.array([function.values(answers) for function in self.functions], np.float64).T
@@ -53,7 +54,9 @@ class Rewards(Metric):
         totals = self.total(np.array(values, np.float64).T)
         scores = Score.of(self.name, answers, [None if np.isnan(total) else total for total in totals])
         scores = [score._replace(are_verdicts=False) for score in scores]
-        for function, name, its_values in zip(self.functions, self.function_names, values, strict=True):
+        if not scores:
+            console.notice("no reward applies to any held-out row, so there is no held-out reward.")
+        for function, name, its_values in zip(self.functions, self.log_keys, values, strict=True):
             for score in Score.of(name, answers, its_values):
                 scores.append(score._replace(are_verdicts=function.gives_verdicts(its_values)))
         return scores
@@ -69,9 +72,17 @@ class Rewards(Metric):
                     "column, as in --columns response=COLUMN, or choose another reward."
                 )
 
+    def try_alone(self, reference: Answer) -> None:
+        """As in an evaluation, where a prompt has one answer and no group."""
+        try:
+            self.judge([reference])
+        except MetricFault as fault:
+            raise MetricFault(
+                f"{fault} A held-out prompt gets one completion. If the function needs groups, pass --val_set_size 0."
+            ) from fault
+
 
 def _function(name: str, write_answer: AnswerWriter) -> Metric:
     if name == ToolCalls.name:
         return ToolCalls(write_answer)
-    # In training, a NaN is more often a slip than a choice, and would silently take a completion's reward away.
-    return ON_TEXT.get(name) or UserMetric(name, REWARDS_FLAG, takes_nan_for_none=False)
+    return ON_TEXT.get(name) or UserMetric(name, REWARDS_FLAG, is_reward=True)

@@ -6,13 +6,16 @@ import inspect
 import itertools
 import math
 import sysconfig
+import threading
 import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from numbers import Real
 from typing import Any
 
 from nibbletune.cli import functions
+from nibbletune.data.chat.reasoning import THINK
+from nibbletune.data.messages import Message
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError, brief
 from nibbletune.scoring.scores import Answer, Metric, Score
@@ -34,13 +37,13 @@ class UserMetric(Metric):
 
     is_free_form = True
 
-    def __init__(self, location: str, flag: str, takes_nan_for_none: bool = True) -> None:
+    def __init__(self, location: str, flag: str, is_reward: bool = False) -> None:
         """`location` is FILE.py:NAME or a dotted path, as `flag` gave it."""
         self.name = functions.name_of(location)
         # What the last call gave to `log_metric` and to `log_extra`.
         self.logged_figures: dict[str, float] = {}
         self.logged_columns: dict[str, list[Any]] = {}
-        self._takes_nan_for_none = takes_nan_for_none
+        self._is_reward = is_reward
         self._label = f"{flag} {location}"
         self._function: Callable[..., Any] = functions.load(location, flag)
         parameters = inspect.signature(self._function).parameters.values()
@@ -103,13 +106,13 @@ class UserMetric(Metric):
     def _call(self, answers: Sequence[Answer]) -> Any:
         self.logged_figures = {}
         self.logged_columns = {}
-        arguments = copy.deepcopy(self._accepted(_arguments(answers) | self._loggers()))  # It may change what it gets.
+        loggers = {name: log for name, log in self._loggers().items() if self._is_reward or name in self._named}
+        arguments = copy.deepcopy(self._accepted(_arguments(answers) | loggers))  # It may change what it gets.
         try:
             returned = self._function(**arguments)
-            if not inspect.iscoroutine(returned):
-                return returned
-            with ThreadPoolExecutor(1) as thread:  # A notebook's own thread has an event loop already.
-                return thread.submit(asyncio.run, returned).result()
+            if inspect.iscoroutine(returned):
+                return asyncio.run_coroutine_threadsafe(returned, _event_loop()).result()
+            return returned
         except Exception as error:
             raise _Raised(error) from error
 
@@ -139,7 +142,8 @@ class UserMetric(Metric):
     def _checked(self, value: Any, answer: Answer) -> float | None:
         number = value.tolist() if hasattr(value, "tolist") else value
         is_nan = isinstance(number, float) and math.isnan(number)
-        if number is None or (is_nan and self._takes_nan_for_none):
+        # TRL takes the two alike. In training, a NaN is more often a slip, which would silently cost a reward.
+        if number is None or (is_nan and not self._is_reward):
             return None
         if isinstance(number, Real) and math.isfinite(number):
             return number if isinstance(number, bool) else float(number)
@@ -149,6 +153,14 @@ class UserMetric(Metric):
         )
 
 
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a function's clients and locks belong to it. A notebook's thread has its own already."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
 def _last_own_frame(error: Exception) -> traceback.FrameSummary:
     """In the user's code, and not in a library that it has called."""
     frames = traceback.extract_tb(error.__traceback__)
@@ -156,18 +168,22 @@ def _last_own_frame(error: Exception) -> traceback.FrameSummary:
     return [frames[-1], *(frame for frame in frames if not frame.filename.startswith(libraries))][-1]
 
 
+def _completion(answer: Answer) -> str | list[Message]:
+    """A list of one turn where its prompt is a list of turns. Otherwise it is the text that goes on from the prompt."""
+    prompt = answer.case.origin.content.prompt
+    if not isinstance(prompt, str):
+        return [{"role": "assistant", "content": answer.text}]
+    return answer.text.removeprefix(THINK.opening) if THINK.opens(prompt) else answer.text
+
+
 def _arguments(answers: Sequence[Answer]) -> dict[str, Any]:
-    """A completion is a list of one turn where its prompt is a list of turns, and otherwise text."""
     rows = [answer.case.origin.content for answer in answers]
     column_names = dict.fromkeys(name for row in rows for name in row.columns)
     return {
         "reference": [answer.case.reference for answer in answers],  # A column of that name replaces it.
         **{name: [row.columns.get(name) for row in rows] for name in column_names},
         "prompts": [row.prompt for row in rows],
-        "completions": [
-            answer.text if isinstance(row.prompt, str) else [{"role": "assistant", "content": answer.text}]
-            for answer, row in zip(answers, rows, strict=True)
-        ],
+        "completions": list(map(_completion, answers)),
         "completion_ids": [list(answer.ids) for answer in answers],
         "trainer_state": answers[0].trainer_state,
     }

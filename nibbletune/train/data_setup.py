@@ -10,7 +10,7 @@ from nibbletune.config.metrics import NO_METRIC
 from nibbletune.config.options import TrainConfig, TrainingOptions
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.dataset import Data
-from nibbletune.data.groups import CHOSEN, RowKind
+from nibbletune.data.groups import CHOSEN
 from nibbletune.data.loading import load_data
 from nibbletune.data.readers.snapshot import Snapshot
 from nibbletune.data.readers.text import text_or_file
@@ -87,9 +87,7 @@ def load_data_that_fits(
     data = load_data(config, chat, row_kind, conventions, snapshot)
     longest = int(data.train_set.lengths.max())
     context = config.prompts.cutoff_len
-    is_ours_to_choose = (
-        config.training.do_train and "cutoff_len" not in config.settled and row_kind is not RowKind.PROMPT
-    )
+    is_ours_to_choose = config.training.do_train and "cutoff_len" not in config.settled and not row_kind.is_prompt
     may_cut = is_ours_to_choose and world.any(longest > SHORTEST_CUTOFF)
     while may_cut:
         cutoff_len = _shorter_cutoff(plan_for(config, data))

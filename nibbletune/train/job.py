@@ -39,6 +39,7 @@ class Job:
     world: World
     model: AdaptedModel  # Empty, until `load_engine` fills it.
     initial_adapter: SavedAdapter | None  # That of --lora_weights.
+    teacher: AdaptedModel | None  # Empty too.
     data: Data
     objective: Objective
     benchmarks: Benchmarks
@@ -50,8 +51,9 @@ class Job:
     def record_with_base(self, every_byte: bool = False) -> RunRecord:
         """The record with what identifies the base's weights. Ask for `every_byte` once they have been loaded."""
         record = self.record.with_base(self.model.weights.identity(every_byte))
-        teacher = self.planner.workload.teacher
-        return replace(record, teacher_fingerprint=teacher.weights.identity().fingerprint) if teacher else record
+        if self.teacher:
+            return replace(record, teacher_fingerprint=self.teacher.weights.identity().fingerprint)
+        return record
 
     def load_engine(
         self, plan: MemoryPlan, saved_plan: MemoryPlan | None = None, base_cache: BaseWeightsCache | None = None
@@ -133,4 +135,17 @@ def prepare_job(requested: TrainConfig, world: World, snapshot: Snapshot | None 
 
     record = new_record(config, model, initial_adapter, data, conventions, planner)
     require_ranks_agree(record, world)
-    return Job(config, world, model, initial_adapter, data, objective, benchmarks, steps, warmup_steps, planner, record)
+    return Job(
+        config,
+        world,
+        model,
+        initial_adapter,
+        teacher,
+        data,
+        objective,
+        benchmarks,
+        steps,
+        warmup_steps,
+        planner,
+        record,
+    )

@@ -137,10 +137,14 @@ class Trainer:
         step = self.objective.step(number, self.steps, self.engine)
         for callback in self.callbacks if step.samples else ():
             callback.on_samples(number, step.samples)
+        if step.why_idle and not self.state.updates:
+            self._explain_idle_start(number, step.why_idle)
+            # The model is still its own reference, so any KL term's gradient would be only rounding.
+            step = step._replace(groups=[], counts=self.objective.counts([]))
         reduction = self._gradient(number, step)
         figures = reduction.figures
         is_finite = math.isfinite(figures["loss"]) and math.isfinite(figures["grad_norm"])
-        outcome = self._judge_gradient(number, figures, is_finite, step.excuse)
+        outcome = self._judge_gradient(number, figures, is_finite, bool(step.why_idle))
 
         with self._between_steps:
             if outcome is _Outcome.APPLIED:
@@ -170,18 +174,17 @@ class Trainer:
             return {name: total / max(1, counts[name]) for name, total in sums.items()}
 
         terms = [LossTerm(step.groups, loss_and_metrics)]
-        if self.penalty and (step.groups or self.state.updates):  # At the start, its gradient is only rounding.
+        if self.penalty and (step.groups or self.state.updates):
             terms.append(self.penalty.term(number))
         reduction = self.engine.backward(terms, self.optimizer, self.options.seed, number)
         # A metric may be a mean of nothing, such as that of the rejected answers in a step that has none.
         empty = [name for name in self.objective.metric_names if not counts[name]]
         return reduction._replace(figures={name: mean for name, mean in reduction.figures.items() if name not in empty})
 
-    def _judge_gradient(self, step: int, figures: dict[str, float], is_finite: bool, excuse: str | None) -> _Outcome:
+    def _judge_gradient(self, step: int, figures: dict[str, float], is_finite: bool, is_idle: bool) -> _Outcome:
         """What to do with it. A run that cannot learn, or that has diverged, ends here."""
-        if excuse and figures["grad_norm"] == 0:
-            if not self.state.updates:
-                self._explain_idle_start(step, excuse)
+        may_be_all_clipped = self.steps.repeats_batch(step)
+        if figures["grad_norm"] == 0 and (is_idle or may_be_all_clipped):
             return _Outcome.IDLE
         if is_finite and not self.state.updates:
             self._check_gradient_reaches_adapter()
@@ -198,13 +201,13 @@ class Trainer:
             )
         return _Outcome.SKIPPED
 
-    def _explain_idle_start(self, step: int, excuse: str) -> None:
+    def _explain_idle_start(self, step: int, why_idle: str) -> None:
         """No step has had a gradient yet. By chance, a few may have none."""
         examples = step // self.steps.repeats * self.steps.batch_size
         if step == self.steps.total or examples >= _MOST_IDLE_EXAMPLES:
-            raise Diverged(f"nothing was learnt in {console.counted(step, 'step')}, as {excuse}")
+            raise Diverged(f"nothing was learnt in {console.counted(step, 'step')}, as {why_idle}")
         if step == self.run_dir.first_step:
-            console.notice(f"step {step} teaches nothing, as {excuse}")
+            console.notice(f"step {step} teaches nothing, as {why_idle}")
 
     def _check_gradient_reaches_adapter(self) -> None:
         gradients = {key: factor.grad for key, factor in self._lora_b().items()}
@@ -289,13 +292,14 @@ class Trainer:
 
     def _choose_adapter(self) -> Trained:
         state = self.state
+        if state.idle_steps == state.step:
+            raise Diverged(f"no step had anything to teach, for the reason given at step {self.run_dir.first_step}.")
         if not state.updates:
             raise Diverged("no step had a finite loss and gradient. Lower --learning_rate, or try --bf16.")
         if self.schedule.is_out_of_patience(state):
             console.notice(f"stopping early at step {state.step}: the {self.schedule.ranking} has stopped improving.")
-        trained = self._go_back_to_best() or Trained(
-            state, state.step, state.evaluations[-1] if state.evaluations else {}
-        )
+        last_scores = next((line for line in state.evaluations if line["step"] == state.step), {})
+        trained = self._go_back_to_best() or Trained(state, state.step, last_scores)
         if not any(factor.any() for factor in self._lora_b().values()):
             raise Failure("training left the adapter at zero, so it changes nothing. Raise --learning_rate.")
         return trained

@@ -49,7 +49,8 @@ class EvalAndSaveSchedule:
             self.checkpoints_kept = _TIMED_CHECKPOINTS_KEPT
 
     def require_ranked_score(self, first_evaluation: LogLine) -> None:
-        if self._ranks_by_answers and self.ranking.key not in first_evaluation:
+        ranks_by_rewards = "eval_loss" not in first_evaluation and bool(self.patience or self.keeps_best)
+        if (self._ranks_by_answers or ranks_by_rewards) and self.ranking.key not in first_evaluation:
             raise UsageError(f"{self.ranking.name} gives no score, so it cannot rank. Change --metric_for_best_model.")
 
     def is_logged(self, step: int) -> bool:

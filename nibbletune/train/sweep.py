@@ -82,11 +82,15 @@ class Sweep:
         if len({trial.folder for trial in self.trials}) < len(self.trials):
             raise UsageError("--sweep has a value twice, or two that look alike in a folder's name. Keep one.")
 
-    def check_trials(self, check: Callable[[TrainConfig], object]) -> None:
-        """Run a further check on every trial's options, before the first one trains."""
+    def check_trials(self, settle: Callable[[TrainConfig], TrainConfig]) -> None:
+        """Check every trial's options against its objective, before the first one trains."""
         with console.each_notice_once():
-            for trial in self.trials:
-                check(trial.config)
+            ranked_by = {settle(trial.config).evaluation.metric_for_best_model for trial in self.trials}
+        if len(ranked_by) > 1:
+            raise UsageError(
+                f"some trials would be ranked by {' and others by '.join(sorted(ranked_by))}. Name a score that all "
+                "have with --metric_for_best_model, such as exact_match."
+            )
 
     def check_folders(self) -> None:
         """Refuse to write over another job's files, in the sweep's folder or in a trial's."""

@@ -169,12 +169,14 @@ def test_the_report_is_self_contained_escaped_and_reproduces_the_run(run):
 def test_findings_name_the_step_where_overfitting_began():
     def found(*losses):
         scores = [{"step": 60 * i, "eval_loss": loss} for i, loss in enumerate(losses)]
-        return " ".join(findings.warnings(TrainState(0, eval_history=scores), scores))
+        return " ".join(findings.warnings(TrainState(0, eval_history=scores), scores, "loss"))
 
     assert "has risen since step 120" in found(3, 2, 1, 1.5)
     assert "still falling" in found(3, 2, 1) and "risen" not in found(3, 2, 1)
     assert "no lower than before" in found(3, 4)
-    assert "ruined" in " ".join(findings.warnings(TrainState(0), [{"loss": loss} for loss in (2.6, 17, 24, 18)]))
+    assert "ruined" in " ".join(
+        findings.warnings(TrainState(0), [{"loss": loss} for loss in (2.6, 17, 24, 18)], "loss")
+    )
 
 
 def test_tensorboard_events_read_back(run):

@@ -207,6 +207,7 @@ def die_in_step_four(rank):
 def test_a_killed_run_resumes_bit_for_bit(run, iterations):
     """With two iterations, it is killed between the two steps of a batch."""
     options = grpo(base_model=run.model, data_path=run.data, max_steps=6, num_iterations=iterations, beta=0.1)
+    options |= {"reward_funcs": "rewards.py:spread,rewards.py:some"}
     options |= {"val_set_size": 0, "save_steps": 1, "output_dir": "run", "dump_rollouts": "run/rollouts.jsonl"}
     with Ranks(1, options, die_in_step_four) as job:
         job.end(-signal.SIGKILL)
@@ -303,6 +304,7 @@ def test_tied_steps_change_nothing_and_are_no_fault(run, monkeypatch):
     assert tiny.distance(tiny.adapter(), tiny.adapter("run/checkpoint-2")) == 0
 
     monkeypatch.setattr(loop, "_MOST_IDLE_EXAMPLES", 6)
-    error = run.finetune(**grpo(reward_funcs="rewards.py:constant", max_steps=9, output_dir="tied"), status=1).err
+    options = grpo(reward_funcs="rewards.py:constant", max_steps=9, output_dir="tied", beta=0.1, general_kl_weight=1)
+    error = run.finetune(**options, status=1).err
     assert "nothing was learnt in 2 steps" in error and "raise --max_completion_length" in error
     assert not Path("tied/adapter_model.safetensors").exists()

@@ -1,8 +1,10 @@
 """Reward functions, the rows that they are given, and what a run on rewards tells its user."""
 
+import asyncio
 import html
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import chat_templates
 import pytest
@@ -14,9 +16,13 @@ from rollouts import dumped, grpo
 import finetune
 from nibbletune.cli import preflight
 from nibbletune.config import flags
-from nibbletune.config.options import TrainConfig
+from nibbletune.config.options import HubOptions, TrainConfig
 from nibbletune.config.other_tools.translator import OtherTools
+from nibbletune.data.chat.format import ChatFormat
+from nibbletune.export.llama_cpp import programs
 from nibbletune.objectives.registry import settle_objective
+from nibbletune.runs.record import PromptFormat
+from nibbletune.runs.stored import read_record
 from nibbletune.sampling.text import Detokenizer
 
 USER = {"role": "user", "content": "Add 2 and 3."}
@@ -58,6 +64,7 @@ def test_a_function_is_called_as_trl_calls_it(run):
     ("row", "turns"),
     [
         ({"prompt": "Add 2 and 3."}, [USER]),
+        ({"prompt": "Add 2 and 3.", "input": "a hidden test", "a": 2, "b": 3, "context": "Five."}, [USER]),
         ({"text": "Add 2 and 3.", "label": 5}, [USER]),
         ({"problem": "Add 2 and 3.", "solution": "Two and three make five.", "answer": "5"}, [USER]),
         (
@@ -116,6 +123,60 @@ def test_a_built_in_metric_is_a_reward(run, monkeypatch, reward, row, right):
     assert {(line["completion"] == "no", line["reward"]) for line in dumped()} == {(True, 0), (False, 1)}
 
 
+def test_an_async_function_keeps_its_loop_and_gets_columns_that_only_some_rows_have(run):
+    loops, truths = set(), set()
+
+    async def judge(completion_ids, truth):
+        loops.add(asyncio.get_running_loop())
+        truths.update(truth)
+        return [sum(ids) for ids in completion_ids]
+
+    rows = [{"prompt": "One?"}, {"prompt": "Two?", "truth": 2}, {"prompt": "Three?"}]
+    options = grpo(reward_funcs=judge, batch_size=1, max_steps=3)
+    finetune.finetune(base_model=run.model, data_path=rows, output_dir="run", **options)
+    assert len(loops) == 1 and truths == {None, 2}
+
+
+def test_a_prompt_that_opens_the_reasoning_itself_gets_only_what_follows(run):
+    seen = []
+
+    def judge(completions, completion_ids):
+        seen[:] = completions
+        return [sum(ids) for ids in completion_ids]
+
+    rows = [{"prompt": "<|im_start|>user\nCount.<|im_end|>\n<|im_start|>assistant\n<think>"}]
+    finetune.finetune(base_model=run.model, data_path=rows, output_dir="run", **grpo(reward_funcs=judge, max_steps=1))
+    decode = tiny.chat_tokenizer().decode
+    assert decode(dumped()[0]["prompt_ids"]) == rows[0]["prompt"]
+    assert seen == [decode(line["completion_ids"]).removesuffix("<|im_end|>") for line in dumped()]
+
+
+def test_a_run_does_not_resume_on_other_answers(run):
+    options = grpo(data_path=tiny.write_rows("rows.jsonl", tiny.sums(9)))
+    run.finetune(**options)
+    tiny.write_rows("rows.jsonl", [row | {"answer": "0"} for row in tiny.sums(9)])
+    assert (
+        "differs from it in the tokenized data" in run.finetune(**options, resume_from_checkpoint="run", status=2).err
+    )
+
+
+def test_a_last_evaluation_that_fails_leaves_no_reward(run):
+    Path("last.py").write_text(
+        "def judge(completion_ids, trainer_state):\n"
+        "    return [sum(ids) / (trainer_state.global_step - 2) for ids in completion_ids]"
+    )
+    run.finetune(**grpo(reward_funcs="last.py:judge", val_set_size=3))
+    results = tiny.read_json("run/run.json")["results"]
+    assert results["eval_reward"] is None and results["eval_reward_before"] < 0
+
+
+def test_runs_that_weigh_their_rewards_otherwise_are_compared_by_a_function(run):
+    for weight in (1, 10):
+        run.finetune(**grpo(reward_weights=weight, val_set_size=3, output_dir=f"times{weight}"))
+    outcome = run.finetune_as_typed("--compare", "times1", "times10", "--reward_funcs=rewards.py:spread")
+    assert "by held-out rewards/spread" in outcome.out
+
+
 FAULTS = {
     "1 / 0": "raised ZeroDivisionError in",
     "float('nan')": "returned nan for",
@@ -159,6 +220,12 @@ def test_a_late_fault_ends_every_rank(run):
         ({"reward_funcs": "wrong.py:short"}, "returned 1 value for 8 completions"),
         ({"reward_funcs": "wrong.py:asks"}, "takes `solution`, which is no column"),
         ({"reward_funcs": "equal_json"}, "finds no reference"),
+        ({"reward_funcs": "final_number", "data_path": "table.jsonl"}, "the column 'table' would not be trained"),
+        ({"reward_funcs": "wrong.py:in_groups", "val_set_size": 3}, "If the function needs groups"),
+        (
+            {"objective": "sft", "sweep": "objective=sft,grpo", "val_set_size": 3, "dump_rollouts": None},
+            "ranked by loss",
+        ),
         ({"reward_weights": "1,2"}, "2 weights for 1 function"),
         ({"num_generations": 1}, "must be 2 or more"),
         ({"train_on_inputs": True}, "--train_on_inputs conflicts"),
@@ -171,8 +238,15 @@ def test_a_late_fault_ends_every_rank(run):
     ],
 )
 def test_what_cannot_work_is_refused_before_a_run_exists(run, options, message):
-    Path("wrong.py").write_text("def short(completions):\n    return [1]\ndef asks(completions, solution):\n    pass")
-    tiny.write_rows("open.jsonl", [{"prompt": [USER, {"role": "assistant", "content": "It is"}], "answer": "5"}])
+    Path("wrong.py").write_text(
+        "def short(completions):\n    return [1]\n"
+        "def asks(completions, solution):\n    pass\n"
+        "def in_groups(completions):\n    return [0, 1, 2, 3] * (len(completions) // 4)"
+    )
+    tiny.write_rows(
+        "table.jsonl", [{"question": "Who won?", "table": "Ann has 3 points, Bo has 5. " * 3, "answer": "5"}]
+    )
+    tiny.write_rows("open.jsonl", [{"prompt": [USER, {"role": "assistant", "content": "It is"}], "target": "5"}])
     tiny.write_rows("empty.jsonl", [{"prompt": " ", "answer": "5"}])
     assert message in run.finetune(**grpo(**options), status=2).err
     assert not Path("run").exists()
@@ -213,6 +287,15 @@ def test_a_sweep_ranks_by_held_out_reward(run):
     first, second = (trial["eval_reward"] for trial in results["trials"])
     assert first > second
     assert "ranked by held-out reward" in Path("sweep/report.html").read_text()
+
+
+def test_the_runs_own_prompts_serve_for_an_importance_matrix(run):
+    data = tiny.write_rows("rows.jsonl", [{"prompt": row["question"], "test": "hidden"} for row in tiny.sums(80)])
+    run.finetune(**grpo(data_path=data, max_steps=1))
+    adapter = SimpleNamespace(record=read_record(Path("run")), hub=HubOptions())
+    job = SimpleNamespace(chat=ChatFormat(tiny.chat_tokenizer(), PromptFormat()), adapter=adapter)
+    text = programs.calibration_text(str(data), job)
+    assert text.count("<|im_start|>assistant\n") == 80 and "hidden" not in text
 
 
 def settled(*words):

@@ -69,7 +69,7 @@ def test_a_function_gets_what_trl_gives_a_reward_function(run, options, is_chat)
         ("def f(completions):\n    return 0.5", "m.py:f returned 0.5 for 4 completions"),
         ("def f(completions):\n    return ['yes'] * 4", "m.py:f returned 'yes' for data.jsonl, line"),
         ("def f(completions):\n    return [float('inf')] * 4", "m.py:f returned inf"),
-        ("import json\ndef f(completions):\n    json.loads('{')", "m.py, line 3: Expecting"),
+        ("import json\ndef f(completions):\n    json.loads('{')", "m.py, line 3, for data.jsonl, line"),
         ("def f(completions):\n    completions[0][0]['content']", "so is its completion"),
         ("def f(completions, gold):\n    pass", "m.py:f takes `gold`, which is no column"),
         ("def g(completions):\n    pass", "cannot import --val_metrics m.py:f: AttributeError"),

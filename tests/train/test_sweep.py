@@ -102,7 +102,7 @@ def test_a_trial_that_diverges_or_needs_other_weights_does_not_end_the_sweep(run
 
     monkeypatch.setattr(Trainer, "_gradient", diverging_in_8_bits)
     outcome = run.finetune("--sweep", "bits=4,8,16", **OPTIONS)
-    assert re.search(r"\n8 +diverged", outcome.out) and "loaded again" in outcome.err
+    assert re.search(r"\n8 +failed", outcome.out) and "loaded again" in outcome.err
 
 
 def test_a_sweep_on_two_sharded_ranks(run):

@@ -16,7 +16,6 @@ from nibbletune.io.errors import UsageError
 
 TRAINER_BATCH_SIZE = 8  # Trainer's default, for each device.
 _OBJECTIVE_OF_LOSS = {"sigmoid": "dpo", "nll": "sft", "chunked_nll": "sft"}
-_OTHER_GRPO_LOSSES = ("bnpo", "cispo", "sapo", "luspo", "vespo")
 
 
 def rank_count(flags: Words) -> int:
@@ -29,8 +28,11 @@ def rank_count(flags: Words) -> int:
 
 def examples_per_prompt(all_flags: Words) -> int:
     """In GRPO, TRL's and Axolotl's batch sizes count completions, where ours counts prompts."""
-    methods = [text_of(all_flags, flag).lower() for flag in ("objective", trl.COMMAND, *METHOD_FLAGS)]
-    return _count(all_flags, "num_generations", default=GROUP_SIZE) if "grpo" in methods else 1
+    return _count(all_flags, "num_generations", default=GROUP_SIZE) if _is_grpo(all_flags) else 1
+
+
+def _is_grpo(all_flags: Words) -> bool:
+    return any(text_of(all_flags, flag).lower() == "grpo" for flag in ("objective", trl.COMMAND, *METHOD_FLAGS))
 
 
 def batch_size(flags: Words, all_flags: Words) -> list[Setting]:
@@ -84,14 +86,14 @@ def repository(flags: Words) -> list[Setting]:
     return []
 
 
-def objective(flags: Words) -> list[Setting]:
+def objective(flags: Words, all_flags: Words) -> list[Setting]:
     """--objective, from a method and a loss, and --sft_weight from the weight of a second loss.
 
     LLaMA-Factory's `--stage dpo` stands for all objectives on pairs, and `--pref_loss` says which.
     """
     methods = [Setting("objective", flags[flag], flag) for flag in METHOD_FLAGS if flag in flags]
     loss_flags = [flag for flag in (*LOSS_FLAGS, "loss_weights") if flag in flags]
-    if not loss_flags or is_grpo_loss(flags.get("loss_type", [])):
+    if not loss_flags or has_grpo_loss(all_flags):
         return methods
     flag = loss_flags[0]
     if any(method.words != ["dpo"] for method in methods):
@@ -115,9 +117,9 @@ def objective(flags: Words) -> list[Setting]:
     return settings
 
 
-def is_grpo_loss(words: list[str]) -> bool:
-    """Whether a --loss_type is one of GRPO's. DPO has that flag too."""
-    return " ".join(words).lower() in (*typing.get_args(GRPOLoss), *_OTHER_GRPO_LOSSES)
+def has_grpo_loss(all_flags: Words) -> bool:
+    """Whether any --loss_type is our own option. For DPO, that flag names the objective."""
+    return _is_grpo(all_flags) or text_of(all_flags, "loss_type").lower() in typing.get_args(GRPOLoss)
 
 
 def sft_weight(flags: Words, settings: list[Setting]) -> list[Setting]:

@@ -38,15 +38,17 @@ class OtherTools(FlagTranslator):
 
         settings: list[Setting] = []
         for flag, words in flags:
+            if flag == "loss_type" and not combined_flags.has_grpo_loss(all_flags):
+                continue  # It is read together with the other flags that name an objective.
             with problems.collecting():
                 rule = ALIASES[flag].rule if flag in ALIASES else _shared_flag
                 options = rule(flag, words)
                 settings += [Setting(option, _our_words(option, value), flag) for option, value in options.items()]
-        for read_together in (combined_flags.objective, combined_flags.repository):
+        for read_together in (combined_flags.objective, combined_flags.batch_size):
             with problems.collecting():
-                settings += read_together(dict(flags))
+                settings += read_together(dict(flags), all_flags)
         with problems.collecting():
-            settings += combined_flags.batch_size(dict(flags), all_flags)
+            settings += combined_flags.repository(dict(flags))
         for read_after in (combined_flags.sft_weight, combined_flags.unquantized):
             with problems.collecting():
                 settings += read_after(dict(flags), settings)
@@ -92,8 +94,6 @@ def _shared_flag(flag: str, words: list[str]) -> Words:
     """The rule for a flag of ours. Some take another kind of value in other tools."""
     if flag == "push_to_hub" and rules.is_switch(words):
         return {}  # It is read together with --hub_model_id.
-    if flag == "loss_type" and not combined_flags.is_grpo_loss(words):
-        return {}  # It names an objective, and is read together with the other flags that do.
     if flag == "warmup_steps" and " ".join(words).startswith("0."):
         return {"warmup_ratio": words}
     if flag == "special_tokens":

@@ -12,7 +12,8 @@ REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward"
 _VLLM_FLAGS = (
     "use_vllm vllm vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_gpu_memory_utilization vllm_max_model_length "
     "vllm_tensor_parallel_size vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout "
-    "vllm_importance_sampling_correction use_transformers_continuous_batching"
+    "vllm_group_port vllm_importance_sampling_correction vllm_importance_sampling_mode "
+    "use_transformers_continuous_batching"
 )
 
 ALIASES = {
@@ -36,6 +37,9 @@ ALIASES = {
     "truncation_mode": only("keep_start", "an example loses its end; see --source_max_len"),
     "repetition_penalty": only("1 or 1.0", "completions are sampled from the policy that is trained"),
     "multi_objective_aggregation": only("sum_then_normalize", "the weighted rewards are summed first"),
+    "shuffle_dataset": only(True, "each epoch has a seeded order"),
+    "use_bias_correction_kl": only(True, "the KL term is weighted by the ratio"),
+    "disable_dropout": rules.no_effect("for preferences and rewards, the only dropout is that of --lora_dropout"),
     "top_entropy_quantile": only("1 or 1.0", "every token of a completion is trained"),
     **rules.without_effect(
         {
@@ -57,7 +61,7 @@ ALIASES = {
             "sync_ref_model": "the reference is the model as training began",
             "steps_per_generation generation_batch_size": "a step samples for its own --batch_size prompts",
             "min_p generation_kwargs": "sampling has --temperature, --top_p and --top_k",
-            "delta entropy_coef": "grpo's loss has no such term here",
+            "delta entropy_coef router_aux_loss_coef": "the loss has no such term here",
             "reward_model_name_or_path": "a reward is a function, which may call a model",
             "num_processes accelerate_config": "start finetune.py with `accelerate launch` or torchrun",
         }

@@ -9,11 +9,15 @@ import subprocess
 from pathlib import Path
 
 from nibbletune.config.options import DataOptions
+from nibbletune.data.chat.format import ChatFormat
+from nibbletune.data.groups import RowKind
+from nibbletune.data.messages import Conversation
 from nibbletune.data.readers import sources
 from nibbletune.data.rows import RowParser
 from nibbletune.export.job import ExportJob
 from nibbletune.io import bars, console
 from nibbletune.io.errors import BadRow, Failure, UsageError
+from nibbletune.objectives.registry import objective_class
 from nibbletune.runs.record import RunRecord
 
 QUANTIZE = "llama-quantize"
@@ -56,7 +60,7 @@ def calibration_text(location: str, job: ExportJob) -> str:
     """The text for llama-imatrix: some rows of a data set, as they would be trained."""
     chat = job.chat
     options = _data_options(location, job.adapter.record)
-    parser = RowParser(options.columns, options.encoding)
+    parser = RowParser(options.columns, options.encoding, _row_kind(job.adapter.record))
     source = sources.pick(sources.find_splits(location, job.adapter.hub), location, "train", "validation", "test")
     rows = list(itertools.islice(parser.read(source), _ROWS_READ))
     random.Random(0).shuffle(rows)
@@ -65,9 +69,7 @@ def calibration_text(location: str, job: ExportJob) -> str:
     for where, raw in rows:
         try:
             _, parsed = parser.parse(raw)
-            row = chat.framing.settled(parsed)
-            spans = chat.example(row) if row.text is None else chat.document(row)
-            ids += [token for span in spans for token in span.ids]
+            ids += _tokens_of(chat.framing.settled(parsed), chat)
         except BadRow as fault:
             if not options.skip_bad_rows:
                 raise UsageError(f"{where}: {fault}.") from None
@@ -76,6 +78,19 @@ def calibration_text(location: str, job: ExportJob) -> str:
     if len(ids) < _FEWEST_TOKENS:
         raise UsageError(f"--imatrix needs {_FEWEST_TOKENS:,} tokens, and {location} has {len(ids):,}. Add rows.")
     return chat.tokenizer.decode(ids[:_MOST_TOKENS], clean_up_tokenization_spaces=False)
+
+
+def _row_kind(run: RunRecord | None) -> RowKind:
+    """The rows of a run that sampled need no answers."""
+    kind = objective_class(run.config.objective.objective).row_kind_for(run.config) if run else RowKind.ANSWER
+    return kind if kind.is_prompt else RowKind.ANSWER
+
+
+def _tokens_of(row: Conversation, chat: ChatFormat) -> list[int]:
+    if row.text is None and row.messages[-1]["role"] == "user":
+        return chat.prompt(row)
+    spans = chat.example(row) if row.text is None else chat.document(row)
+    return [token for span in spans for token in span.ids]
 
 
 def _data_options(location: str, run: RunRecord | None) -> DataOptions:
