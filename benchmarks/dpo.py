@@ -47,9 +47,7 @@ def train_trl(args: argparse.Namespace) -> compare.Result:
             processing_class=AutoTokenizer.from_pretrained(args.model),
             peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
         )
-        for parameter in trainer.model.parameters():
-            if parameter.requires_grad and config.use_cpu:  # TRL makes them bfloat16, which is very slow on most CPUs.
-                parameter.data = parameter.data.float()
+        peer.train_in_float32_on_a_cpu(trainer)
         result = peer.timed(trainer)
     return result | {"examples_per_second": (len(rows) - args.batch) / result["seconds"]}
 

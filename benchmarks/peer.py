@@ -66,6 +66,13 @@ def common_settings(scratch: str) -> dict[str, Any]:
     return {"output_dir": scratch, "num_train_epochs": 1, **precision, **quiet}
 
 
+def train_in_float32_on_a_cpu(trainer: Any) -> None:
+    """TRL makes a new adapter bfloat16, which is very slow on most CPUs."""
+    for parameter in trainer.model.parameters():
+        if parameter.requires_grad and trainer.args.use_cpu:
+            parameter.data = parameter.data.float()
+
+
 def timed(trainer: Any) -> dict[str, float]:
     """Train, and return the seconds after the first step, the peak memory and the mean loss."""
     import torch

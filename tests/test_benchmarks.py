@@ -45,6 +45,13 @@ def test_the_sampling_benchmark_gets_the_same_answers_from_both(models):
     assert table.count("| 3 of 3 |") == 2
 
 
+@pytest.mark.exhaustive
+def test_the_grpo_benchmark_runs_both(models):
+    tiny.write_rows("gsm8k_train.jsonl", tiny.sums(4))
+    table = benchmark("grpo.py", "gsm8k", f"--model={models()}", "--steps=1", "--group=2", "--tokens=4")
+    assert len([row for row in table.splitlines() if "| 4 |" in row]) == 2
+
+
 def test_a_bfloat16_layer_dispatches_few_operations_on_a_cpu():
     class Count(TorchDispatchMode):
         operations = 0

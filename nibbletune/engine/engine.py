@@ -69,7 +69,7 @@ class Engine:
                 optimizer.backward(metrics.pop("loss"))  # It also adds the loss to the totals.
                 optimizer.buffer.add_to_totals(metrics)
 
-            micro_batches = self._batches(self._share_of(term.groups), self.plan.token_budget)
+            micro_batches = self._batches(self._share_of(term.groups), self.planner.token_budget(self.plan))
             return self._for_each_batch(forward_and_backward, micro_batches)
 
         dropout_seed = np.random.SeedSequence([seed, step, self.world.rank]).generate_state(1)[0]
@@ -147,7 +147,8 @@ class Engine:
         with bars.counting(label, len(requests)) as count:
             while True:  # Usually once.
                 fitted = self.sharding.run_alone(complete, self._run_filler)
-                allocator.return_freed_memory()
+                if not fitted or self.world.device.type == "cuda":  # On a CPU, the next step has a use for the pages.
+                    allocator.return_freed_memory()
                 is_stuck = not fitted and not self._lower_sampling_limit(len(waiting))
                 if self.world.any(is_stuck):
                     return None
@@ -199,7 +200,7 @@ class Engine:
 
     @property
     def _scoring_budget(self) -> int:
-        return min(self.plan.token_budget, self._scoring_limit)
+        return min(self.planner.token_budget(self.plan), self._scoring_limit)
 
     def _lower_plan(self, step: int) -> None:
         lower = self.planner.lower(self.plan)

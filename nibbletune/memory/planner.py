@@ -169,6 +169,10 @@ class Planner:
         """The tokens of the largest micro-batch under this plan."""
         return self._micro_batch_size(plan).tokens
 
+    def token_budget(self, plan: MemoryPlan) -> int:
+        """What to fill micro-batches to. Short samples could fill fewer and larger ones than the plan has counted."""
+        return min(plan.token_budget, self.micro_batch_tokens(plan)) if self.workload.sampling else plan.token_budget
+
     def resident_plans(self) -> list[MemoryPlan]:
         """The plans with nothing in host memory, fastest first.
 

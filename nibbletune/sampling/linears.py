@@ -4,7 +4,6 @@ As many weights as there is room for are dequantized once, and not for every tok
 the sampler, so they never go stale, and training has their memory back.
 """
 
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -17,8 +16,8 @@ from nibbletune.kernels.fused_lora import is_fusable
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapters import NAME, LoraLayer, qalora_group
 from nibbletune.model.tables import NarrowHead
-
-Product = Callable[[Tensor], Tensor]
+from nibbletune.sampling import cpu_products
+from nibbletune.sampling.cpu_products import Product
 
 
 class _Adapter(NamedTuple):
@@ -61,7 +60,7 @@ class _Linear:
         self.dtype = dtype
         self.is_copied = is_copied
         self._bias = frozen.bias
-        self.uses_onednn = _has_onednn(dtype, device)
+        self.uses_cpu_products = cpu_products.are_available(dtype, device)
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self._product(x.to(self.dtype))
@@ -83,15 +82,15 @@ class _Linear:
         return dense_weight(self.frozen).to(self.dtype)
 
     def _with_held_weight(self, x: Tensor) -> Tensor:
-        if self.uses_onednn:
-            return _onednn_linear(x, self._weight())
+        if self.uses_cpu_products:
+            return cpu_products.linear(x, self._weight())
         if isinstance(self.frozen, QuantizedLinear):
             return self.frozen.product(x)
         return F.linear(x, self._weight())
 
     def _with_copy(self, weight: Tensor) -> Product:
-        if self.uses_onednn:
-            return partial(_onednn_linear, weight=torch.ops.mkldnn._reorder_linear_weight(weight))
+        if self.uses_cpu_products:
+            return cpu_products.prepared(weight)
         return partial(F.linear, weight=weight)
 
 
@@ -111,7 +110,7 @@ def forwards(model: AdaptedModel, device: torch.device, rows: int, room: float) 
         is_copied = 0 < size <= room
         if is_copied:
             room -= size
-        if is_copied or lora or _has_onednn(dtype, device):
+        if is_copied or lora or cpu_products.are_available(dtype, device):
             replaced[lora or frozen] = _Linear(frozen, lora, dtype, device, is_copied)
     return replaced
 
@@ -124,12 +123,3 @@ def _copy_bytes(frozen: Any, dtype: torch.dtype, device: torch.device, rows: int
     if is_quantized or isinstance(frozen, NarrowHead):
         return frozen.in_features * frozen.out_features * dtype.itemsize
     return 0
-
-
-def _has_onednn(dtype: torch.dtype, device: torch.device) -> bool:
-    return device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
-
-
-def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x W^T as torch.compile has it computed. `F.linear` calls MKL, which is several times slower on AMD's CPUs."""
-    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")

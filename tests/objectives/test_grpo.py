@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nibbletune.engine.optimizer import Optimizer
 from nibbletune.engine.policy import Policy
+from nibbletune.memory import planner
 from nibbletune.train import loop
 
 TRLS_SETTINGS = (
@@ -291,6 +292,20 @@ def test_the_plan_counts_keys_and_values_at_full_length(run):
     count, size, total, _ = planned("12GiB")
     assert count == 7 and 7 < size < 7.1 and 11 < total <= 12
     assert "--max_completion_length" in planned("5.5GiB", status=2)[-1]
+
+
+def test_short_completions_fill_no_larger_micro_batch_than_the_plan_has_counted(run, monkeypatch):
+    sizes = []
+    logprobs = Policy.logprobs
+
+    def noting(policy, batch, *arguments):
+        sizes.append(batch.input_ids.size)
+        return logprobs(policy, batch, *arguments)
+
+    monkeypatch.setattr(Policy, "logprobs", noting)
+    monkeypatch.setitem(planner._FULL_SPEED_TOKENS, "cpu", 420)
+    outcome = run.finetune(**grpo(base_model=stopping_often(run.model), batch_size=8, max_completion_length=10))
+    assert max(sizes) <= int(re.search(r"up to (\d+) tokens a micro-batch", outcome.err)[1])
 
 
 def test_tied_steps_change_nothing_and_are_no_fault(run, monkeypatch):

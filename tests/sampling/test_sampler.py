@@ -12,7 +12,7 @@ from grids import grid
 from policies import base_policy, policy_for
 
 from nibbletune.engine import sampler_check, verdicts
-from nibbletune.sampling import batching, decode, drafts, linears, spans
+from nibbletune.sampling import batching, cpu_products, decode, drafts, linears, spans
 from nibbletune.sampling.requests import Capacity, Request, SamplingSettings
 
 ROOMY = Capacity(rows=4, prompt_tokens=3072, spare_bytes=2**30, copy_bytes=2**30)
@@ -105,6 +105,16 @@ def test_every_kind_of_adapter_counts_with_copies_of_the_weights_and_without(mod
         assert_greedy_as_stock(model, requests, sample(policy, requests, capacity))
     with policy.adapter_off(), model.disable_adapter():
         assert_greedy_as_stock(model, requests, sample(policy, requests))
+
+
+@pytest.mark.parametrize("is_intel", [False, True])
+@pytest.mark.parametrize("outputs", [96, 50])
+def test_a_cpus_products_are_torchs(monkeypatch, is_intel, outputs):
+    monkeypatch.setattr(cpu_products, "_is_mkl_at_home", lambda: is_intel)
+    weight, x = torch.randn(outputs, 20), torch.randn(3, 5, 20)
+    if not cpu_products.are_available(x.dtype, x.device):
+        pytest.skip("this build of torch has no oneDNN")
+    torch.testing.assert_close(cpu_products.prepared(weight)(x), x @ weight.T)
 
 
 def test_a_shared_prompt_is_read_once_and_rows_leave_and_join(models):
