@@ -25,7 +25,7 @@ from nibbletune.model.adapters import NAME, qalora_group
 
 Forward = Callable[..., Any]
 
-_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 class Saved(NamedTuple):
@@ -165,7 +165,7 @@ def forwards(module: nn.Module, dtype: torch.dtype) -> dict[nn.Module, Forward]:
     """The fused forward of each adapted child of `module`."""
     layers = {name: child for name, child in module.named_children() if is_fusable(child)}
     fused: dict[nn.Module, Forward] = {layer: partial(_alone, Projections([layer], dtype)) for layer in layers.values()}
-    for names in _SIBLINGS:
+    for names in SIBLINGS:
         siblings = [layers[name] for name in names if name in layers]
         if _can_share_input(siblings):
             shared = _SharedInput(siblings, dtype)

@@ -180,7 +180,9 @@ class Planner:
         """
         counts = self._allowed_recomputed_counts()
         prefix = self._shared_prefix_tokens()
-        full_budget = self.full_speed_tokens + prefix
+        # Every micro-batch repeats the prefix. Samples are counted at a length that few reach, so a step that is just
+        # over the budget would be split for nothing.
+        full_budget = self.full_speed_tokens + (2 * prefix if self.workload.sampling else prefix)
         half_budget = self.full_speed_tokens // 2 + prefix
         plans = [MemoryPlan(full_budget, counts[0])]
         plans += [MemoryPlan(half_budget, count) for count in counts]

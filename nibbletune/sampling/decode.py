@@ -1,6 +1,7 @@
 """A decoding step: one more token for each row.
 
 All rows' queries meet the shared keys in one product, and each row's own keys in another. One softmax joins the two.
+On a CPU, each is a call of its fused attention, and they are joined by their log-sum-exps.
 """
 
 from typing import NamedTuple
@@ -12,6 +13,9 @@ from nibbletune.kernels.mixers import Carry
 from nibbletune.sampling.cache import Cache
 from nibbletune.sampling.passes import Attention, Pass, Window, run_mixer
 from nibbletune.sampling.prefill import KeysAndValues
+
+_BELOW_ANY_SCORE = -1e30
+_cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # It also returns the log-sum-exp.
 
 
 class Shape(NamedTuple):
@@ -33,6 +37,7 @@ class Decode(Pass):
         self.positions = positions
         self.columns = columns
         self._masks: dict[tuple[Window, torch.device], Tensor] = {}
+        self._cpu_masks: dict[tuple[Window, int], tuple[Tensor, Tensor]] = {}
 
     def store(self, layer: nn.Module, keys: Tensor, values: Tensor) -> None:
         new = KeysAndValues(keys, values)
@@ -42,22 +47,45 @@ class Decode(Pass):
 
     def attend(self, call: Attention) -> Tensor:
         rows, shared_tokens, own_tokens = self.shape
-        own_keys, own_values = (x[:rows, :, :own_tokens] for x in self.cache.own[call.owner])
-        key_heads = own_keys.shape[1]
+        own = KeysAndValues(*(x[:rows, :, :own_tokens] for x in self.cache.own[call.owner]))
+        shared = None
+        if shared_tokens:
+            shared = KeysAndValues(*(x[:, :shared_tokens] for x in self.cache.shared[call.owner]))
         # (rows, key heads, the query heads of each, width)
-        query = call.query.reshape(rows, key_heads, -1, own_keys.shape[-1]) * call.scale
+        query = call.query.reshape(rows, own.keys.shape[1], -1, own.keys.shape[-1])
 
+        is_plain = not call.cap and call.sinks is None and own.keys.shape == own.values.shape
+        attend = (
+            self._by_cpu_kernel if is_plain and query.is_cpu and query.dtype == torch.float32 else self._by_products
+        )
         with torch.autocast(query.device.type, enabled=False):
-            scores = _scores(query.flatten(0, 1), own_keys.flatten(0, 1)).unflatten(0, (rows, key_heads))
-            if not shared_tokens:
-                mixed = self._softmax(scores, call).to(query.dtype) @ own_values
-                return mixed.view(rows, 1, -1, mixed.shape[-1])
-            shared_keys, shared_values = (x[:, :shared_tokens] for x in self.cache.shared[call.owner])
-            shared_scores = _by_row(_scores(_by_head(query), shared_keys), rows)
-            weights = self._softmax(torch.cat([shared_scores, scores], dim=-1), call).to(query.dtype)
-            on_shared, on_own = weights.split([shared_tokens, own_tokens], dim=-1)
-            mixed = (on_own @ own_values).add_(_by_row(_by_head(on_shared) @ shared_values, rows))
-        return mixed.view(rows, 1, -1, mixed.shape[-1])
+            mixed = attend(query, own, shared, call)
+        return mixed.reshape(rows, 1, -1, mixed.shape[-1])
+
+    def _by_products(self, query: Tensor, own: KeysAndValues, shared: KeysAndValues | None, call: Attention) -> Tensor:
+        rows, shared_tokens, own_tokens = self.shape
+        query = query * call.scale
+        scores = _scores(query.flatten(0, 1), own.keys.flatten(0, 1)).unflatten(0, query.shape[:2])
+        if not shared:
+            return self._softmax(scores, call).to(query.dtype) @ own.values
+        shared_scores = _by_row(_scores(_by_head(query), shared.keys), rows)
+        weights = self._softmax(torch.cat([shared_scores, scores], dim=-1), call).to(query.dtype)
+        on_shared, on_own = weights.split([shared_tokens, own_tokens], dim=-1)
+        return (on_own @ own.values).add_(_by_row(_by_head(on_shared) @ shared.values, rows))
+
+    def _by_cpu_kernel(
+        self, query: Tensor, own: KeysAndValues, shared: KeysAndValues | None, call: Attention
+    ) -> Tensor:
+        shared_mask, own_mask = self._masks_for_cpu(call.window, query)
+        of_own, own_total = _cpu_attention(query, *own, attn_mask=own_mask, scale=call.scale)
+        if not shared:
+            return of_own
+        of_shared, shared_total = _cpu_attention(
+            _by_head(query)[None], shared.keys[None], shared.values[None], attn_mask=shared_mask, scale=call.scale
+        )
+        rows = self.shape.rows
+        share = (_by_row(shared_total[0], rows) - own_total).sigmoid_()
+        return of_own.lerp_(_by_row(of_shared[0], rows), share[..., None])
 
     def recur(self, mixer: nn.Module, hidden: Tensor) -> Tensor:
         slots = slice(self.shape.rows)
@@ -86,6 +114,17 @@ class Decode(Pass):
             visible = torch.cat([cache.sees_shared[:rows, :shared_tokens] & in_window, sees_own], dim=1)
             self._masks[window, device] = visible.float().log()[:, None, None].to(device)
         return self._masks[window, device]
+
+    def _masks_for_cpu(self, window: Window, query: Tensor) -> tuple[Tensor, Tensor]:
+        """`_mask` of the shared keys, with a row for each query of a key head, and of the own ones."""
+        query_heads = query.shape[2]
+        if (window, query_heads) not in self._cpu_masks:
+            _, shared_tokens, own_tokens = self.shape
+            # Finite, so that a row which sees no shared key gets a total that gives them no weight.
+            mask = self._mask(window, query.device).clamp(min=_BELOW_ANY_SCORE)
+            shared, own = mask.split([shared_tokens, own_tokens], dim=-1)
+            self._cpu_masks[window, query_heads] = shared[:, 0, 0].repeat_interleave(query_heads, 0), own.contiguous()
+        return self._cpu_masks[window, query_heads]
 
 
 def _scores(queries: Tensor, keys: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ As many weights as there is room for are dequantized once, and not for every tok
 the sampler, so they never go stale, and training has their memory back.
 """
 
+import itertools
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nibbletune.formats.layers import QuantizedLinear, dense_weight, is_plain_linear
-from nibbletune.kernels.fused_lora import is_fusable
+from nibbletune.kernels.fused_lora import SIBLINGS, is_fusable
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapters import NAME, LoraLayer, qalora_group
 from nibbletune.model.tables import NarrowHead
@@ -63,20 +64,21 @@ class _Linear:
         self.uses_cpu_products = cpu_products.are_available(dtype, device)
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = self._product(x.to(self.dtype))
+        return self.with_bias(self._product(x.to(self.dtype)))
+
+    def with_bias(self, y: Tensor) -> Tensor:
         return y if self._bias is None else y.add_(self._bias)
 
     @cached_property
     def _product(self) -> Product:
         """Made at the first call. Only then is the weight of an offloaded or a sharded layer at hand."""
-        adapter = _Adapter.of(self.lora, self.dtype) if self.lora else None
-        if not self.is_copied:
-            frozen: Product = self._with_held_weight
-        elif adapter and self.dtype == torch.float32:  # In half precision, merging would round the adapter away.
-            return self._with_copy(adapter.merged_with(self._weight()))
-        else:
-            frozen = self._with_copy(self._weight())
-        return partial(adapter.beside, frozen) if adapter else frozen
+        if self.is_copied and self.dtype == torch.float32:  # In half precision, merging would round the adapter away.
+            return self._with_copy(self.merged_weight())
+        frozen = self._with_copy(self._weight()) if self.is_copied else self._with_held_weight
+        return partial(_Adapter.of(self.lora, self.dtype).beside, frozen) if self.lora else frozen
+
+    def merged_weight(self) -> Tensor:
+        return _Adapter.of(self.lora, self.dtype).merged_with(self._weight()) if self.lora else self._weight()
 
     def _weight(self) -> Tensor:
         return dense_weight(self.frozen).to(self.dtype)
@@ -94,12 +96,35 @@ class _Linear:
         return partial(F.linear, weight=weight)
 
 
+class _Siblings:
+    """Layers that read one input, as one product. Whichever is called first computes them all."""
+
+    def __init__(self, layers: list[_Linear]) -> None:
+        self.layers = layers
+        self._widths = [layer.frozen.out_features for layer in layers]
+        self._input: Tensor | None = None
+        self._outputs: dict[_Linear, Tensor] = {}
+
+    def forward(self, layer: _Linear, x: Tensor) -> Tensor:
+        if x is not self._input or layer not in self._outputs:
+            self._input = x
+            self._outputs = dict(zip(self.layers, self._product(x).split(self._widths, -1), strict=True))
+        output = layer.with_bias(self._outputs.pop(layer))
+        if not self._outputs:
+            self._input = None
+        return output
+
+    @cached_property
+    def _product(self) -> Product:
+        return cpu_products.prepared(torch.cat([layer.merged_weight() for layer in self.layers]))
+
+
 def forwards(model: AdaptedModel, device: torch.device, rows: int, room: float) -> dict[nn.Module, Product]:
     """A forward for each linear layer that gains by one, in steps of so many rows. Copies take at most `room` bytes."""
     dtype = model.precision.dtype
     head = model.module.get_output_embeddings()
     lora_of = {layer.base_layer: layer for layer in model.module.modules() if isinstance(layer, LoraLayer)}
-    replaced: dict[nn.Module, Product] = {}
+    replaced: dict[nn.Module, _Linear] = {}
     for frozen in dict.fromkeys([*head.modules(), *model.module.modules()]):  # The head's copy saves the most.
         if not is_plain_linear(frozen) and not isinstance(frozen, NarrowHead):
             continue
@@ -112,7 +137,18 @@ def forwards(model: AdaptedModel, device: torch.device, rows: int, room: float) 
             room -= size
         if is_copied or lora or cpu_products.are_available(dtype, device):
             replaced[lora or frozen] = _Linear(frozen, lora, dtype, device, is_copied)
-    return replaced
+    return {**replaced, **_stacked(model.module, replaced)}
+
+
+def _stacked(model: nn.Module, layers: dict[nn.Module, _Linear]) -> dict[nn.Module, Product]:
+    """On a CPU, the forwards of copied layers that share an input."""
+    stacked: dict[nn.Module, Product] = {}
+    for parent, names in itertools.product(model.modules(), SIBLINGS):
+        children = [child for name, child in parent.named_children() if name in names and child in layers]
+        if len(children) > 1 and all(layers[child].is_copied and layers[child].uses_cpu_products for child in children):
+            siblings = _Siblings([layers[child] for child in children])
+            stacked |= {child: partial(siblings.forward, layers[child]) for child in children}
+    return stacked
 
 
 def _copy_bytes(frozen: Any, dtype: torch.dtype, device: torch.device, rows: int) -> int:

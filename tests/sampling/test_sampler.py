@@ -183,10 +183,14 @@ def test_tokens_are_drawn_as_often_as_the_softmax_says(settings, kept):
     assert shares == pytest.approx((chances[:kept] / chances[:kept].sum()).tolist(), abs=0.024)  # Three deviations.
 
 
-def test_copies_stay_within_their_room(models):
-    model = policy_for(models()).model
+def test_copies_stay_within_their_room(models, monkeypatch):
+    policy = checked(policy_for(models()))
+    copied, merged_weight = [], linears._Linear.merged_weight
+    monkeypatch.setattr(linears._Linear, "merged_weight", lambda layer: copied.append(layer) or merged_weight(layer))
     for room, count in ((0, 0), (64 * 64 * 4 + 32 * 64 * 4, 2), (2**30, 14)):
-        assert sum(layer.is_copied for layer in linears.forwards(model, torch.device("cpu"), 4, room).values()) == count
+        copied.clear()
+        sample(policy, tree_of_requests(), ROOMY._replace(copy_bytes=room))
+        assert len(copied) == count
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
