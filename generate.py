@@ -44,7 +44,7 @@ def _recipe(config: GenerateConfig, prints: bool) -> Results:
 
     # 2. Tokenize the prompts, and try the metrics, so that a fault shows before any weight is read.
     prompter = Prompter(chat, source, read_tools(options.tools))
-    prompts = prompter.read(options, config.hub)
+    prompts = prompter.read(options, config.hub, adapter.record if adapter else None)
     scorer = Scorer(options.val_metrics, prompts, prompter)
 
     # 3. Load the weights.

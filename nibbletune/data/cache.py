@@ -143,8 +143,8 @@ def _index_record(example: Example, ids: np.ndarray, marks: np.ndarray, start: i
     rejected = example.group.sides.count(REJECTED)
     shared = sum(common_prefix(first.ids, second.ids) for first, second in itertools.pairwise(sequences))
     learnt = ids.tobytes() + marks.tobytes() + b"rejected" * rejected
-    if example.is_prompt:  # What it teaches depends on what its rewards read.
-        learnt += json.dumps(example.origin.content, default=str, sort_keys=True).encode()
+    if example.read_by_rewards:  # What a prompt teaches depends on that too.
+        learnt += json.dumps(example.read_by_rewards, default=str, sort_keys=True).encode()
     digest = hashlib.blake2b(learnt, digest_size=8).digest()
 
     record = np.zeros((), INDEX)

@@ -1,9 +1,16 @@
 """A row as a prompt for the model to complete, and the answer that it came with."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from nibbletune.config.metrics import user_functions
 from nibbletune.data.chat.verbatim import Framing
+from nibbletune.data.groups import RowKind
 from nibbletune.data.messages import Conversation, Message
+
+
+def kind_rewarded_by(reward_funcs: Sequence[str]) -> RowKind:
+    return RowKind.PROMPT_AND_COLUMNS if user_functions(reward_funcs) else RowKind.PROMPT
 
 
 def apart_from_answer(row: Conversation, framing: Framing) -> tuple[Conversation, Message | None]:

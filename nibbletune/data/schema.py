@@ -14,7 +14,7 @@ from nibbletune.io.errors import WrongColumns
 
 _WHOLE = ["text", "input", "response"]  # Alone in a row, any of these is a text to train whole.
 _MODIFIERS = ("system", "history", "tools", "context", "prompt_type", "chat_template_kwargs")
-_PARTS_OF_A_PROMPT = ("prompt", "system", "system_prompt", "tools", "functions", "chat_template_kwargs")
+_BESIDE_A_PROMPT = {name for part in _MODIFIERS if part != "context" for name in columns.NAMES[part]}
 _SETTINGS = ("prompt_type", "chat_template_kwargs", "label", "answer_index", "answer_number")  # Read, but not rendered.
 _VERDICTS = ("kto_tag", "desirable", "is_desirable", "thumbs_up")
 _POSSIBLE_VERDICTS = ("label", *TRAINED_MARKS)
@@ -141,9 +141,11 @@ class SchemaFinder:
         answers = {name for name in free if name in columns.NAMES["response"] or columns.REASONING.fullmatch(name)}
         # A short answer is a better reference than a worked one, or than a list of several.
         reference = _first_present(columns.NAMES["response"], answers - {"answers"})
-        if self.kind is RowKind.PROMPT_AND_COLUMNS and "prompt" in free:
+        is_called_prompt = self.asked.named.get("prompt", _first_present(["prompt"], free)) == "prompt"
+        if self.kind is RowKind.PROMPT_AND_COLUMNS and is_called_prompt:
             # As in TRL, that is all the model sees. An `input` beside it may well be a test's.
-            return {name for name in free if name not in (*_PARTS_OF_A_PROMPT, reference) and not MEDIA.fullmatch(name)}
+            seen = {"prompt", *_BESIDE_A_PROMPT, reference}
+            return {name for name in free if name not in seen and not MEDIA.fullmatch(name)}
         return answers - {reference}
 
     def _candidates(self, free: list[str]) -> dict[str, str]:

@@ -60,7 +60,7 @@ class Example(NamedTuple):
     prompt_hash: int  # Rows that share it are held out together.
     thinking: int  # The template's switch: 1, -1, or 0 for none.
     group: Group
-    is_prompt: bool
+    read_by_rewards: object  # Of a row that is kept as a prompt: its reference, or all of its content.
 
 
 @dataclass
@@ -140,8 +140,9 @@ class Tokenization:
                 origin = origin._replace(content=RowContent.of(parsed, _before_last_answer(parsed.messages), raw))
             stats.count_columns(origin.content.columns, schema)
             thinking = self._thinking_switch(row)
+            read_by_rewards = origin.content if self.row_kind is RowKind.PROMPT_AND_COLUMNS else trace.reference
             for group in groups:
-                yield Example(origin, prompt_hash, thinking, group, row.awaits_answer)
+                yield Example(origin, prompt_hash, thinking, group, read_by_rewards)
 
         unused_columns.ask_if_unclear()
         if self.asks_about_rows and self.row_kind is RowKind.ANSWER:

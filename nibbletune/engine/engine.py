@@ -144,10 +144,12 @@ class Engine:
 
             self.policy.sample([requests[index] for index in indices], settings, self._sampling_capacity(), keep)
 
+        # Where every step samples, the next one has a use for them.
+        keeps_pages = self.planner.workload.sampling and self.world.device.type == "cpu"
         with bars.counting(label, len(requests)) as count:
             while True:  # Usually once.
                 fitted = self.sharding.run_alone(complete, self._run_filler)
-                if not fitted or self.world.device.type == "cuda":  # On a CPU, the next step has a use for the pages.
+                if not fitted or not keeps_pages:
                     allocator.return_freed_memory()
                 is_stuck = not fitted and not self._lower_sampling_limit(len(waiting))
                 if self.world.any(is_stuck):

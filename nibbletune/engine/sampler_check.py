@@ -80,9 +80,10 @@ def _requests(text_ids: list[int], new_tokens: int) -> list[Request]:
 
 
 def _fault(policy: Policy, sampler: Sampler, requests: list[Request]) -> str | None:
-    # Room to copy one weight, so that both kinds of product run.
-    first = next((layer for layer in policy.module.modules() if isinstance(layer, QuantizedLinear)), None)
-    copy_bytes = first.in_features * first.out_features * policy.model.precision.dtype.itemsize if first else 0
+    # Room to copy one layer's weights, so that every kind of product runs.
+    linears = [module for module in policy.model.layers[0].modules() if isinstance(module, QuantizedLinear)]
+    weights = sum(linear.in_features * linear.out_features for linear in linears)
+    copy_bytes = weights * policy.model.precision.dtype.itemsize
     capacity = Capacity(len(requests), _PROMPT_TOKENS, spare_bytes=copy_bytes, copy_bytes=copy_bytes)
     with policy.inference_mode():
         # Greedy tokens are so likely that a fault would hardly change their log-probabilities.

@@ -73,7 +73,7 @@ class Benchmarks(NamedTuple):
         references = self._answered([Question.last_of(train_set, index, self.detokenizer) for index in indices])
         objective.judge.try_on(references, workload.sampling.group_size)
         if self.exams:
-            objective.judge.try_alone(references[0])
+            objective.judge.try_ungrouped(self._answered(self.exams[0].questions))
 
     def _answered(self, questions: list[Question]) -> list[Answer]:
         state = self.steps.state_after(0)

@@ -10,13 +10,14 @@ from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.json_text import decoded
 from nibbletune.data.messages import Conversation, Message
 from nibbletune.data.origin import Origin, RowContent
-from nibbletune.data.prompts import apart_from_answer
+from nibbletune.data.prompts import apart_from_answer, kind_rewarded_by
 from nibbletune.data.readers import sources
 from nibbletune.data.readers.text import text_or_file
 from nibbletune.data.rows import RowParser
 from nibbletune.data.tool_use import tool_schemas
 from nibbletune.io import console
 from nibbletune.io.errors import BadRow, UsageError
+from nibbletune.runs.record import RunRecord
 from nibbletune.sampling.text import Detokenizer, stop_ids
 
 _UNLIMITED = 2**31
@@ -65,10 +66,10 @@ class Prompter:
             if notice:
                 console.notice(notice)
 
-    def read(self, options: InputOptions, hub: HubOptions) -> list[Prompt]:
+    def read(self, options: InputOptions, hub: HubOptions, run: RunRecord | None) -> list[Prompt]:
         """The prompts of --prompts_file or of --prompt. With neither, as in a chat, there are none."""
         if options.prompts_file:
-            return self._read_file(options, hub)
+            return self._read_file(options, hub, run)
         if options.prompt:
             return [self.prompt(Conversation([{"role": "user", "content": options.prompt}]))]
         return []
@@ -89,9 +90,11 @@ class Prompter:
         question = "\n\n".join(last_turn[key] for key in ("content", "input") if key in last_turn)
         return Prompt(ids, question)
 
-    def _read_file(self, options: InputOptions, hub: HubOptions) -> list[Prompt]:
+    def _read_file(self, options: InputOptions, hub: HubOptions, run: RunRecord | None) -> list[Prompt]:
         location = str(options.prompts_file)
-        parser = RowParser(options.columns, options.encoding, kind=None)
+        # Columns that only the run's rewards saw stay out of the prompt here too.
+        reward_funcs = run.config.objective.reward_funcs if run else ()
+        parser = RowParser(options.columns, options.encoding, kind_rewarded_by(reward_funcs) if reward_funcs else None)
         splits = sources.find_splits(location, hub)
         source = sources.pick_noting_others(splits, location, "test", "validation", "train")
         if options.output_file and any(split.holds(options.output_file) for split in splits.values()):

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nibbletune.config.metrics import user_functions
 from nibbletune.config.options import GROUP_SIZE, TrainConfig
 from nibbletune.data.dataset import Data, Dataset
 from nibbletune.data.groups import Group, RowKind, with_extra
 from nibbletune.data.packing import Batch
+from nibbletune.data.prompts import kind_rewarded_by
 from nibbletune.data.steps import DatasetSteps
 from nibbletune.devices.copies import on_device_of
 from nibbletune.engine.engine import Engine
@@ -171,7 +171,7 @@ class GRPO(Objective):
 
     @classmethod
     def row_kind_for(cls, config: TrainConfig) -> RowKind:
-        return RowKind.PROMPT_AND_COLUMNS if user_functions(config.objective.reward_funcs) else RowKind.PROMPT
+        return kind_rewarded_by(config.objective.reward_funcs)
 
     @classmethod
     def workload(cls, config: TrainConfig) -> Workload:

@@ -25,10 +25,18 @@ def prepared(weight: Tensor) -> Product:
     """The product with a weight that is used many times, and so is worth copying into the kernel's own order."""
     if not _is_mkl_at_home():
         return partial(linear, weight=torch.ops.mkldnn._reorder_linear_weight(weight))
+    return partial(_by_panels, panels=_panels(weight), outputs=len(weight))
+
+
+def _panels(weight: Tensor) -> Tensor:
+    """(panels, inputs, 48), padded with zeros. It is written in place, since a head is too large for a third copy."""
     outputs, inputs = weight.shape
-    missing = -outputs % _PANEL_OUTPUTS
-    whole = F.pad(weight, (0, 0, 0, missing)) if missing else weight
-    return partial(_by_panels, panels=whole.reshape(-1, _PANEL_OUTPUTS, inputs).mT.contiguous(), outputs=outputs)
+    whole, left_over = divmod(outputs, _PANEL_OUTPUTS)
+    panels = weight.new_empty(whole + bool(left_over), inputs, _PANEL_OUTPUTS)
+    panels[:whole] = weight[: outputs - left_over].reshape(whole, _PANEL_OUTPUTS, inputs).mT
+    if left_over:
+        panels[whole] = F.pad(weight[-left_over:].T, (0, _PANEL_OUTPUTS - left_over))
+    return panels
 
 
 def _by_panels(x: Tensor, panels: Tensor, outputs: int) -> Tensor:

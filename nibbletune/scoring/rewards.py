@@ -72,10 +72,10 @@ class Rewards(Metric):
                     "column, as in --columns response=COLUMN, or choose another reward."
                 )
 
-    def try_alone(self, reference: Answer) -> None:
+    def try_ungrouped(self, references: Sequence[Answer]) -> None:
         """As in an evaluation, where a prompt has one answer and no group."""
         try:
-            self.judge([reference])
+            self.judge(references)
         except MetricFault as fault:
             raise MetricFault(
                 f"{fault} A held-out prompt gets one completion. If the function needs groups, pass --val_set_size 0."

@@ -107,7 +107,9 @@ class UserMetric(Metric):
         self.logged_figures = {}
         self.logged_columns = {}
         loggers = {name: log for name, log in self._loggers().items() if self._is_reward or name in self._named}
-        arguments = copy.deepcopy(self._accepted(_arguments(answers) | loggers))  # It may change what it gets.
+        arguments = copy.deepcopy(
+            self._accepted(_arguments(answers, self._is_reward) | loggers)
+        )  # It may change what it gets.
         try:
             returned = self._function(**arguments)
             if inspect.iscoroutine(returned):
@@ -168,22 +170,24 @@ def _last_own_frame(error: Exception) -> traceback.FrameSummary:
     return [frames[-1], *(frame for frame in frames if not frame.filename.startswith(libraries))][-1]
 
 
-def _completion(answer: Answer) -> str | list[Message]:
-    """A list of one turn where its prompt is a list of turns. Otherwise it is the text that goes on from the prompt."""
+def _completion(answer: Answer, is_for_reward: bool) -> str | list[Message]:
+    """A list of one turn where its prompt is a list of turns, or else a text."""
     prompt = answer.case.origin.content.prompt
     if not isinstance(prompt, str):
         return [{"role": "assistant", "content": answer.text}]
-    return answer.text.removeprefix(THINK.opening) if THINK.opens(prompt) else answer.text
+    if is_for_reward and THINK.opens(prompt):  # TRL's functions expect only what goes on from the prompt.
+        return answer.text.removeprefix(THINK.opening)
+    return answer.text
 
 
-def _arguments(answers: Sequence[Answer]) -> dict[str, Any]:
+def _arguments(answers: Sequence[Answer], is_for_reward: bool) -> dict[str, Any]:
     rows = [answer.case.origin.content for answer in answers]
     column_names = dict.fromkeys(name for row in rows for name in row.columns)
     return {
         "reference": [answer.case.reference for answer in answers],  # A column of that name replaces it.
         **{name: [row.columns.get(name) for row in rows] for name in column_names},
         "prompts": [row.prompt for row in rows],
-        "completions": list(map(_completion, answers)),
+        "completions": [_completion(answer, is_for_reward) for answer in answers],
         "completion_ids": [list(answer.ids) for answer in answers],
         "trainer_state": answers[0].trainer_state,
     }

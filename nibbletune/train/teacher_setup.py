@@ -20,8 +20,6 @@ from nibbletune.model.adapted import AdaptedModel
 def empty_teacher(config: TrainConfig, student: AdaptedModel, chat: ChatFormat, world: World) -> AdaptedModel:
     """On the meta device. It computes in the student's type, and reads the student's tokens."""
     options = config.objective
-    if config.prompts.special_tokens:
-        raise UsageError("a teacher knows nothing of added tokens, so --special_tokens conflicts. Leave it out.")
     source = _open(str(options.teacher), config, world)
     tokenizer = load_tokenizer(source.repository)
     _require_same_vocabulary(source.name, tokenizer, chat.tokenizer)

@@ -175,7 +175,7 @@ def test_it_trains_on_a_gpu_in_half_precision(run, teacher, gpu):
     [
         ({"teacher": "other"}, "other has another vocabulary"),
         ({"teacher": "swapped"}, "'<|endoftext|>' is 1 in the one and is 0 in the other"),
-        ({"special_tokens": "<new>"}, "--special_tokens conflicts"),
+        ({"special_tokens": "<new>"}, "'<new>' is missing in the one"),
         ({"teacher": "short"}, "Set --cutoff_len 16"),
         ({"teacher": "start"}, "It is an adapter: export it"),
         ({"teacher": None}, "needs --teacher"),

@@ -14,6 +14,7 @@ from processes import Ranks
 from rollouts import dumped, grpo
 
 import finetune
+import generate
 from nibbletune.cli import preflight
 from nibbletune.config import flags
 from nibbletune.config.options import HubOptions, TrainConfig
@@ -336,3 +337,16 @@ def test_axolotls_file(run):
     assert json.loads(Path("run/run.json").read_text())["options"]["beta"] == 0.001
     error = run.finetune_as_typed("--config=job.yaml", "--num_generations=3", status=2).err
     assert "no multiple of the 3 completions" in error
+
+
+@pytest.mark.parametrize("columns", [None, "prompt=prompt"])
+def test_generation_asks_a_rewarded_run_what_training_asked(run, columns):
+    rows = [{"prompt": f"Add {n}.", "history": [["Hi", "Hello"]], "input": "a hidden test"} for n in range(4)]
+    options = grpo(max_steps=1, val_set_size=0, columns=columns)
+    finetune.finetune(base_model=run.model, data_path=rows, output_dir="run", **options)
+
+    prompt = tiny.chat_tokenizer().decode(dumped()[0]["prompt_ids"])
+    assert "Hello" in prompt
+    assert "hidden" not in prompt
+    answers = generate.generate(lora_weights="run", prompts_file=rows, max_new_tokens=2)
+    assert [answer["prompt"] for answer in answers] == [row["prompt"] for row in rows]
