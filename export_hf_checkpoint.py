@@ -17,7 +17,7 @@ from nibbletune.io import console
 
 def _export(config: ExportConfig) -> dict[str, Any]:
     # Imported only now, so that --help and a mistyped flag do not wait for torch.
-    from nibbletune.export import base_files, documents
+    from nibbletune.export import base_files, documents, outputs
     from nibbletune.export.job import prepare_export
     from nibbletune.export.llama_cpp import gguf_files
     from nibbletune.export.merge import Merge
@@ -29,12 +29,12 @@ def _export(config: ExportConfig) -> dict[str, Any]:
     upload = Upload(config.upload) if config.upload.push_to_hub else None
     job = prepare_export(config)
 
-    weight_bytes = job.weight_bytes(gguf_files.bytes_per_weight(options.gguf))
+    weight_bytes = job.weight_bytes(outputs.bytes_per_weight(options))
     with job.destination.staged(weight_bytes) as folder:
         # 1. Write the small files. Whatever can be refused is refused now, before the long work.
         if options.merges:
             base_files.write(job, folder)
-        gguf = gguf_files.GGUFFiles(job, folder) if options.gguf or options.gguf_adapter else None
+        for_servers = outputs.Outputs(job, folder)
         if options.verify:
             job.check_base(every_byte=False)
         if upload:
@@ -48,21 +48,20 @@ def _export(config: ExportConfig) -> dict[str, Any]:
             merged = merge.write(folder, job.dtype)
         job.check_base(every_byte=True)
 
-        # 3. Measure what was written against what was trained. Then write and measure the GGUF files.
+        # 3. Measure what was written against what was trained. Then quantize, write and measure the files for servers.
         verifier = Verifier(job) if options.verify else None
         distance = None
         if verifier and merged:
             distance = verifier.verify_merge(merged, unrounded=merge.tensor)
-        gguf_entries = gguf.write(merged, verifier) if gguf else []
+        entries = for_servers.write(merged, verifier)
 
         # 4. Write the model card and the record.
         fine_tune_kl = verifier.fine_tune_kl if verifier else None
-        measured = documents.Measurements(fine_tune_kl, distance, gguf_entries)
+        measured = documents.Measurements(fine_tune_kl, distance, entries)
         record = documents.write(job, measured, folder)
 
     output_dir = job.destination.output_dir
-    serving_commands = gguf.serving_commands() if gguf else {}
-    documents.show_summary(job, measured, serving_commands)
+    documents.show_summary(job, measured, for_servers.serving_commands())
     if upload:
         upload.push(Path(output_dir).expanduser(), program.command("export_hf_checkpoint"))
     return record | {"output_dir": output_dir}

@@ -19,10 +19,10 @@ from safetensors.torch import load_file, save_file
 import export_hf_checkpoint
 import finetune
 from nibbletune.base.frozen import FrozenWeights
+from nibbletune.base.llama_cpp.families import Family
 from nibbletune.base.repository import Repository
 from nibbletune.base.source import ModelSource
 from nibbletune.config.options import HubOptions
-from nibbletune.export.llama_cpp.families import Family
 from nibbletune.export.llama_cpp.model_file import ModelFile
 from nibbletune.formats.precision import Precision
 from nibbletune.model.adapted import AdaptedModel

@@ -28,8 +28,8 @@ LAYERS = (
         "evaluate",
         "train",
         "report",
-        "export",
         "generation",
+        "export",
     ),
 )
 WITHOUT_TORCH = {"io", "config", "data", "scoring"}

@@ -71,7 +71,7 @@ class FrozenWeights:
         """How the quantized weights are held, for the run's summary."""
         source = self.source
         if source.quantization:
-            return f"stored in {source.quantization.bits}-bit {source.quantization.name}"
+            return f"stored in {source.quantization.description}"
         if source.float_format:
             return f"{self.codec.description}, read from {source.float_format.name}"
         return self.codec.description
@@ -104,11 +104,14 @@ class FrozenWeights:
         return torch.float32 if self.anatomy.needs_float32(name, self.precision.dtype) else self.precision.dtype
 
     def original(self, name: str) -> Tensor:
-        """An unquantized tensor, in the type that it is stored in."""
+        """A tensor that no codec holds, in the type that it is stored in. One that is stored quantized is float32."""
         if name in self.replacements:
             return self._fitted(name, self.replacements[name]).clone()
         stored_as = next(other for other in self.anatomy.names_of(name) if other in self.stored.origins)
-        return self._fitted(name, self.stored.read(stored_as)["weight"])
+        stored = self.stored.read(stored_as)
+        if self.source.quantization and _is_quantized(stored):
+            return self._fitted(name, self.source.quantization.dequantize(stored, torch.float32))
+        return self._fitted(name, stored["weight"])
 
     def matrix_shape(self, name: str) -> tuple[int, int]:
         """The outputs and inputs of a linear layer's weight, or of each expert of a stack."""

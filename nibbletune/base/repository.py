@@ -28,16 +28,24 @@ class Repository:
         if local.is_dir():
             self.name = os.path.abspath(local)
             self.folder = Path(self.name)
-            self.commit = None
+            self.commit: str | None = None
             return
         if local.exists() or not _HUB_NAME.fullmatch(name):
             raise UsageError(f"there is no model folder at {name}. Give a folder or a hub name.")
-        path = _fetch(name, first_file, hub, revision)
+        path = fetch(name, first_file, hub, revision)
         if not path:
-            raise _unavailable(name, f"found no {first_file} at revision {revision or 'main'}")
+            cause = f"found no {first_file} at revision {revision or 'main'}"
+            if "gguf" in name.lower():
+                raise UsageError(f"{name} is no model by itself ({cause}). Name one of its files: {name}/FILE.gguf.")
+            raise _unavailable(name, cause)
         self.name = name
         self.folder = path.parent
         self.commit = self.folder.name
+
+    @property
+    def location(self) -> str:
+        """The first argument for transformers' `from_pretrained`."""
+        return self.name
 
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments for transformers' `from_pretrained`."""
@@ -45,7 +53,7 @@ class Repository:
 
     def file(self, name: str) -> Path | None:
         """A file's path, downloaded if need be. None if there is no such file."""
-        return _fetch(self.name, name, self.hub, self.commit)
+        return fetch(self.name, name, self.hub, self.commit)
 
     def commits_with_weights(self) -> list[str]:
         """The other commits that have weights in the cache."""
@@ -58,14 +66,14 @@ class Repository:
 def choose_revision(name: str, asked: str | None, *pins: PinnedBase | None) -> str | None:
     """The first commit that is pinned for this base, unless --revision has changed since. Else what that asks for."""
     if asked and Path(name).expanduser().exists():
-        console.notice(f"--revision has no effect on {name}, which is a folder.")
+        console.notice(f"--revision has no effect on {name}, which is not on the hub.")
     for pin in pins:
         if pin and pin.commit and pin.name == name and asked in (None, pin.revision):
             return pin.commit
     return asked
 
 
-def _fetch(repository: str, name: str, hub: HubOptions, revision: str | None) -> Path | None:
+def fetch(repository: str, name: str, hub: HubOptions, revision: str | None) -> Path | None:
     try:
         path = cached_file(
             repository, name, revision=revision, _raise_exceptions_for_missing_entries=False, **hub.arguments()

@@ -5,6 +5,7 @@ import json
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from transformers import AutoConfig
 from nibbletune import runs
 from nibbletune.base import skeletons
 from nibbletune.base.anatomy import Anatomy
+from nibbletune.base.llama_cpp.repository import GGUFRepository
 from nibbletune.base.repository import Repository
 from nibbletune.base.skeletons import View
 from nibbletune.formats import registry
@@ -46,6 +48,11 @@ class ModelSource:
 
         generation_path = repository.file("generation_config.json")
         self.generation_config = files.read_json(generation_path) if generation_path else {}
+
+    @property
+    def gguf_parts(self) -> list[Path]:
+        """The base's GGUF file, which may be split. Empty for any other base."""
+        return self.repository.parts if isinstance(self.repository, GGUFRepository) else []
 
     def export_record(self) -> ExportRecord | None:
         """What our export wrote down, if the model is one of our exports."""
@@ -99,8 +106,10 @@ class ModelSource:
     def held_bits(self, asked: int | None) -> int | None:
         """The bits to hold the weights in, given --bits. A base that is stored quantized stays as it is stored."""
         stored = self.quantization.bits if self.quantization else None
-        if asked and stored and asked != stored:
-            raise UsageError(f"--bits {asked} conflicts with a base stored in {stored} bits. Leave it out.")
+        if self.quantization and asked not in (None, stored):
+            raise UsageError(
+                f"--bits {asked} conflicts with a base stored in {self.quantization.description}. Leave it out."
+            )
         return stored or asked
 
     def dequantized(self) -> "ModelSource":
@@ -151,9 +160,12 @@ def _read_config(repository: Repository) -> Any:
     if not repository.file("config.json"):
         is_adapter = repository.file("adapter_config.json")
         hint = "It is an adapter: give it to --lora_weights" if is_adapter else "Give --base_model a model's folder"
+        gguf_file = min(repository.folder.glob("*.gguf"), default=None)
+        if gguf_file:
+            hint = f"Name a GGUF file itself, as in --base_model {gguf_file}"
         raise UsageError(f"{repository.name} has no config.json. {hint}.")
     try:
-        return AutoConfig.from_pretrained(repository.name, **repository.arguments())
+        return AutoConfig.from_pretrained(repository.location, **repository.arguments())
     except Exception as error:  # Config classes validate their fields with errors of many types.
         raise _unreadable(repository.name, error) from None
 

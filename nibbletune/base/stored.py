@@ -20,8 +20,11 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from nibbletune.base.llama_cpp.families import Family
+from nibbletune.base.llama_cpp.repository import GGUFRepository
+from nibbletune.base.llama_cpp.weights import GGUFWeights
 from nibbletune.base.source import ModelSource
-from nibbletune.base.tensor_files import WeightFiles
+from nibbletune.base.tensor_files import TensorFile, Tensors, WeightFiles, weight_paths
 from nibbletune.formats.checkpoints.checkpoint_format import KeptFormat
 from nibbletune.formats.codec import Encoded
 from nibbletune.io import files
@@ -55,7 +58,7 @@ class StoredTensors:
     def __init__(self, source: ModelSource) -> None:
         self._base_name = source.name
         self._skeleton = source.skeleton(with_towers=True)  # Its tables say how stored names map to its own.
-        self._files = WeightFiles(source.repository, source.float_format)
+        self._files = WeightFiles(_open_files(source), source.float_format)
         self._tensors_of: dict[str, dict[str, str]] = {}  # By suffix. A weight that is stored quantized has several.
         for stored in sorted(self._files.components, key=dot_natural_key):
             key, suffix = _weight_and_suffix(stored, source.quantization)
@@ -64,6 +67,9 @@ class StoredTensors:
         self._with_towers = _find_origins(self._skeleton, self._tensors_of)
         self._tied = source.anatomy.tied
         self.origins = {name: origin for name, origin in self._with_towers.items() if name in source.anatomy.shapes}
+
+    def keys(self) -> list[str]:
+        return list(self._tensors_of)
 
     def passthrough(self) -> list[str]:
         """The stored weights that the model has no use for: towers, and heads that draft further tokens."""
@@ -144,6 +150,13 @@ class StoredTensors:
     def _stored_names(self, origins: Iterable[Origin]) -> set[str]:
         keys = [key for origin in origins for key in origin.stored]
         return {stored for key in keys for suffix, stored in self._tensors_of[key].items() if suffix != "weight_format"}
+
+
+def _open_files(source: ModelSource) -> list[Tensors]:
+    repository = source.repository
+    if isinstance(repository, GGUFRepository):
+        return [GGUFWeights(repository, Family(source.text_config), source.anatomy)]
+    return [TensorFile(path) for path in weight_paths(repository)]
 
 
 def _find_origins(model: Any, keys: Iterable[str]) -> dict[str, Origin]:

@@ -1,7 +1,9 @@
 """A checkpoint's files, and the tensors in them under their stored names."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors import safe_open
@@ -14,6 +16,18 @@ from nibbletune.io import console, files
 from nibbletune.io.errors import UsageError, brief
 
 _SAMPLED_VALUES = 256
+
+
+class Tensors(Protocol):
+    """What `WeightFiles` needs of a file."""
+
+    names: list[str]
+
+    def read(self, name: str) -> Tensor: ...
+
+    def peek(self, name: str) -> Tensor: ...
+
+    def first_values(self) -> dict[str, bytes]: ...
 
 
 class TensorFile:
@@ -40,6 +54,10 @@ class TensorFile:
     def read(self, name: str) -> torch.Tensor:
         return self._file.get_tensor(name) if self._mapped is None else self._mapped[name].clone()
 
+    def peek(self, name: str) -> Tensor:
+        """A tensor, for its shape and its size. None of it is read."""
+        return safe_open(self.path, "pt").get_tensor(name) if self._mapped is None else self._mapped[name]
+
     def mapped(self) -> dict[str, Tensor]:
         """Every tensor, of which only the pages that are looked at get read."""
         if self._mapped is not None:
@@ -59,8 +77,8 @@ class WeightFiles:
     A weight in FP8 or MXFP4 reads as one tensor in floating point, and its scales have no name of their own.
     """
 
-    def __init__(self, base: Repository, float_format: ExpandedFormat | None) -> None:
-        self.files = [TensorFile(path) for path in _weight_files(base)]
+    def __init__(self, files: Sequence[Tensors], float_format: ExpandedFormat | None) -> None:
+        self.files = files
         self._file_of = {name: file for file in self.files for name in file.names}
         self._format = float_format
         self._hashes: dict[str, str] = {}
@@ -79,12 +97,11 @@ class WeightFiles:
 
     def shape(self, name: str) -> torch.Size:
         stored = self.components[name][0]
-        return self._file_of[stored].mapped()[stored].shape
+        return self._file_of[stored].peek(stored).shape
 
     def size(self, names: set[str]) -> int:
         """The bytes that these tensors take in the files."""
-        stored = self._components_of(names)
-        return sum(tensor.nbytes for file in self.files for name, tensor in file.mapped().items() if name in stored)
+        return sum(self._file_of[name].peek(name).nbytes for name in self._components_of(names))
 
     def hashes(self, names: set[str]) -> dict[str, str]:
         """Hashes of every byte of these tensors, however they are sharded. Those that were read are hashed already."""
@@ -103,7 +120,7 @@ class WeightFiles:
         return tensor
 
 
-def _weight_files(base: Repository) -> list[Path]:
+def weight_paths(base: Repository) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
         single = base.file(name)
         if single:

@@ -24,7 +24,7 @@ def load_tokenizer(repository: Repository, follows_file: bool = True) -> Any:
     """A tokenizer with the rules of tokenizer.json. With `follows_file` off, it is the one that transformers builds."""
     name = repository.name
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, **repository.arguments())
+        tokenizer = AutoTokenizer.from_pretrained(repository.location, **repository.arguments())
         is_rebuilt = isinstance(tokenizer, TokenizersBackend) and type(tokenizer) is not TokenizersBackend
         if follows_file and is_rebuilt and (repository.folder / _FILE).is_file():
             _apply_file_rules(tokenizer.backend_tokenizer, repository.folder / _FILE)

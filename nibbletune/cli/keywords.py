@@ -14,7 +14,7 @@ from nibbletune.config import config_file
 from nibbletune.io import arrow_rows, files
 from nibbletune.io.errors import UsageError, brief
 
-_TAKE_ROWS = (*config_file.DATA_OPTIONS, "prompts_file", "imatrix")
+_TAKE_ROWS = (*config_file.DATA_OPTIONS, "prompts_file", "imatrix", "calibration_data")
 _TAKE_FUNCTIONS = ("val_metrics", "reward_funcs")
 
 

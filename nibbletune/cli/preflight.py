@@ -99,7 +99,9 @@ def check_export(config: ExportConfig) -> ExportConfig:
     elif not config.export.merges:
         for name in sorted(config.given & {"merge_into", "dtype"}):
             console.notice(f"--{name} has no effect: --gguf_adapter without --gguf merges nothing.")
-    return config
+    metrics = metric_names.checked(config.export.val_metrics)
+    _check_extras(metrics)
+    return config.updated(val_metrics=metrics)
 
 
 def check_generation(config: GenerateConfig, reads_stdin: bool) -> GenerateConfig:

@@ -82,7 +82,9 @@ class HubOptions:
 class ModelOptions:
     """Model"""
 
-    base_model: str = option(DEFAULT_MODEL, "A hub name or a local folder.")
+    base_model: str = option(
+        DEFAULT_MODEL, "A hub name, a folder, or a GGUF file: a path, or USER/REPOSITORY/FILE.gguf."
+    )
     tokenizer: str | None = option(None, "Take the tokenizer from here instead of from the base.")
     bits: Literal[4, 8, 16] = defining(4, "How the frozen weights are held; 16 is unquantized.")
     quant_type: QuantType = defining("nf4", "The 4-bit code.")
@@ -334,7 +336,14 @@ class ExportOptions:
     dtype: Literal["float32", "bfloat16", "float16"] | None = option(None, "The export's type (default: the base's).")
     gguf: tuple[GGUFType, ...] = option((), "Also write GGUF files. q4_1 is for QA-LoRA runs.")
     gguf_adapter: bool = option(False, "Write the adapter as a GGUF file. Without --gguf, nothing is merged.")
-    imatrix: str | None = option(None, "Data on which to find the weights that matter, for types below 8 bits.")
+    compressed_tensors: Literal["w4a16"] | None = option(
+        None, "Write the export's own weights in 4 bits, for vLLM and SGLang."
+    )
+    calibration_data: str | None = option(None, "The rows to quantize with (default: the run's training rows).")
+    imatrix: str | None = option(None, "The same, also for the types that llama-quantize writes: q2_k, q3_k and iq4.")
+    val_metrics: tuple[str, ...] = option(
+        (), f"Score each file's held-out answers by {_METRICS_HELP} (default: as the run did, but by no function)."
+    )
     push_only: str | None = option(None, "With --push_to_hub: upload this finished run or export, and do nothing else.")
     verify: bool = option(True, "Measure the export against the trained model, and fail if it differs.")
     bits: Literal[4, 8, 16] | None = option(None, "For another tool's adapter: what it was trained on (default: 16).")
@@ -344,7 +353,7 @@ class ExportOptions:
     @property
     def merges(self) -> bool:
         """Whether the adapter is merged into the base, which it is unless only --gguf_adapter is asked for."""
-        return bool(self.gguf) or not self.gguf_adapter
+        return bool(self.gguf or self.compressed_tensors) or not self.gguf_adapter
 
 
 @dataclass(frozen=True)
@@ -359,7 +368,7 @@ class UploadOptions:
 class GenerateModelOptions:
     """Model"""
 
-    base_model: str | None = option(None, "An export, a hub model or a folder.")
+    base_model: str | None = option(None, "An export, a hub model, a folder or a GGUF file.")
     lora_weights: str | None = option(None, "An adapter (default with no model: the newest finished run in runs/).")
     bits: Literal[4, 8, 16] | None = option(None, "How to hold the weights (default: as trained, else 16).")
 

@@ -44,8 +44,7 @@ class Examiner:
             return {}
         results: LogLine = {"eval_examples": self.row_count}
         for score in scores:
-            results[f"eval_{score.name}"] = score.value
-            results |= score.tally.as_results(score.name) if score.tally else {}
+            results |= score.as_results()
         return results
 
     def answers(self, questions: Sequence[Question], lengths: Sequence[int], step: int) -> list[Answer] | None:

@@ -29,6 +29,10 @@ class Destination:
             raise UsageError(f"{self.output_dir} is a mount point, which cannot be replaced. Name a folder inside it.")
         self._check_content()
 
+    def final_path(self, file_name: str) -> str:
+        """Where the user finds a file, once the export has taken its place."""
+        return str(Path(self.output_dir, file_name))
+
     @contextmanager
     def staged(self, weight_bytes: float) -> Iterator[Path]:
         """An empty folder, which takes the destination's place on success."""

@@ -8,17 +8,19 @@ from typing import Any, NamedTuple
 from nibbletune import runs
 from nibbletune.cli import program
 from nibbletune.data.messages import Conversation
+from nibbletune.export import w4a16
 from nibbletune.export.decoding import Decoding
 from nibbletune.export.job import ExportJob
+from nibbletune.export.server_files import FileEntry
 from nibbletune.export.verify import Distance
 from nibbletune.formats.precision import dtype_name
 from nibbletune.io import console, files
 from nibbletune.runs import model_cards
 from nibbletune.runs.record import ExportRecord, installed_versions
+from nibbletune.scoring.tally import tallies_in
 
+_DISTANCES = ("eval_kl", "eval_top1_agreement")
 _LOW_SHARE_KEPT = 0.8  # A lossy file that keeps less of the fine-tune than this gets advice.
-
-GGUFEntry = dict[str, Any]  # One file's name, size and figures, as export.json has them.
 
 
 class Measurements(NamedTuple):
@@ -26,7 +28,7 @@ class Measurements(NamedTuple):
 
     fine_tune_kl: float | None  # Of the trained model from its base.
     distance: Distance | None  # Of the merged model from the trained one.
-    gguf: list[GGUFEntry]
+    files: list[FileEntry]
 
     def as_json(self) -> dict[str, Any]:
         figures: dict[str, Any] = {"kl": None, "top1_agreement": None}
@@ -34,8 +36,9 @@ class Measurements(NamedTuple):
             figures |= self.distance.figures()
         if self.fine_tune_kl is not None:
             figures["kl_of_fine_tune"] = self.fine_tune_kl
-        figures["gguf"] = self.gguf
-        first_file = self.gguf[0] if self.gguf else {}
+        figures["gguf"] = [entry for entry in self.files if entry["type"] != w4a16.KIND]
+        figures["compressed_tensors"] = next((entry for entry in self.files if entry["type"] == w4a16.KIND), None)
+        first_file = figures["gguf"][0] if figures["gguf"] else {}
         for key in ("kl", "top1_agreement"):
             if key in first_file:
                 figures[f"gguf_{key}"] = first_file[key]
@@ -70,9 +73,9 @@ def show_summary(job: ExportJob, measured: Measurements, serving_commands: dict[
         rows["try it"] = f"{program.command('generate')} --base_model {shlex.quote(output_dir)}"
         rows["decoding"] = str(Decoding.of(job.source.generation_config, job.adapter.record))
     console.summary(console.table(rows | serving_commands))
-    if measured.gguf:
-        console.summary(f"\n{console.columns(_gguf_table(measured.gguf))}")
-        _advise_on_lossy_files(measured.gguf)
+    for table in _tables(job, measured.files):
+        console.summary(f"\n{console.columns(table)}")
+    _advise_on_lossy_files(measured.files)
 
 
 def _verdict(job: ExportJob, measured: Measurements) -> dict[str, str]:
@@ -85,8 +88,39 @@ def _verdict(job: ExportJob, measured: Measurements) -> dict[str, str]:
     return {"verified": "the adapter and its base, before the merge", "distance": distance}
 
 
-def _gguf_table(entries: list[GGUFEntry]) -> list[list[str]]:
-    """A row of headings, and a row for each file."""
+def _tables(job: ExportJob, entries: list[FileEntry]) -> list[list[list[str]]]:
+    """Each has a row of headings, and a row for each file."""
+    tables = [_files_table(entries)] if entries else []
+    if any("eval_kl" in entry for entry in entries):
+        tables.append(_held_out_table(entries, job.adapter.record.results if job.adapter.record else {}))
+    return tables
+
+
+def _held_out_table(entries: list[FileEntry], trained: dict[str, Any]) -> list[list[str]]:
+    """With the first of the scores, beside what the run has recorded of it."""
+    keys = [key for entry in entries for key in entry if key.startswith("eval_") and key not in _DISTANCES]
+    names = [key.removeprefix("eval_") for key in keys[:1]]
+
+    def scores(results: dict[str, Any]) -> list[str]:
+        return [_score(name, results) for name in names]
+
+    rows = [["on held-out rows", "KL", "top-1", *names], ["the trained model", "0", "100.0%", *scores(trained)]]
+    for entry in entries:
+        rows.append([entry["file"], f"{entry['eval_kl']:.2g}", f"{entry['eval_top1_agreement']:.1%}", *scores(entry)])
+    return rows
+
+
+def _score(name: str, results: dict[str, Any]) -> str:
+    tallies = tallies_in(results)
+    for spelling in (name, f"rewards/{name}"):
+        if spelling in tallies:
+            return f"{tallies[spelling].right:,} of {tallies[spelling].total:,}"
+        if results.get(f"eval_{spelling}") is not None:
+            return f"{results[f'eval_{spelling}']:.4g}"
+    return "-"
+
+
+def _files_table(entries: list[FileEntry]) -> list[list[str]]:
     rows = [["file", "size", "KL", "top-1", "fine-tune kept", "in llama.cpp"]]
     for entry in entries:
         figures = ["-"] * 3
@@ -99,13 +133,13 @@ def _gguf_table(entries: list[GGUFEntry]) -> list[list[str]]:
     return rows
 
 
-def _advise_on_lossy_files(entries: list[GGUFEntry]) -> None:
+def _advise_on_lossy_files(entries: list[FileEntry]) -> None:
     """Say which files keep little of the fine-tune. docs/export.md has the measurements behind the advice."""
     lossy = [entry["type"] for entry in entries if entry["type"] != "lora" and entry.get("kept", 1) < _LOW_SHARE_KEPT]
     if lossy:
         console.notice(
             f"in {' and '.join(lossy)}, much of the fine-tune is lost on the built-in texts, so try your own prompts. "
-            "More bits help most. For the smallest types, try --imatrix DATA with --merge_into original."
+            "More bits help most."
         )
 
 
@@ -114,6 +148,8 @@ def _model_card(job: ExportJob, measured: Measurements) -> str:
     facts = {}
     if job.options.merges:
         facts["merged into"] = f"the {job.options.merge_into} weights, as {dtype_name(job.dtype)}"
+    if job.options.compressed_tensors:
+        facts["quantized"] = f"as {w4a16.KIND}, which transformers reads with the package compressed-tensors"
     if run:
         facts |= model_cards.run_facts(run)
     facts |= model_cards.figures(measured.as_json())
@@ -129,7 +165,7 @@ def _usage(job: ExportJob, measured: Measurements) -> str:
     prompt = job.chat.prompt_text(Conversation([{"role": "user", "content": "YOUR PROMPT"}]))
     fence = _code_fence(prompt)
     usage = f"""`kl` and `top1_agreement` compare this model with the trained one on a few built-in texts.
-{_gguf_section(measured.gguf)}
+{_files_section(job, measured.files)}
 ## How to prompt it
 
 The trained format is `{job.chat.settings.prompt_type}`:
@@ -151,13 +187,14 @@ def _code_fence(text: str) -> str:
     return "`" * max(3, longest_run + 1)
 
 
-def _gguf_section(entries: list[GGUFEntry]) -> str:
+def _files_section(job: ExportJob, entries: list[FileEntry]) -> str:
     if not entries:
         return ""
-    headings, *rows = _gguf_table(entries)
-    rule = "|---" * len(headings) + "|"
-    lines = [_markdown_row(headings), rule, *map(_markdown_row, rows)]
-    return "\n## GGUF files\n\n" + "\n".join(lines) + "\n"
+    tables = [
+        "\n".join([_markdown_row(headings), "|---" * len(headings) + "|", *map(_markdown_row, rows)])
+        for headings, *rows in _tables(job, entries)
+    ]
+    return "\n## Files for servers\n\n" + "\n\n".join(tables) + "\n"
 
 
 def _markdown_row(cells: list[str]) -> str:

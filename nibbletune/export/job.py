@@ -38,11 +38,11 @@ class ExportJob:
         """Whether the export should be the trained model. With --merge_into original, it is another on purpose."""
         return self.options.merge_into == "trained"
 
-    def weight_bytes(self, gguf_bytes_per_weight: float) -> float:
-        """The disk that the merged weights need, with their GGUF files."""
+    def weight_bytes(self, further_bytes_per_weight: float) -> float:
+        """The disk that the merged weights need, with the files for servers."""
         if not self.options.merges:
             return 0
-        bytes_per_weight = self.dtype.itemsize + gguf_bytes_per_weight
+        bytes_per_weight = self.dtype.itemsize + further_bytes_per_weight
         return self.model.anatomy.weight_count * bytes_per_weight + self.model.weights.stored.passthrough_bytes()
 
     def check_base(self, every_byte: bool) -> None:

@@ -6,25 +6,20 @@ in float32.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from nibbletune import runs
 from nibbletune.base.frozen import FrozenWeights
 from nibbletune.export.job import ExportJob
-from nibbletune.formats.precision import Precision, dtype_name
+from nibbletune.export.streaming import Reader, StreamedModel
+from nibbletune.formats.precision import dtype_name
 from nibbletune.io import bars, console
 from nibbletune.io.errors import Failure
-from nibbletune.model.adapted import AdaptedModel, move_buffers
 from nibbletune.model.probe import Probe, divergences
-
-Reader = Callable[[str], Tensor]  # Returns a model's tensor by its name.
 
 NOTHING_EXPORTED = "Nothing was exported. --verify False exports it anyway."
 
@@ -33,14 +28,13 @@ _TIMES_ROUNDING = 4  # and this multiple of what rounding alone does to the base
 _MOST_KL = 0.1  # but never more than this.
 _LEAST_AGREEMENT = 0.2  # Below this, a lossy file is broken.
 _KL_BETWEEN_DEVICES = 1e-6  # What two devices may differ by, though both compute in float32.
-_FEWEST_STREAMED_WEIGHTS = 1 << 20  # A unit with fewer weights than this is not worth streaming.
 _CHECK_THE_FILES = "Check that the files of the adapter and of the base are unchanged."
 _TRY_FLOAT32 = "Export with --dtype float32 to keep the fine-tune."
 
 
 @dataclass
 class Distance:
-    """How far a model's outputs on the built-in texts are from the trained model's."""
+    """How far a model's outputs are from the trained model's."""
 
     kl_by_position: Tensor
     top1_agreement: float
@@ -72,22 +66,15 @@ class Verifier:
         self._fine_tune_kl_by_position = divergences(self.probe.trained, self.probe.untuned)
         self.fine_tune_kl = float(self._fine_tune_kl_by_position.mean())  # How far training moved the model.
 
-    def measure(self, export: FrozenWeights, reader: Reader | None = None) -> Distance:
-        """The distance of an export. With `reader`, its tensors come from there and not from its own files."""
-        model = AdaptedModel(export)
-        read = reader or partial(export.read, device=self.device)
-        with _streaming(model, export.units, read, self.device):
-            return self._distance(model)
+    @bars.phase("Measuring")
+    def measure(self, streamed: StreamedModel) -> Distance:
+        with streamed.running() as model:
+            log_probabilities, agreement = self.probe.measure(model.module, self.device)
+        return Distance(divergences(self.probe.trained, log_probabilities), agreement)
 
-    def measure_on_base(self, reader: Reader) -> Distance:
-        """The distance of a model that has the base's shapes and `reader`'s tensors."""
-        model = AdaptedModel(FrozenWeights(self.trained_weights.source.dequantized(), Precision()))
-        with _streaming(model, self.trained_weights.units, reader, self.device):
-            return self._distance(model)
-
-    @torch.no_grad()
-    def are_greedy(self, export: FrozenWeights, answers: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[bool]:
-        """For each prompt's ids and its answer's, whether the export would write that answer. They run as one batch."""
+    @bars.phase("Measuring")
+    def are_greedy(self, streamed: StreamedModel, answers: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[bool]:
+        """For each prompt's ids and its answer's, whether the model would write that answer. They run as one batch."""
         if not answers:
             return []
         rows = [torch.tensor([*prompt, *answer[:-1]]) for prompt, answer in answers]
@@ -96,8 +83,7 @@ class Verifier:
         answer_positions = [range(len(prompt) - 1, len(prompt) - 1 + len(answer)) for prompt, answer in answers]
         kept = sorted(set().union(*answer_positions))
 
-        model = AdaptedModel(export)
-        with _streaming(model, export.units, partial(export.read, device=self.device), self.device):
+        with streamed.running() as model:
             logits = model.module(input_ids, use_cache=False, logits_to_keep=input_ids.new_tensor(kept)).logits
 
         verdicts = []
@@ -111,28 +97,32 @@ class Verifier:
 
         `unrounded` gives the merged tensors as they were before they were cast to the export's type.
         """
-        distance = self.measure(merged)
+        distance = self.measure(StreamedModel.of(merged, self.device))
         if self.job.is_faithful:
             self._judge_merge(merged, distance, unrounded)
         else:  # The export is another model on purpose. At least the adapter and its base must be the trained ones.
-            with self._unmerged(torch.float32) as model:
-                self.judge_unrounded(self._distance(model))
+            self.judge_unrounded(self.measure(StreamedModel.unmerged(self.job)))
         return distance
+
+    def figures(self, distance: Distance) -> dict[str, float]:
+        """A file's distance, and the share of the fine-tune that it keeps."""
+        kept = max(0.0, 1 - distance.kl / self.fine_tune_kl) if self.fine_tune_kl else 0.0
+        return distance.figures() | {"kept": kept}
 
     def judge_unrounded(self, distance: Distance) -> None:
         """Fail if a model whose weights were never rounded is not the trained one."""
         if not (self._is_negligible(distance) or distance.is_within(self._tolerance(torch.float32))):
             raise self._failure(distance, _CHECK_THE_FILES)
 
-    def judge_gguf(self, name: str, distance: Distance, is_lossy: bool) -> None:
-        """Fail if a GGUF file is broken. A lossy one may be far from the trained model, as long as it still works."""
+    def judge_file(self, name: str, distance: Distance, is_lossy: bool) -> None:
+        """Fail if a server's file is broken. A lossy one may be far from the trained model, if it still works."""
         if is_lossy:
             is_acceptable = math.isfinite(distance.kl) and distance.top1_agreement >= _LEAST_AGREEMENT
         else:
             is_acceptable = distance.kl <= _MOST_KL
         if not is_acceptable:
             raise Failure(
-                f"{name} is not the trained model: {distance}. Choose a --gguf type with more bits. {NOTHING_EXPORTED}"
+                f"{name} is not the trained model: {distance}. Choose a type with more bits. {NOTHING_EXPORTED}"
             )
 
     def _load_or_take_probe(self) -> Probe:
@@ -142,7 +132,7 @@ class Verifier:
         console.notice("this adapter has no recorded outputs, so the export is compared with the adapter run unmerged.")
         if not self._has_base_checksum:
             console.notice("this adapter has no checksum of its base either, so the check cannot find a damaged base.")
-        with self._unmerged(torch.float32) as model:
+        with bars.phase("Measuring"), StreamedModel.unmerged(self.job).running() as model:
             return Probe.take(model, self.job.chat, self.device)
 
     def _judge_merge(self, merged: FrozenWeights, distance: Distance, unrounded: Reader) -> None:
@@ -160,7 +150,7 @@ class Verifier:
                     f"built-in texts.{advice}"
                 )
             return
-        if is_rounded and self.measure(merged, unrounded).is_within(tolerance):
+        if is_rounded and self.measure(StreamedModel.of(merged, self.device, unrounded)).is_within(tolerance):
             cause = f"The merge is right, but {dtype_name(dtype)} rounds too much of the update away."
             raise self._failure(distance, f"{cause} {_TRY_FLOAT32}")
         raise self._failure(distance, _CHECK_THE_FILES)
@@ -170,10 +160,6 @@ class Verifier:
             f"the merged model is not the trained one: {distance}. For scale, the trained model is "
             f"KL {self.fine_tune_kl:.2g} from its base. {advice} {NOTHING_EXPORTED}"
         )
-
-    def _distance(self, model: AdaptedModel) -> Distance:
-        log_probabilities, agreement = self.probe.measure(model.module, self.device)
-        return Distance(divergences(self.probe.trained, log_probabilities), agreement)
 
     def _is_negligible(self, distance: Distance) -> bool:
         """Whether it passes with no allowance for rounding, which takes more runs of the base to work out."""
@@ -212,66 +198,12 @@ class Verifier:
                 return output.to(compute_type).to(output.dtype)
             return output
 
-        with self._unmerged(weight_type) as model, model.peft.disable_adapter():
+        streamed = StreamedModel.unmerged(self.job, weight_type)
+        with bars.phase("Measuring"), streamed.running() as model, model.peft.disable_adapter():
             for module in model.module.modules():
                 module.register_forward_hook(round_output)
             log_probabilities, _ = self.probe.measure(model.module, self.device)
             return log_probabilities
-
-    @contextmanager
-    def _unmerged(self, weight_type: torch.dtype) -> Iterator[AdaptedModel]:
-        """The adapter in PEFT's own layers, on the weights that it was trained against, rounded to `weight_type`."""
-        weights = self.trained_weights
-
-        def read(name: str) -> Tensor:
-            return weights.read(name, self.device).to(weight_type)
-
-        model = self.job.adapter.load_without_base(weights.source.dequantized(), Precision(), self.device)
-        with _streaming(model, weights.units, read, self.device):
-            yield model
-
-
-@contextmanager
-def _streaming(model: AdaptedModel, units: dict[str, list[str]], read: Reader, device: torch.device) -> Iterator[None]:
-    """Let the model run from disk: it holds a unit's frozen tensors only while that unit runs, unless it is small."""
-    anatomy = model.anatomy
-
-    def load(names: list[str], *_: object) -> None:
-        for name in names:
-            tensor = read(name)
-            tensor = tensor.to(device, torch.float32 if tensor.is_floating_point() else None)
-            model.slots[name].set(tensor if name in anatomy.buffers else _frozen(tensor))
-
-    def release(names: list[str], *_: object) -> None:
-        for name in set(names) - anatomy.buffers:
-            slot = model.slots[name]
-            slot.set(_frozen(slot.get().to("meta")))
-
-    move_buffers(model.module, device)
-    if anatomy.stacks:  # transformers' own loop over the experts needs no kernel that a card may lack for float32.
-        model.module.set_experts_implementation("eager")
-    for module in model.module.modules():
-        if isinstance(module, PreTrainedModel):
-            # It reports its first parameter's device and type as its own, even while that parameter is released.
-            module.register_parameter("anchor", _frozen(torch.empty(0, device=device)))
-
-    with ExitStack() as hooks, bars.phase("Measuring"):
-        for unit, names in units.items():
-            is_small = (
-                unit not in anatomy.layers
-                and sum(anatomy.shapes[name].numel() for name in names) < _FEWEST_STREAMED_WEIGHTS
-            )
-            if is_small:
-                load(names)  # The model reads some such units' tensors without running them, so no hook would fire.
-                continue
-            module = model.module.get_submodule(unit)
-            hooks.enter_context(module.register_forward_pre_hook(partial(load, names)))
-            hooks.enter_context(module.register_forward_hook(partial(release, names)))
-        yield
-
-
-def _frozen(tensor: Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor, requires_grad=False)
 
 
 def _trimmed_mean(kl_by_position: Tensor) -> float:

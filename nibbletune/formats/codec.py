@@ -8,6 +8,7 @@ To add one, write `formats/NAME.py` with a subclass of `Codec` and the line `COD
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -81,6 +82,11 @@ def stack(matrices: list[tuple[Codec, Encoded]]) -> tuple[Codec, Encoded]:
     if any(codec != first_codec or encoded.keys() != first.keys() for codec, encoded in matrices):
         raise UsageError("this base's experts are not all quantized alike. Use the unquantized model.")
     return first_codec, {name: torch.stack([encoded[name] for _, encoded in matrices]) for name in first}
+
+
+def concatenated(pieces: Sequence[Encoded]) -> Encoded:
+    """Runs of rows as one matrix, in a format whose tensors all have an entry for each row."""
+    return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
 
 
 def count_stacked(stacked: Encoded) -> int:

@@ -1,4 +1,4 @@
-"""Integers with a scale and a zero point for each group of a row's inputs: --qalora's format, and GPTQ's."""
+"""Integers with a scale and a zero point for each group of a row's inputs: --qalora's format, and many checkpoints'."""
 
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ class Grouped(RowWiseCodec):
         rows_at_once = max(1, _WEIGHTS_AT_ONCE // weight.shape[1])
         pieces = [_round_to_best_range(rows) for rows in weight.split(rows_at_once)]
         codes, scales, zeros = map(torch.cat, zip(*pieces, strict=True))
-        return {"codes": codes[:, ::2] | codes[:, 1::2] << 4, "scales": scales, "zeros": zeros}
+        return {"codes": pack(codes), "scales": scales, "zeros": zeros}
 
     def decode(self, encoded: Encoded, shape: Shape, dtype: torch.dtype, fuse: Fuse = eager) -> Tensor:
         tensors = encoded["codes"], encoded["scales"], encoded["zeros"], encoded.get("group_of_input")
@@ -43,6 +43,11 @@ class Grouped(RowWiseCodec):
         if "group_of_input" in stacked:  # Each matrix has an order of its own.
             return Codec.decode_stack(self, stacked, shape, dtype, fuse)
         return super().decode_stack(stacked, shape, dtype, fuse)
+
+
+def pack(codes: Tensor) -> Tensor:
+    """Two 4-bit codes to a byte, the first in its low bits."""
+    return codes[:, ::2] | codes[:, 1::2] << 4
 
 
 def unpack(packed: Tensor, bits: int) -> Tensor:

@@ -4,16 +4,19 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+from nibbletune.formats.checkpoints.awq import AWQ
 from nibbletune.formats.checkpoints.bnb import Bitsandbytes
 from nibbletune.formats.checkpoints.checkpoint_format import CheckpointFormat, Settings, Unreadable
+from nibbletune.formats.checkpoints.compressed_tensors import CompressedTensors
 from nibbletune.formats.checkpoints.fp8 import FP8
+from nibbletune.formats.checkpoints.gguf import GGUF
 from nibbletune.formats.checkpoints.gptq import GPTQ
 from nibbletune.formats.checkpoints.mxfp4 import MXFP4
 from nibbletune.formats.codec import Codec
 from nibbletune.io import files
 from nibbletune.io.errors import UsageError
 
-CHECKPOINT_FORMATS: tuple[type[CheckpointFormat], ...] = (Bitsandbytes, GPTQ, FP8, MXFP4)
+CHECKPOINT_FORMATS: tuple[type[CheckpointFormat], ...] = (Bitsandbytes, GPTQ, AWQ, CompressedTensors, GGUF, FP8, MXFP4)
 CONFIG_KEYS = ("quantization_config", "compression_config")  # The second is llm-compressor's older name.
 
 
@@ -35,7 +38,7 @@ def take_format(config: Any, model_name: str) -> CheckpointFormat | None:
     except Unreadable as what:
         raise UsageError(
             f"{model_name} is {what}, which nibbletune cannot read. "
-            "Use the unquantized model, or a copy in bitsandbytes, 4- or 8-bit GPTQ, FP8 or MXFP4."
+            "Use the unquantized model, or a copy in bitsandbytes, GGUF, AWQ, 4- or 8-bit GPTQ, FP8 or MXFP4."
         ) from None
 
 

@@ -8,7 +8,8 @@ import torch
 
 from nibbletune import runs
 from nibbletune.base.frozen import FrozenWeights
-from nibbletune.base.repository import Repository, choose_revision
+from nibbletune.base.llama_cpp.repository import open_repository
+from nibbletune.base.repository import choose_revision
 from nibbletune.base.source import ModelSource
 from nibbletune.base.tokenizer import load_tokenizer
 from nibbletune.config.options import DecodingOptions, GenerateConfig, GenerateModelOptions, HubOptions, InputOptions
@@ -44,7 +45,7 @@ def open_base(options: GenerateModelOptions, hub: HubOptions) -> tuple[ModelSour
     if base and not adapter_name:
         is_an_adapter = Path(base, runs.ADAPTER_CONFIG).is_file()
         if not is_an_adapter:
-            repository = Repository(base, hub, choose_revision(base, hub.revision))
+            repository = open_repository(base, hub, choose_revision(base, hub.revision))
             return ModelSource(repository), None
         adapter_name = base
         base = None

@@ -66,7 +66,12 @@ class AdaptedModel:
         embedding = self.module.get_input_embeddings()
         head = self.module.get_output_embeddings()
         are_plain = type(embedding) is nn.Embedding and type(head) is nn.Linear
-        if self.precision.dtype != torch.float32 or not are_plain:
+        quantization = self.source.quantization
+        if (
+            self.precision.dtype != torch.float32
+            or not are_plain
+            or (quantization and quantization.has_quantized_tables)
+        ):
             return set()
         embedding.__class__ = NarrowEmbedding
         head.__class__ = NarrowHead

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from nibbletune import runs
 from nibbletune.base.anatomy import Anatomy
 from nibbletune.base.frozen import FrozenWeights
+from nibbletune.base.llama_cpp.repository import open_repository
 from nibbletune.base.repository import Repository, choose_revision
 from nibbletune.base.source import ModelSource
 from nibbletune.base.tensor_files import TensorFile
@@ -73,7 +74,7 @@ class SavedAdapter:
     def open_base(self, override: str | None) -> ModelSource:
         name = self.base_name(override)
         revision = choose_revision(name, self.hub.revision, self.pinned_base)
-        source = ModelSource(Repository(name, self.hub, revision))
+        source = ModelSource(open_repository(name, self.hub, revision))
         return source.fitted_to(adapted_modules(self.tensors))
 
     def tokenizer(self, source: ModelSource, conventions: Conventions | None = None) -> Any:

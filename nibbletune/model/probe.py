@@ -18,7 +18,7 @@ from nibbletune.io import files
 from nibbletune.io.errors import UsageError
 from nibbletune.model.adapted import AdaptedModel
 
-_TOP_TOKENS = 256
+TOP_TOKENS = 256
 _MAX_TOKENS = 96
 _LEAST_PROBABILITY = 1e-300
 _LEAST_REMAINDER = 1e-5  # Below this, what the listed tokens leave over is float32's rounding.
@@ -48,7 +48,7 @@ class Probe:
         mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
 
         logprobs = _log_probabilities(model.module, input_ids, mask, device)
-        trained, top_ids = logprobs.topk(min(_TOP_TOKENS, logprobs.shape[1]))
+        trained, top_ids = logprobs.topk(min(TOP_TOKENS, logprobs.shape[1]))
         with model.peft.disable_adapter():
             untuned = _log_probabilities(model.module, input_ids, mask, device).gather(1, top_ids)
         return cls(input_ids, mask, top_ids, trained, untuned)

@@ -49,7 +49,11 @@ def show_run(job: Job, run: FinishedRun) -> None:
         "try it": f"{program.command('generate')} --lora_weights {folder}",
         "export it": f"{program.command('export_hf_checkpoint')} --lora_weights {folder}",
     }
-    console.summary(console.table(_outcome(run) | next_steps | adapter_servers.describe(job.model, run.folder)))
+    if job.model.source.gguf_parts:
+        next_steps["for llama.cpp"] = f"{next_steps['export it']} --gguf_adapter"
+    else:
+        next_steps |= adapter_servers.describe(job.model, run.folder)
+    console.summary(console.table(_outcome(run) | next_steps))
 
 
 def _outcome(run: FinishedRun) -> dict[str, str]:

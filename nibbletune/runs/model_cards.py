@@ -1,6 +1,7 @@
 """README.md for a run or an export, with the metadata that the hub reads, and with no path of this machine."""
 
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def shareable(name: str) -> str:
 def card(name: str, base: str, metadata: dict[str, Any], facts: dict[str, Any], usage: str) -> str:
     """A card's text: `metadata` as its front matter, `facts` as a table, and then `usage`."""
     common = {"pipeline_tag": "text-generation", "tags": ["nibbletune", "lora"]}
-    on_the_hub = {"base_model": base} if "/" in base else {}
+    on_the_hub = {"base_model": "/".join(re.split("[/:]", base)[:2])} if "/" in base else {}  # Without a file's name.
     table = {"base": base} | facts
     rows = "\n".join(f"| {as_text(key)} | {as_text(value)} |" for key, value in table.items())
     return f"""---
@@ -85,11 +86,15 @@ def for_run(name: str, run: RunRecord) -> str:
     caveat = ""
     if bits < 16:
         caveat = "It was trained on quantized weights, and on others it is a slightly different model.\n\n"
+    if run.base_is_gguf:
+        export = ["python", "export_hf_checkpoint.py", "--lora_weights", name, "--gguf_adapter"]
+        code = f"sh\n{shlex.join(export)}  # It prints the command for llama-server."
+    else:
+        asking = asking_code(run.prompt_type != "raw", run.bos, list(run.stop_token_ids))
+        code = f"python\n{_loading_code(name, run)}\n{asking}"
     usage = f"""## How to use it
 
-{caveat}```python
-{_loading_code(name, run)}
-{asking_code(run.prompt_type != "raw", run.bos, list(run.stop_token_ids))}
+{caveat}```{code}
 ```
 
 The tokenizer's chat template is the trained prompt format.

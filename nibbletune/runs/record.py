@@ -122,6 +122,7 @@ class RunRecord(Record):
     compute_dtype: str
     quantizes_experts: bool
     auto_class: str = "AutoModelForCausalLM"
+    base_is_gguf: bool = False
     base_revision: str | None = None
     base_config: dict[str, Any] | None = None
     base_fingerprint: str | None = None

@@ -2,6 +2,7 @@
 
 import fnmatch
 import json
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +26,7 @@ from nibbletune.runs.stored import read_export_record, read_run
 _PATH_KEYS = ("base_model_name_or_path", "_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file")
 _PATH_OPTIONS = ("base_model", "tokenizer", "data_path")
 # An earlier model's files. They would be loaded in place of the new one's, or taken for them.
-_SUPERSEDED = ("model.safetensors*", "model-*-of-*.safetensors", "*.gguf", "Modelfile")
+_SUPERSEDED = ("model.safetensors*", "model-*-of-*.safetensors", "*.gguf", "Modelfile*")
 
 
 class Content(Enum):
@@ -160,7 +161,9 @@ def _model_files(folder: Path) -> dict[str, Path | bytes]:
 
 
 def _without_paths(path: Path) -> Path | bytes:
-    """The file itself, or a copy of a config that names no folder of this machine."""
+    """The file itself, or a copy of a config or a Modelfile that names no folder of this machine."""
+    if path.name.startswith("Modelfile"):
+        return re.sub(rb"\AFROM /.*/", b"FROM ./", path.read_bytes())
     if not path.name.endswith("config.json"):
         return path
     config = files.read_json(path)

@@ -55,6 +55,11 @@ class Score(NamedTuple):
             return None
         return Tally(sum(mark.value == 1 for mark in self.marks), len(self.marks))
 
+    def as_results(self) -> dict[str, float]:
+        """As run.json has it."""
+        counts = self.tally.as_results(self.name) if self.tally else {}
+        return {f"eval_{self.name}": self.value, **counts}
+
 
 class Metric(ABC):
     """Scores answers."""

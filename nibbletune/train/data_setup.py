@@ -1,5 +1,6 @@
 """A job's prompt format and its data, with the two defaults that depend on the data: the cutoff and the batch size."""
 
+import datetime
 import json
 from collections.abc import Callable
 from dataclasses import replace
@@ -47,7 +48,7 @@ def load_chat_format(
     config: TrainConfig,
     source: ModelSource,
     initial_adapter: SavedAdapter | None,
-    earlier: EarlierRun,
+    day: datetime.date,
     conventions: Conventions,
 ) -> ChatFormat:
     """The tokenizer and the template, for every row that brings no format of its own."""
@@ -67,7 +68,7 @@ def load_chat_format(
         prompt_type=options.prompt_type,
         system_prompt=options.system_prompt,
         variables=json.loads(options.chat_template_kwargs or "{}"),
-        day=earlier.day,
+        day=day,
         added_tokens=tuple(dict.fromkeys((*inherited_tokens, *options.special_tokens))),
     )
     return ChatFormat(tokenizer, settings)

@@ -103,7 +103,7 @@ def prepare_job(requested: TrainConfig, world: World, snapshot: Snapshot | None 
 
     # 2. Build the model, with no weights. Tokenize the data, whose length and size settle the last defaults.
     conventions = data_setup.choose_conventions(config, initial_adapter, earlier, metrics.columns)
-    chat = data_setup.load_chat_format(config, source, initial_adapter, earlier, conventions)
+    chat = data_setup.load_chat_format(config, source, initial_adapter, earlier.day, conventions)
     model = model_setup.empty_model(config, source, initial_adapter, chat, earlier, world)
     teacher = teacher_setup.empty_teacher(config, model, chat, world) if objective_type.has_teacher else None
     workload = objective_type.workload(config)._replace(teacher=teacher)

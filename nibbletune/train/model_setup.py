@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 
 from nibbletune.base.frozen import FrozenWeights
-from nibbletune.base.repository import Repository, choose_revision
+from nibbletune.base.llama_cpp.repository import open_repository
+from nibbletune.base.repository import choose_revision
 from nibbletune.base.source import ModelSource
 from nibbletune.base.tokenizer import load_tokenizer
 from nibbletune.config.options import TrainConfig
@@ -35,9 +36,9 @@ def open_base(
         earlier.record.pinned_base if earlier.record else None,
         initial_adapter.pinned_base if initial_adapter else None,
     )
-    commit = world.from_main(lambda: Repository(name, config.hub, revision).commit)
+    commit = world.from_main(lambda: open_repository(name, config.hub, revision).commit)
     adapted = adapter_files.adapted_modules(initial_adapter.tensors) if initial_adapter else earlier.adapted_modules
-    return ModelSource(Repository(name, config.hub, commit or revision)).fitted_to(adapted)
+    return ModelSource(open_repository(name, config.hub, commit or revision)).fitted_to(adapted)
 
 
 def empty_model(

@@ -51,6 +51,7 @@ def new_record(
         compute_dtype=dtype_name(model.precision.dtype),
         quantizes_experts=model.precision.quantizes_experts,
         auto_class=model.source.auto_class(),
+        base_is_gguf=bool(model.source.gguf_parts),
         base_revision=model.source.repository.commit,
         start_fingerprint=files.checksum(initial_adapter.weights_path) if initial_adapter else None,
         data_fingerprint=data.fingerprint(),

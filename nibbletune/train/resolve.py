@@ -125,11 +125,14 @@ def _check_quantization(config: TrainConfig, source: ModelSource) -> None:
     is_stored_in_groups = source.quantization and source.quantization.has_groups
     quantizes_to_four_bits = not source.quantization and config.model.bits == 4
     if adapter.qalora and (adapter.use_dora or not (is_stored_in_groups or quantizes_to_four_bits)):
-        raise UsageError("--qalora needs a GPTQ base, or an unquantized one with --bits 4, and no --use_dora.")
+        raise UsageError(
+            "--qalora needs a base in GPTQ, AWQ or compressed-tensors, or an unquantized one with --bits 4, "
+            "and no --use_dora."
+        )
     if adapter.qalora and not source.quantization:
         console.notice("--qalora rounds this base to 4-bit groups of 32 as it loads. That is not calibrated GPTQ.")
-    if is_stored_in_groups and not adapter.qalora and not adapter.lora_weights:
-        console.notice("on a GPTQ base, --qalora would train an adapter that merges and stays in 4 bits.")
+    if is_stored_in_groups and config.model.bits == 4 and not adapter.qalora and not adapter.lora_weights:
+        console.notice("on this base, --qalora would train an adapter that merges and stays in 4 bits.")
     four_bit_flags = config.given & {"quant_type", "double_quant"}
     if four_bit_flags and (adapter.qalora or not quantizes_to_four_bits):
         console.notice(

@@ -5,7 +5,7 @@ from typing import Any
 
 from nibbletune import runs
 from nibbletune.base.frozen import FrozenWeights
-from nibbletune.base.repository import Repository
+from nibbletune.base.llama_cpp.repository import open_repository
 from nibbletune.base.source import ModelSource
 from nibbletune.base.tokenizer import load_tokenizer
 from nibbletune.config.options import TrainConfig
@@ -50,8 +50,8 @@ def require_context(teacher: AdaptedModel, longest_example: int) -> None:
 
 def _open(name: str, config: TrainConfig, world: World) -> ModelSource:
     hub = replace(config.hub, revision=None)  # That is the student's.
-    commit = world.from_main(lambda: Repository(name, hub).commit)
-    repository = Repository(name, hub, commit)
+    commit = world.from_main(lambda: open_repository(name, hub).commit)
+    repository = open_repository(name, hub, commit)
     if not repository.file("config.json"):
         is_adapter = repository.file(runs.ADAPTER_CONFIG)
         fix = "It is an adapter: export it, and name the export" if is_adapter else "Name a model's folder"

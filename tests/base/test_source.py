@@ -80,12 +80,14 @@ def compressed(kind, bits, **settings):
     [
         ({"model_type": "unheard_of"}, "upgrade transformers"),
         ({"model_type": "t5"}, "no causal language model"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
+        ({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, "AWQ in the gemv layout"),
+        ({"quantization_config": compressed("int", 3, format="pack-quantized")}, "other integers than of 4 bits"),
         ({"quantization_config": {"group_size": 64, "bits": 4}}, "quantized for MLX"),
         ({"quantization": {"group_size": 64, "bits": 8}}, "quantized for MLX"),
         ({"quantization_config": {"w_bit": 4}}, "its config does not name"),
         ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "quantized with modelopt"),
-        ({"quantization_config": compressed("int", 4, format="pack-quantized")}, "pack-quantized format"),
+        ({"quantization_config": compressed("float", 4, format="nvfp4-pack-quantized")}, "nvfp4-pack-quantized format"),
         ({"compression_config": compressed("float", 8, transform_config={"config_groups": {}})}, "rotated weights"),
     ],
 )

@@ -1,6 +1,5 @@
 """GGUF files in real llama.cpp: its token ids, its probabilities and its greedy answers against ours."""
 
-import json
 import re
 import shutil
 from pathlib import Path
@@ -11,76 +10,16 @@ import pytest
 import tiny
 import transformers
 import zoo
+from gguf_bases import ROWS, TEXTS, make_base, make_todays_base
 from grids import grid
 from llama_cpp import assert_same_probabilities
 from peft import PeftModel
 from safetensors.torch import save_file
 from tiny import tool_row
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers
-from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN_3_5_SPLITTING
+from tokenizers import Tokenizer
 
 from nibbletune.export import shards
 from nibbletune.export.llama_cpp import programs
-
-TEXTS = [
-    "It's  12345",
-    "What is the sum of these numbers?\n\n  WE'LL see: naïve café 日本語 🙂",
-    "a\tb  c...",
-    "the end",
-]
-ROWS = [
-    {"question": "What is it?", "answer": "It is the quick fox."},
-    {"question": "And so?", "answer": "12 lazy dogs"},
-]
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-}
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 32}
-TODAYS = {  # As the real ones differ from the zoo's.
-    "gemma3": {
-        "num_hidden_layers": 6,
-        "layer_types": None,
-        "query_pre_attn_scalar": 32,
-        "rope_parameters": {
-            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
-            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-        },
-    },
-    "qwen3_moe": {"norm_topk_prob": True},
-    "ministral3": {
-        "model_type": "ministral3",
-        "max_position_embeddings": 512,
-        "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
-    },
-    "qwen3_5": {"rope_parameters": zoo.MROPE | {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}},
-}
-
-
-def make_base(kind):
-    if kind == "mistral":
-        return tiny.save_model("base", "mistral", tiny.sentencepiece(Path("pieces")), sliding_window=None)
-    if kind == "llama3":
-        splitter = tiny.split_by(tiny.QWEN_SPLITTING.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))
-        tokenizer = tiny.byte_level(("<|begin_of_text|>", "<|eot_id|>"), splitter, bos="<|begin_of_text|>")
-        return tiny.save_model(
-            "base", "llama", tokenizer, rope_parameters=LLAMA3_ROPE | {"original_max_position_embeddings": 32}
-        )
-    digits = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)])
-    family, splitter = {"gpt2 splitting": ("llama", None), "smollm": ("llama_tied", digits)}.get(kind) or (
-        kind,
-        tiny.split_by(tiny.QWEN_SPLITTING),
-    )
-    tokenizer = tiny.byte_level(splitter=splitter)
-    tokenizer.chat_template = tiny.CHATML
-    base = tiny.save_model("base", family, tokenizer, vocab_size=384)
-    if kind == "smollm":  # As in the real model, a class that drops the digit rule when it loads.
-        settings = tiny.read_json("base/tokenizer_config.json") | {"tokenizer_class": "GPT2Tokenizer"}
-        tiny.write_rows("base/tokenizer_config.json", [settings])
-    return base
 
 
 @grid(
@@ -132,22 +71,6 @@ def test_llama_cpp_renders_our_layout_for_tools(run):
     with llama_cpp.serve("export/export.f16.gguf") as post:
         prompt = post("apply-template", messages=row["messages"][:-1], tools=row["tools"])["prompt"]
     assert prompt + "Take a coat.<|im_end|>" == tiny.chat_tokenizer().decode(example["input_ids"])
-
-
-def make_todays_base(family, **overrides):
-    folder, splitting = Path("base"), QWEN_3_5_SPLITTING if family.startswith("qwen3_5") else tiny.QWEN_SPLITTING
-    tokenizer = gemma_tokenizer() if family == "gemma3" else tiny.byte_level(splitter=tiny.split_by(splitting))
-    tokenizer.chat_template = tiny.CHATML.replace("<|im_end|>", tokenizer.eos_token)
-    return zoo.save(family.replace("ministral3", "mistral3"), folder, tokenizer, **TODAYS.get(family, {}) | overrides)
-
-
-def gemma_tokenizer():
-    pieces = json.loads(tiny.sentencepiece(Path("pieces")).backend_tokenizer.to_str())["model"]
-    vocabulary = pieces["vocab"] | {"▁▁": pieces["vocab"].get("▁▁", len(pieces["vocab"]))}
-    merges = [tuple(pair) for pair in pieces["merges"] if pair != ["▁", "▁"]] + [("▁", "▁")]
-    tokenizer = transformers.GemmaTokenizer(vocabulary, merges, bos_token="<s>", eos_token="</s>")
-    tokenizer.add_tokens([AddedToken("▁▁", normalized=False)])
-    return tokenizer
 
 
 def base_gguf(run):
@@ -239,9 +162,9 @@ def test_a_broken_file_and_a_failing_quantizer_export_nothing(run, wide_run, mon
             tensor.data[:] = tensor.data[::-1].copy()
 
     monkeypatch.setattr(programs, "quantize", scrambling)
-    assert "export.q4_k_m.gguf is not the trained model" in run.export(gguf="q4_k_m", status=1).err
+    assert "export.q3_k_m.gguf is not the trained model" in run.export(gguf="q3_k_m", status=1).err
     monkeypatch.setattr(programs, "quantize", lambda source, *rest: quantize(source.with_name("README"), *rest))
-    assert "llama-quantize ended with status 1" in run.export(gguf="q4_k_m", status=1).err
+    assert "llama-quantize ended with status 1" in run.export(gguf="q3_k_m", status=1).err
     assert not Path("export").exists()
 
 
@@ -257,5 +180,5 @@ def test_what_is_not_covered_is_refused_before_the_merge(run, models, monkeypatc
             "llama-quantize export.f16.gguf export.q8_0.gguf q8_0" in error and "convert_lora_to_gguf.py run" in error
         )
     monkeypatch.setenv("PATH", "")
-    assert "conda install -c conda-forge llama.cpp" in run.export(gguf="q4_k_m", status=2).err
+    assert "conda install -c conda-forge llama.cpp" in run.export(gguf="q3_k_m", status=2).err
     assert not Path("export").exists()

@@ -46,7 +46,7 @@ def prompts(create, gguf, name, settings, thinks):
     chat = ChatFormat(trained.tokenizer_to_save(with_tools=True), settings)
     run = read_record(tiny.ROOT / "tests/fixtures/format_2/finished")
     run = replace(run, thinking_rows=int(thinks), reasoning_rows=int(thinks), template_variables=settings.variables)
-    Path("Modelfile").write_text(modelfile.text(gguf, chat, run, ANY_BASE))
+    Path("Modelfile").write_text(f"FROM ./{gguf}\n{modelfile.settings(chat, run, ANY_BASE)}")
     ask, switch = create("Modelfile"), trained.renderer().template.switch
     cases = [(turns, None) for turns in CHATS] + [(turns, TOOLS) for turns in CHATS + TOOL_USE]
     for think in (True, False) if thinks else (None,):
@@ -107,9 +107,7 @@ EXPORTED = [name for name in RELEASED if name.startswith(("qwen", "llama", "mist
 
 def modelfile_for(name):
     trained = ChatFormat(tokenizer_for(name), PromptFormat())
-    return modelfile.text(
-        "a.gguf", ChatFormat(trained.tokenizer_to_save(with_tools=True), PromptFormat()), None, ANY_BASE
-    )
+    return modelfile.settings(ChatFormat(trained.tokenizer_to_save(with_tools=True), PromptFormat()), None, ANY_BASE)
 
 
 @grid("name", ["gemma3", "llama3_1", "mistral_medium_3_5", "qwen3", "qwen3_5_think", "smollm2"], rest=EXPORTED)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from gguf_bases import load
 from gptq_checkpoints import write_gptq
 from grids import grid
 from llama_cpp import assert_same_probabilities
@@ -15,25 +16,13 @@ from policies import EVERYTHING
 from processes import finish
 from safetensors.torch import load_file
 
-from nibbletune.base.frozen import FrozenWeights
-from nibbletune.base.repository import Repository
-from nibbletune.base.source import ModelSource
-from nibbletune.config.options import HubOptions
 from nibbletune.formats.grouped import Grouped
-from nibbletune.formats.precision import Precision
-from nibbletune.model.adapted import AdaptedModel
-
-
-def load(folder):
-    model = AdaptedModel(FrozenWeights(ModelSource(Repository(str(folder), HubOptions())), Precision()))
-    model.load([torch.device("cpu")])
-    return model.module
 
 
 @pytest.mark.parametrize("name", ["group32", "group64_act_order"])
 def test_the_logits_are_gptqmodels(shared, name):
     expected = load_file(shared / f"gptq/{name}_logits.safetensors")
-    logits = load(shared / "gptq" / name)(input_ids=expected["input_ids"]).logits
+    logits = load(shared / "gptq" / name).module(input_ids=expected["input_ids"]).logits
     assert tiny.distance({"": logits}, {"": expected["logits"].float()}) < 5e-3
 
 
@@ -42,14 +31,14 @@ def test_the_logits_are_gptqmodels(shared, name):
 )
 def test_every_layout_is_read_exactly_and_stays_packed(models, settings):
     write_gptq(models(), **settings)
-    model = load("gptq")
+    model = load("gptq").module
     assert tiny.kl(tiny.stock_model("dense"), model) < 1e-10
     assert model.model.layers[0].mlp.up_proj.qweight.nbytes < 128 * 64 * (settings.get("bits", 4) / 8 + 0.2)
 
 
 @pytest.mark.parametrize(
     ("change", "name"),
-    [({"quant_method": "awq"}, "awq"), ({"bits": 3}, "3-bit"), ({"checkpoint_format": "marlin"}, "marlin")],
+    [({"quant_method": "hqq"}, "hqq"), ({"bits": 3}, "3-bit"), ({"checkpoint_format": "marlin"}, "marlin")],
 )
 def test_other_formats_are_refused_by_name(run, change, name):
     write_gptq(run.model)

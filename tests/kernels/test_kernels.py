@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.attention.flex_attention as flex_module
+from gguf import GGMLQuantizationType as Type
 from grids import grid
 from policies import policy_for, random_groups
 from pretend_cuda import SHARED_MEMORY, properties
@@ -16,7 +17,8 @@ from transformers.masking_utils import sliding_window_causal_mask_function
 from nibbletune.data import packing
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.devices import fusion
-from nibbletune.formats import grouped, int8
+from nibbletune.formats import ggml, grouped, int8
+from nibbletune.formats.ggml import Blocks
 from nibbletune.kernels import attention, attention_kernels, fused_mlp, fused_norm, fused_rotary
 from nibbletune.kernels.fast_path import Optimization
 from nibbletune.memory.plan import MemoryPlan
@@ -61,6 +63,10 @@ def calls(dtype):
     def codes(columns):
         return torch.randint(256, (5, columns), dtype=torch.uint8)
 
+    def decoding(codec):
+        fields = codec.encode(torch.randn(5, 4096))
+        return ggml.decode_blocks, *map(fields.get, ("low", "high", "d", "m", "multipliers")), codec, dtype
+
     gain, scales, order = torch.randn(4096), torch.rand(5, 32).half(), torch.randint(32, (4096,), dtype=torch.int32)
     return [
         (fused_mlp.gating, numbers(14336), numbers(14336), fused_mlp._SILU),
@@ -70,6 +76,7 @@ def calls(dtype):
         (fused_norm.normalize_backward, numbers(4096), numbers(4096), gain, torch.rand(5, 1)),
         (fused_rotary.rotate, numbers(32, 1, 128), numbers(1, 1, 128), numbers(1, 1, 128), 1),
         (fused_rotary.rotate, numbers(32, 1, 128), numbers(1, 1, 32), numbers(1, 1, 32), -1),
+        *(decoding(Blocks(kind)) for kind in (Type.Q4_K, Type.Q5_0, Type.Q6_K)),
         (int8.decode_int8, codes(4096).view(torch.int8), torch.rand(5, 1), dtype),
         (grouped.decode_groups, codes(2048), scales, codes(32) // 16, None, 4, dtype),
         (grouped.decode_groups, codes(2048), scales, codes(32) // 16, order, 4, dtype),

@@ -18,7 +18,7 @@ from policies import first_gradient, policy_for, random_groups
 from safetensors.torch import load_file, save_file
 from tiny import FLOAT32
 
-from nibbletune.export import verify
+from nibbletune.export import streaming
 from nibbletune.kernels.fast_path import Optimization
 from nibbletune.model import adapters, experts
 
@@ -34,7 +34,7 @@ def with_adapter(model, folder):
 @pytest.mark.selfcheck
 @grid("family", ["qwen3_5_moe", "gemma4", "nemotron_h"], rest=zoo.FAMILIES)
 def test_a_family_trains_packed_exports_whole_and_answers(run, family, monkeypatch):
-    monkeypatch.setattr(verify, "_FEWEST_STREAMED_WEIGHTS", 0)  # Every table is streamed, as at real sizes.
+    monkeypatch.setattr(streaming, "_FEWEST_STREAMED_WEIGHTS", 0)  # Every table is streamed, as at real sizes.
     base = zoo.save(family, Path("base"), tiny.chat_tokenizer())
     options = {"base_model": base, "max_steps": 1, "max_train_samples": 6, "batch_size": 6} | FLOAT32
     run.finetune(output_dir="ours", fast=False, **options)

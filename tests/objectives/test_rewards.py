@@ -4,7 +4,6 @@ import asyncio
 import html
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import chat_templates
 import pytest
@@ -17,13 +16,12 @@ import finetune
 import generate
 from nibbletune.cli import preflight
 from nibbletune.config import flags
-from nibbletune.config.options import HubOptions, TrainConfig
+from nibbletune.config.options import ExportConfig, TrainConfig
 from nibbletune.config.other_tools.translator import OtherTools
-from nibbletune.data.chat.format import ChatFormat
+from nibbletune.export.job import prepare_export
 from nibbletune.export.llama_cpp import programs
+from nibbletune.export.rows import Rows
 from nibbletune.objectives.registry import settle_objective
-from nibbletune.runs.record import PromptFormat
-from nibbletune.runs.stored import read_record
 from nibbletune.sampling.text import Detokenizer
 
 USER = {"role": "user", "content": "Add 2 and 3."}
@@ -293,9 +291,8 @@ def test_a_sweep_ranks_by_held_out_reward(run):
 def test_the_runs_own_prompts_serve_for_an_importance_matrix(run):
     data = tiny.write_rows("rows.jsonl", [{"prompt": row["question"], "test": "hidden"} for row in tiny.sums(80)])
     run.finetune(**grpo(data_path=data, max_steps=1))
-    adapter = SimpleNamespace(record=read_record(Path("run")), hub=HubOptions())
-    job = SimpleNamespace(chat=ChatFormat(tiny.chat_tokenizer(), PromptFormat()), adapter=adapter)
-    text = programs.calibration_text(str(data), job)
+    job = prepare_export(ExportConfig.of(lora_weights="run"))
+    text = programs.imatrix_text(str(data), Rows(job))
     assert text.count("<|im_start|>assistant\n") == 80 and "hidden" not in text
 
 

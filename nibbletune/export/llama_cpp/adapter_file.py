@@ -8,9 +8,10 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from nibbletune.export.llama_cpp import layout, tensors
-from nibbletune.export.llama_cpp.families import Family
-from nibbletune.export.verify import Reader
+from nibbletune.base.llama_cpp import layout
+from nibbletune.base.llama_cpp.families import Family
+from nibbletune.export.llama_cpp import tensors
+from nibbletune.export.streaming import Reader
 from nibbletune.io.errors import UsageError
 from nibbletune.model import adapters
 from nibbletune.model.adapted import AdaptedModel

@@ -1,6 +1,6 @@
-"""A merged model as a GGUF file, in the types that need no search for their scales."""
+"""A merged model as a GGUF file."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import gguf
@@ -10,23 +10,28 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from nibbletune.base.frozen import FrozenWeights
+from nibbletune.base.llama_cpp import layout
+from nibbletune.base.llama_cpp.families import Family
+from nibbletune.base.llama_cpp.repository import ROPE_FACTORS
 from nibbletune.data.chat import preambles
 from nibbletune.data.chat.format import ChatFormat
+from nibbletune.export.calibration.quantizer import QuantizedWeights, Wanted
 from nibbletune.export.decoding import Decoding
-from nibbletune.export.llama_cpp import layout, tensors
-from nibbletune.export.llama_cpp.families import Family
+from nibbletune.export.llama_cpp import mixes, tensors
 from nibbletune.export.llama_cpp.prompting import Prompting
 from nibbletune.export.llama_cpp.vocabulary import Vocabulary
 from nibbletune.export.merge import group_offsets
-from nibbletune.export.verify import Reader
-from nibbletune.formats import grouped
+from nibbletune.export.streaming import Reader
+from nibbletune.formats import ggml, grouped
+from nibbletune.formats.ggml import Blocks
 from nibbletune.io import bars
 from nibbletune.io.errors import UsageError
 from nibbletune.model import adapters
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.runs.record import RunRecord
 
-OWN_TYPES = ("f16", "bf16", "q8_0", "q4_1")  # We write these. The others come from llama-quantize.
+EXACT_TYPES = ("f16", "bf16", "q8_0", "q4_1")  # They keep the model as good as whole, and need no data.
+OWN_TYPES = (*EXACT_TYPES, *mixes.USUAL_BLOCKS)  # The others come from llama-quantize.
 _ALWAYS_FLOAT32 = ("ffn_gate_inp", "ssm_conv1d")  # As llama.cpp's kernels want them.
 _BLOCK = 32  # The weights that share a scale in Q8_0 and Q4_1.
 _CPU = torch.device("cpu")
@@ -44,7 +49,27 @@ class ModelFile:
         self.places = layout.places(family, model.anatomy)
         self.vocabulary = Vocabulary(tokenizer_folder, model.anatomy.vocab_size)
 
-    def write(self, path: Path, kind: str, merged: FrozenWeights, chat: ChatFormat, run: RunRecord | None) -> None:
+    def wanted(self, kind: str, tied: Collection[str]) -> list[Wanted]:
+        """The weights that a file of this kind needs quantized with data. It leaves out those that are `tied`."""
+        if kind not in mixes.USUAL_BLOCKS:
+            return []
+        listing = self._listing(kind, tied)
+        return [
+            Wanted(name, Blocks(listing[place.name][1]), place.columns)
+            for name, places in self.places.items()
+            for place in places
+            if name not in tied and listing[place.name][1] in ggml.TYPES
+        ]
+
+    def write(
+        self,
+        path: Path,
+        kind: str,
+        merged: FrozenWeights,
+        quantized: QuantizedWeights,
+        chat: ChatFormat,
+        run: RunRecord | None,
+    ) -> None:
         writer = gguf.GGUFWriter(path, self.family.name)
         # Not `add_name`: llama.cpp changes how it tokenizes if that has "phi3" in it, among other words.
         writer.add_basename(path.name.rsplit(".", 2)[0])
@@ -54,7 +79,7 @@ class ModelFile:
         self.family.write_settings(writer)
         self._write_prompting(writer, chat, run)
         self._write_decoding(writer, run)
-        self._write_tensors(writer, kind, merged)
+        self._write_tensors(writer, kind, merged, quantized)
 
     def reader(self, path: Path, merged: FrozenWeights) -> Reader:
         """The file's tensors under transformers' names, to measure it."""
@@ -102,40 +127,57 @@ class ModelFile:
         writer.add_sampling_min_p(decoding.min_p)
         writer.add_sampling_penalty_repeat(decoding.repetition_penalty)
 
-    def _write_tensors(self, writer: gguf.GGUFWriter, kind: str, merged: FrozenWeights) -> None:
-        names = [name for name in self.places if name not in merged.anatomy.tied]
-        listing: tensors.Listing = {}
-        for name in names:
-            for place in self.places[name]:
-                shape = place.take(torch.empty(self.shapes[name], device="meta")).shape
-                listing[place.name] = (shape, self._type_of(name, place, shape, kind))
+    def _write_tensors(
+        self, writer: gguf.GGUFWriter, kind: str, merged: FrozenWeights, quantized: QuantizedWeights
+    ) -> None:
+        tied = merged.anatomy.tied
+        listing = self._listing(kind, tied)
         rope_factors = self.family.rope_factors()
         if rope_factors is not None:
-            listing["rope_freqs.weight"] = (torch.Size(rope_factors.shape), Type.F32)
+            listing[ROPE_FACTORS] = (torch.Size(rope_factors.shape), Type.F32)
+
+        def content(name: str, place: layout.Place) -> np.ndarray:
+            _, tensor_type = listing[place.name]
+            if tensor_type == Type.Q4_1:
+                return self._q4_1_blocks(name)[place.rows].numpy()
+            if kind in EXACT_TYPES or tensor_type not in ggml.TYPES:
+                return gguf.quantize(place.take(merged.read(name, _CPU)).numpy(), tensor_type)
+            blocks = Blocks(tensor_type)
+            rows = blocks.to_bytes(quantized.get(name, blocks)).unflatten(0, self.shapes[name][:-1])
+            return rows[..., place.rows, :].numpy()
 
         def contents() -> Iterator[np.ndarray]:
-            for name in bars.over(names, "Writing the GGUF file"):
-                tensor = merged.read(name, _CPU)
-                for place in self.places[name]:
-                    _, tensor_type = listing[place.name]
-                    if tensor_type == Type.Q4_1:
-                        yield self._q4_1_blocks(name)[place.rows].numpy()
-                    else:
-                        yield gguf.quantize(place.take(tensor).numpy(), tensor_type)
+            for name in bars.over([name for name in self.places if name not in tied], "Writing the GGUF file"):
+                yield from (content(name, place) for place in self.places[name])
             if rope_factors is not None:
                 yield rope_factors
 
         tensors.write(writer, listing, contents())
 
-    def _type_of(self, name: str, place: layout.Place, shape: torch.Size, kind: str) -> Type:
-        """The type of one tensor, in a file of this kind."""
-        if len(shape) == 1 or any(word in place.name for word in _ALWAYS_FLOAT32):
-            return Type.F32
+    def _listing(self, kind: str, tied: Collection[str]) -> tensors.Listing:
+        shapes = {
+            place.name: place.shape_of(self.shapes[name])
+            for name, places in self.places.items()
+            for place in places
+            if name not in tied
+        }
+        widths = {
+            name: shape[-1]
+            for name, shape in shapes.items()
+            if len(shape) > 1 and not any(word in name for word in _ALWAYS_FLOAT32)
+        }
+        types = self._matrix_types(kind, widths)
+        return {name: (shape, types.get(name, Type.F32)) for name, shape in shapes.items()}
+
+    def _matrix_types(self, kind: str, widths: dict[str, int]) -> dict[str, Type]:
         if kind == "q4_1":
-            return Type.Q4_1 if name in self.weights.quantized else Type.F16
-        if kind == "q8_0" and shape[-1] % _BLOCK:
-            return Type.F16
-        return Type[kind.upper()]
+            with_codes = {place.name for name in self.weights.quantized for place in self.places.get(name, ())}
+            return {name: Type.Q4_1 if name in with_codes else Type.F16 for name in widths}
+        if kind == "q8_0":
+            return {name: Type.F16 if width % _BLOCK else Type.Q8_0 for name, width in widths.items()}
+        if kind in EXACT_TYPES:
+            return dict.fromkeys(widths, Type[kind.upper()])
+        return mixes.block_types(kind, widths, self.family)
 
     def _obstacle_to_q4_1(self) -> str | None:
         quantization = self.model.source.quantization
@@ -162,17 +204,15 @@ class ModelFile:
         codec, encoded = self.weights.encoded(name, self.device)
         if not isinstance(codec, grouped.Grouped) or "group_of_input" in encoded:
             raise UsageError(f"--gguf q4_1 cannot keep {name}, which is not in plain groups. Use --gguf f16.")
-        codes = grouped.unpack(encoded["codes"], codec.bits).unflatten(1, (-1, _BLOCK))
+        codes = grouped.unpack(encoded["codes"], codec.bits)
 
         def per_block(values: Tensor) -> Tensor:
-            return values.float().repeat_interleave(codes.shape[1] // values.shape[1], dim=1)[..., None]
+            return values.float().repeat_interleave(codes.shape[1] // _BLOCK // values.shape[1], dim=1)[..., None]
 
         scales = per_block(encoded["scales"])
         minimums = -scales * per_block(encoded["zeros"])
         layer = self.model.module_of(name)
         if isinstance(layer, adapters.LoraLayer):
             minimums += per_block(group_offsets(layer))
-        half = _BLOCK // 2
-        packed = codes[..., :half] | (codes[..., half:] << 4)  # A byte has a code from each half of the block.
-        fields = (scales.half().view(torch.uint8), minimums.half().view(torch.uint8), packed)
-        return torch.cat(fields, dim=2).flatten(1).cpu()
+        blocks = Blocks(Type.Q4_1)
+        return blocks.to_bytes({"d": scales.half(), "m": minimums.half()} | blocks.pack(codes)).cpu()

@@ -12,7 +12,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -54,8 +54,8 @@ class Server:
 
 
 @contextmanager
-def serving(model: Path, context: int) -> Iterator[Server]:
-    """Serve a GGUF file. No flag but --jinja bears on the prompt, and none of the user's own settings does."""
+def serving(model: Path, context: int, flags: Sequence[str] = ()) -> Iterator[Server]:
+    """Serve a GGUF file. Only --jinja and `flags` bear on the prompt, and none of the user's own settings does."""
     server = Server()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     environment["LLAMA_API_KEY"] = server.key
@@ -63,7 +63,7 @@ def serving(model: Path, context: int) -> Iterator[Server]:
     if threads:
         environment["LLAMA_ARG_THREADS"] = threads
     command = [PROGRAM, "--model", str(model), "--jinja", "--host", "127.0.0.1", "--port", str(server.port)]
-    command += ["--ctx-size", str(context), "--parallel", "1", "--no-warmup"]
+    command += ["--ctx-size", str(context), "--parallel", "1", "--no-warmup", *flags]
     for _ in range(_TRIES_FOR_A_CAUSE):
         with (
             tempfile.TemporaryFile() as log,

@@ -3,6 +3,8 @@
 import datetime
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +15,11 @@ from nibbletune.data.messages import Message
 from nibbletune.data.packing import common_prefix
 from nibbletune.data.requests import Request
 from nibbletune.devices import allocator
+from nibbletune.export.held_out import HeldOut
 from nibbletune.export.job import ExportJob
 from nibbletune.export.llama_cpp.server import PROGRAM, Server, ServerError, serving
+from nibbletune.export.server_files import Checks, FileEntry
+from nibbletune.export.streaming import StreamedModel
 from nibbletune.export.verify import NOTHING_EXPORTED
 from nibbletune.io import bars, console
 from nibbletune.io.errors import Failure
@@ -23,6 +28,7 @@ from nibbletune.model.adapter_files import SavedAdapter
 _MOST_ANSWERS = 3
 _ANSWER_TOKENS = 32
 _MOST_PROMPT_TOKENS = 1024  # Of all answered prompts together, since the merged model reads them too.
+_GREEDY: dict[str, Any] = {"temperature": 0, "repeat_penalty": 1, "return_tokens": True}
 _SHOWN_TOKENS = 4  # On each side of a difference.
 _QUESTION = {"role": "user", "content": "Why does ice float on water?"}
 _FOLLOW_UP = [{"role": "assistant", "content": "It is less dense."}, {"role": "user", "content": "By 9%, isn't it?"}]
@@ -35,13 +41,6 @@ class Answer(NamedTuple):
 
     prompt: tuple[int, ...]
     ids: tuple[int, ...]  # Empty if the server gave an error.
-
-
-class Served(NamedTuple):
-    """What llama.cpp made of one file."""
-
-    prompts: int  # How many got the trained ids.
-    answers: list[Answer]
 
 
 class ServerCheck:
@@ -63,18 +62,31 @@ class ServerCheck:
         console.notice(f"{PROGRAM} is not on PATH, so llama.cpp is not asked how it prompts and answers.")
         return False
 
-    def run(self, path: Path) -> Served:
-        """Fail on any difference in ids, and return the greedy answers."""
+    def figures(self, parts: list[Path], flags: list[str], expected: StreamedModel, checks: Checks) -> FileEntry:
+        """Serve a file, and fail on any difference in ids. It counts `expected`'s answers, and scores others."""
+        path = parts[0]
         to_answer = self.requests_to_answer
-        if path.stat().st_size > allocator.free_in_host():
+        held_out = checks.held_out
+        if sum(part.stat().st_size for part in parts) > allocator.free_in_host():
             console.notice(f"{path.name} is larger than the free memory, so llama.cpp is asked for ids alone.")
             to_answer = []
-        longest_prompt = max((len(request.ids) for request in to_answer), default=0)
+            held_out = None
+        lengths = [len(request.ids) + _ANSWER_TOKENS for request in to_answer]
+        lengths += [len(request.ids) + request.max_new_tokens for request in held_out.requests] if held_out else []
+
+        console.say("Asking llama.cpp for its ids and its answers")
+        with self._serving(path, max(lengths, default=0) + _ANSWER_TOKENS, flags) as server:
+            prompts = self._compare_prompts(server, path.name)
+            answers = [self._answer(server, path.name, request) for request in to_answer]
+            scores = held_out.scores(self._held_out_answers(server, held_out)) if held_out else {}
+        same = checks.verifier.are_greedy(expected, [answer for answer in answers if answer.ids])
+        return {"llama_cpp": {"prompts": prompts, "answers": len(answers), "same_answers": sum(same)}} | scores
+
+    @contextmanager
+    def _serving(self, path: Path, context: int, flags: list[str]) -> Iterator[Server]:
         try:
-            with bars.phase("Asking llama.cpp"), serving(path, longest_prompt + 2 * _ANSWER_TOKENS) as server:
-                prompts = self._compare_prompts(server, path.name)
-                answers = [self._answer(server, path.name, request) for request in to_answer]
-                return Served(prompts, answers)
+            with bars.phase("Asking llama.cpp"), serving(path, context, flags) as server:
+                yield server
         except ServerError as error:
             raise Failure(
                 f"{PROGRAM} cannot serve {path.name}. Check that llama.cpp is recent enough for this model and its "
@@ -135,9 +147,10 @@ class ServerCheck:
         )
 
     def _answer(self, server: Server, file_name: str, request: Request) -> Answer:
-        greedy = {"temperature": 0, "repeat_penalty": 1, "n_predict": _ANSWER_TOKENS, "cache_prompt": False}
         try:
-            reply = server.ask("completion", prompt=request.ids, return_tokens=True, **greedy)
+            reply = server.ask(
+                "completion", prompt=request.ids, n_predict=_ANSWER_TOKENS, cache_prompt=False, **_GREEDY
+            )
         except ServerError as error:
             # The server refuses an answer that is no valid UTF-8, and goes on. If it has died instead, this raises.
             server.ask("health")
@@ -145,6 +158,21 @@ class ServerCheck:
             return Answer(tuple(request.ids), ())
         self._check_text(file_name, reply["tokens"], reply["content"])
         return Answer(tuple(request.ids), tuple(reply["tokens"]))
+
+    def _held_out_answers(self, server: Server, held_out: HeldOut) -> list[list[int]]:
+        """The ids of each. One that the server refuses, as no valid UTF-8, is empty."""
+        settings = _GREEDY | {"stop": list(held_out.detokenizer.stop_strings)}
+        answers = []
+        with bars.counting("Answering held-out prompts", len(held_out.requests)) as count:
+            for request in held_out.requests:
+                try:
+                    reply = server.ask("completion", prompt=request.ids, n_predict=request.max_new_tokens, **settings)
+                    answers.append(reply["tokens"])
+                except ServerError:
+                    server.ask("health")
+                    answers.append([])
+                count(1)
+        return answers
 
     def _check_text(self, file_name: str, ids: list[int], text: str) -> None:
         """Fail if an answer's text lacks a token that users must see. llama.cpp leaves control tokens out of it."""

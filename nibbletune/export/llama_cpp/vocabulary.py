@@ -7,7 +7,7 @@ from typing import Any
 
 import gguf
 
-from nibbletune.export.llama_cpp.families import Unsupported
+from nibbletune.base.llama_cpp.families import Unsupported
 from nibbletune.export.llama_cpp.prompting import Prompting
 from nibbletune.io import files
 

@@ -1,22 +1,31 @@
 """The Modelfile: a GGUF file, the trained prompt format, how to decode, and how to find calls and thoughts."""
 
+from pathlib import Path
+
 from nibbletune.base.source import ModelSource
 from nibbletune.data.chat import preambles
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.export import decoding
+from nibbletune.export.job import ExportJob
 from nibbletune.export.ollama.samples import TAGGED_ARGUMENTS, Part, Untranslatable
 from nibbletune.export.ollama.template import GoTemplate
 from nibbletune.io import console
 from nibbletune.io.errors import BadRow
 from nibbletune.runs.record import RunRecord
 
+NAME = "Modelfile"
 _QWEN_CODERS_LIST = "<function>\\n<name>"  # It spells each schema out in tags, which Ollama has code of its own for.
 
 
-def text(gguf_name: str, chat: ChatFormat, run: RunRecord | None, source: ModelSource) -> str:
-    """The Modelfile's text. `run` is None for another tool's adapter."""
-    lines = [f"FROM ./{gguf_name}"]
-    lines += _prompting(chat, _has_tools(chat), _thinks(chat, run))
+def write(path: Path, job: ExportJob, model: str, adapter: str | None = None) -> None:
+    """`model` and `adapter` are paths of GGUF files."""
+    files = f"FROM {model}\nADAPTER {adapter}\n" if adapter else f"FROM {model}\n"
+    path.write_text(files + settings(job.chat, job.adapter.record, job.source), encoding="utf-8")
+
+
+def settings(chat: ChatFormat, run: RunRecord | None, source: ModelSource) -> str:
+    """All of a Modelfile but its files. `run` is None for another tool's adapter."""
+    lines = _prompting(chat, _has_tools(chat), _thinks(chat, run))
     lines += _decoding(run, source)
     stops = [*chat.tokenizer.convert_ids_to_tokens(chat.stop_ids()), *chat.stop_strings()]
     lines += [f'PARAMETER stop "{stop}"' for stop in stops]

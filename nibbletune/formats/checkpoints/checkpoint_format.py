@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from nibbletune.formats.codec import Codec, Encoded
+from nibbletune.formats.grouped import Grouped
 
 Settings = dict[str, Any]  # A config's `quantization_config`.
 
@@ -40,6 +41,11 @@ class KeptFormat(CheckpointFormat):
     has_groups = False  # Of inputs, with a zero point each, into which a QA-LoRA adapter merges.
     group_size = 0  # 0 if it has none, or if a group is a whole row.
     has_scattered_groups = False  # A group's inputs are not neighbours.
+    has_quantized_tables = False  # Its embedding and head then dequantize to more digits than its config's type has.
+
+    @property
+    def description(self) -> str:
+        return f"{self.bits}-bit {self.name}"
 
     @abstractmethod
     def read(self, stored: Encoded) -> tuple[Codec, Encoded]:
@@ -47,7 +53,24 @@ class KeptFormat(CheckpointFormat):
 
     @abstractmethod
     def dequantize(self, stored: Encoded, dtype: torch.dtype) -> Tensor:
-        """The weight of a layer that the model has no place for, so that only these tensors tell its shape."""
+        """The weight of a layer that is not held quantized. Only these tensors tell its shape."""
+
+
+class GroupedFormat(KeptFormat):
+    """Integers with a scale and a zero point for each group of inputs, which `read` lays out for one codec."""
+
+    has_groups = True
+
+    def __init__(self, bits: int, group_size: int) -> None:
+        self.bits = bits
+        self.codec = Grouped(bits)
+        self.bytes_per_weight = self.codec.bytes_per_weight
+        self.group_size = max(0, group_size)
+
+    def dequantize(self, stored: Encoded, dtype: torch.dtype) -> Tensor:
+        codec, encoded = self.read(stored)
+        outputs, row_bytes = encoded["codes"].shape
+        return codec.decode(encoded, (outputs, row_bytes * 8 // self.bits), dtype)
 
 
 class ExpandedFormat(CheckpointFormat):

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from nibbletune.formats.checkpoints.checkpoint_format import ExpandedFormat, Settings, Unreadable
+from nibbletune.formats.checkpoints.compressed_tensors import weight_schemes
 
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")  # After the weight's name. Despite its own name, the first multiplies too.
 # For kernels that also round the activations and the cache. A model in floating point has no place for them.
@@ -58,14 +59,11 @@ class FP8(ExpandedFormat):
 
 
 def _block_of_compressed_tensors(settings: Settings) -> Sequence[int] | None:
-    """Of its many formats, we read plain FP8."""
-    schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
+    """Of its formats in floating point, we read plain FP8."""
+    schemes = weight_schemes(settings)
     kinds = {(scheme.get("type"), scheme.get("num_bits"), scheme.get("symmetric", True)) for scheme in schemes}
     if kinds != {("float", 8, True)} or any(scheme.get("strategy") == "group" for scheme in schemes):
         raise Unreadable(f"in compressed-tensors' {settings.get('format')} format")
-    is_sparse = (settings.get("sparsity_config") or {}).get("format", "dense") != "dense"
-    if is_sparse or settings.get("transform_config"):
-        raise Unreadable("in compressed-tensors, with sparse or rotated weights")
     return next((scheme["block_structure"] for scheme in schemes if scheme.get("block_structure")), None)
 
 

@@ -3,19 +3,17 @@
 from typing import Self
 
 import torch
-from torch import Tensor
 
 from nibbletune.formats import grouped
-from nibbletune.formats.checkpoints.checkpoint_format import KeptFormat, Settings, Unreadable
+from nibbletune.formats.checkpoints.checkpoint_format import GroupedFormat, Settings, Unreadable
 from nibbletune.formats.codec import Codec, Encoded
 
 
-class GPTQ(KeptFormat):
+class GPTQ(GroupedFormat):
     """It packs codes into words from the low bits up, so a row's bytes are already its codes in order."""
 
     name = "gptq"
     tensor_suffixes = "qweight|qzeros|scales|g_idx"
-    has_groups = True
 
     def __init__(self, settings: Settings) -> None:
         self.layout = settings.get("checkpoint_format", settings.get("format", "gptq"))
@@ -27,10 +25,7 @@ class GPTQ(KeptFormat):
             raise Unreadable(f"{settings.get('bits')}-bit GPTQ")
         if settings.get("dynamic") or settings.get("lm_head"):
             raise Unreadable("GPTQ with settings by layer or a quantized head")
-        self.bits = settings["bits"]
-        self.codec = grouped.Grouped(self.bits)
-        self.bytes_per_weight = self.codec.bytes_per_weight
-        self.group_size = max(0, settings.get("group_size", 0))
+        super().__init__(settings["bits"], settings.get("group_size", 0))
         self.has_scattered_groups = bool(settings.get("desc_act") and not settings.get("static_groups"))
 
     @classmethod
@@ -53,8 +48,3 @@ class GPTQ(KeptFormat):
         if group_size * groups != inputs or not torch.equal(group_of_input, in_order):
             encoded["group_of_input"] = group_of_input.int()
         return self.codec, encoded
-
-    def dequantize(self, stored: Encoded, dtype: torch.dtype) -> Tensor:
-        codec, encoded = self.read(stored)
-        outputs, row_bytes = encoded["codes"].shape
-        return codec.decode(encoded, (outputs, row_bytes * 8 // self.bits), dtype)

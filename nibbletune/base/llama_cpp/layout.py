@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nibbletune.base.anatomy import Anatomy
-from nibbletune.export.llama_cpp.families import Family, Unsupported
+from nibbletune.base.llama_cpp.families import Family, Unsupported
 
 Index = Tensor | slice
 _ALL = slice(None)
@@ -38,6 +38,10 @@ class Place(NamedTuple):
         """What the file holds here, from transformers' tensor."""
         tensor = _as_stored(tensor)
         return self.coding.encode(tensor[self._index(tensor)])
+
+    def shape_of(self, shape: torch.Size) -> torch.Size:
+        """That of what the file holds here, given that of transformers' tensor."""
+        return self.take(torch.empty(shape, device="meta")).shape
 
     def put_back(self, values: Tensor, tensor: Tensor) -> None:
         """Write what the file holds here into transformers' tensor."""

@@ -1,4 +1,4 @@
-"""The families that we write, and their settings in GGUF's terms. llama.cpp has the rest of each built in."""
+"""The families that we write and read, and their settings in GGUF's terms. llama.cpp has the rest of each built in."""
 
 from typing import Any
 
@@ -25,12 +25,12 @@ ARCHITECTURES = {  # By the type of the text model.
 _ROPE_TYPES = ("default", "linear")  # What llama.cpp has for every family,
 _FAMILY_ROPE_TYPES = {MODEL_ARCH.LLAMA: "llama3", MODEL_ARCH.MISTRAL3: "yarn"}  # and for one alone.
 _GEMMA_PERIOD = 6  # Of its layers with full attention.
-_GEMMA_27B_LAYERS = 62
+GEMMA_27B_LAYERS = 62
 _SMOLLM3_PERIOD = 4  # Of its layers with no rotary positions.
 
 
 class Unsupported(Exception):
-    """What we cannot write. llama.cpp's own converter may."""
+    """What we can neither write as GGUF nor read from it."""
 
 
 class Family:
@@ -95,7 +95,7 @@ class Family:
             "another order of layers": not self._has_usual_order_of_layers(),
         }
         if self.is_gemma:
-            is_largest = config.num_hidden_layers == _GEMMA_27B_LAYERS
+            is_largest = config.num_hidden_layers == GEMMA_27B_LAYERS
             assumed_scalar = config.hidden_size // config.num_attention_heads if is_largest else self.head_size
             features["another scale of attention"] = config.query_pre_attn_scalar != assumed_scalar
             features["attention in both directions"] = config.use_bidirectional_attention
