@@ -153,7 +153,7 @@ class Blocks(RowWiseCodec, GridFormat):
             return _in_signed_bytes(steps) if "multipliers" in fields else {"d": steps[..., None].half()}
         grid = grids.shifted_grid(weight, importance, self.group_size, self.highest_code)
         if "multipliers" in fields:
-            return _in_six_bits(grid)
+            return _in_six_bits(grid, self.highest_code)
         return {"d": grid.steps[..., None].half(), "m": grid.offsets[..., None].half()}
 
     @property
@@ -214,12 +214,17 @@ def _in_signed_bytes(steps: Tensor) -> Encoded:
     return {"d": d, "multipliers": multipliers.to(torch.int8).view(torch.uint8)}
 
 
-def _in_six_bits(grid: Grid) -> Encoded:
+def _in_six_bits(grid: Grid, highest_code: int) -> Encoded:
     """Q4_K's and Q5_K's fields for their groups' steps and offsets."""
-    both = torch.stack([grid.steps.unflatten(1, (-1, 8)), -grid.offsets.unflatten(1, (-1, 8))], -2)
-    units = (both.amax(-1, keepdim=True) / _HIGHEST_MULTIPLIER).half()
-    multipliers = (both * grids.inverse(units.float())).round_().clamp_(0, _HIGHEST_MULTIPLIER).to(torch.uint8)
-    first, others = (half.flatten(-2) for half in multipliers.chunk(2, -1))
-    packed = torch.cat([first | others >> 4 << 6, _Plane(4, 4).pack(others)], -1)
-    d, m = units.unbind(-2)
-    return {"d": d.contiguous(), "m": m.contiguous(), "multipliers": packed}
+    steps, offsets = (values.unflatten(1, (-1, 8)) for values in grid)
+    d, of_steps = _as_multiples(steps)
+    middles = offsets + steps * (highest_code / 2)  # They stay where they are, though the steps have been rounded.
+    m, of_offsets = _as_multiples((d * of_steps.float() * (highest_code / 2) - middles).clamp_(min=0))
+    first, others = (half.flatten(-2) for half in torch.stack([of_steps, of_offsets], -2).chunk(2, -1))
+    return {"d": d, "m": m, "multipliers": torch.cat([first | others >> 4 << 6, _Plane(4, 4).pack(others)], -1)}
+
+
+def _as_multiples(values: Tensor) -> tuple[Tensor, Tensor]:
+    """A float16 for each block, and six bits for each of its values."""
+    unit = (values.amax(-1, keepdim=True) / _HIGHEST_MULTIPLIER).half()
+    return unit, (values * grids.inverse(unit.float())).round_().clamp_(0, _HIGHEST_MULTIPLIER).to(torch.uint8)

@@ -4,6 +4,7 @@ Quantizing to such a format has two stages. The format fits a grid to the weight
 it: the nearest, or the one that `export/calibration/feedback.py` chooses.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ _WEIGHTS_AT_ONCE = 2**18  # Few enough to stay in the CPU's cache through the se
 # How a group's range may be stretched over the codes'. Above 1, its ends are cut. The best of many is mostly the one
 # that happens to hit the weights, which is worth looking for only if no feedback will move them.
 _FEW_STRETCHES = [0.94 + 0.03 * step for step in range(7)]
-_MANY_STRETCHES = [0.9 + 0.008 * step for step in range(30)]
+_MANY_STRETCHES = [0.92 + 0.015 * step for step in range(15)]
+_SHIFTS = [-0.33, 0.0, 0.33]  # Of a grid with offsets, in steps. Likewise.
 
 
 class Grid(NamedTuple):
@@ -108,8 +110,8 @@ def shifted_grid(weight: Tensor, importance: Tensor | None, group_size: int, hig
         from_middle = (groups - (low + high) / 2) * inverse((high - low) / highest_code)
         least_error = torch.full_like(low, torch.inf)
         best = torch.zeros_like(low)
-        for stretch in stretches:
-            codes = (from_middle * stretch).add_(highest_code / 2).round_().clamp_(0, highest_code)
+        for stretch, shift in itertools.product(stretches, _SHIFTS if importance is None else [0.0]):
+            codes = (from_middle * stretch).add_(highest_code / 2 + shift).round_().clamp_(0, highest_code)
             # A least-squares line through the codes and their weights.
             mean_code = mean(codes)
             deviations = codes - mean_code

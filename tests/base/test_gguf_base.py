@@ -135,7 +135,11 @@ def test_a_run_on_a_file_merges_into_an_ordinary_model(run, family):
     path = by_llama_quantize(as_f16(folder), "q4_0")
     run.finetune(base_model=path, learning_rate=2e-3)
     run.export("--gguf_adapter", gguf="f16", dtype="float32")
-    assert all(entry["kl"] < 1e-4 for entry in tiny.read_json("export/export.json")["gguf"])
+    record = tiny.read_json("export/export.json")
+    merged_in_f16, adapter = record["gguf"]
+    assert record["kl"] < 1e-6
+    assert adapter["kl"] < 1e-6
+    assert merged_in_f16["top1_agreement"] > 0.98
     tokenizer = transformers.AutoTokenizer.from_pretrained("export")
     with llama_cpp.serve("export/export.f16.gguf") as post:
         assert_same_probabilities(post, tiny.stock_model("export"), tokenizer(tiny.CORPUS[0]).input_ids, 0.02)
