@@ -104,13 +104,13 @@ class FrozenWeights:
         return torch.float32 if self.anatomy.needs_float32(name, self.precision.dtype) else self.precision.dtype
 
     def original(self, name: str) -> Tensor:
-        """A tensor that no codec holds, in the type that it is stored in. One that is stored quantized is float32."""
+        """A tensor that no codec holds, in the type that it is stored in, or dequantized to the compute type."""
         if name in self.replacements:
             return self._fitted(name, self.replacements[name]).clone()
         stored_as = next(other for other in self.anatomy.names_of(name) if other in self.stored.origins)
         stored = self.stored.read(stored_as)
         if self.source.quantization and _is_quantized(stored):
-            return self._fitted(name, self.source.quantization.dequantize(stored, torch.float32))
+            return self._fitted(name, self.source.quantization.dequantize(stored, self.dtype_of(name)))
         return self._fitted(name, stored["weight"])
 
     def matrix_shape(self, name: str) -> tuple[int, int]:

@@ -63,6 +63,8 @@ class ModelSource:
         """Where the tokenizer is: in `name`, which is --tokenizer, or else with the model."""
         if not name or name == self.name:
             return self.repository
+        if name.endswith(".gguf"):
+            return GGUFRepository(name, self.repository.hub, revision=None)
         return Repository(name, self.repository.hub, first_file="tokenizer_config.json")
 
     def skeleton(self, dtype: torch.dtype = torch.float32, vocab_size: int = 0, with_towers: bool = False) -> Any:

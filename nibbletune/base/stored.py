@@ -64,6 +64,8 @@ class StoredTensors:
             key, suffix = _weight_and_suffix(stored, source.quantization)
             self._tensors_of.setdefault(key, {})[suffix] = stored
 
+        self._refuse_scaled_activations()
+
         self._with_towers = _find_origins(self._skeleton, self._tensors_of)
         self._tied = source.anatomy.tied
         self.origins = {name: origin for name, origin in self._with_towers.items() if name in source.anatomy.shapes}
@@ -133,6 +135,15 @@ class StoredTensors:
         stored_names = self._stored_names(self._with_towers.values())
         used = {samples[component] for name in stored_names for component in self._files.components[name]}
         return hashlib.sha256(b"".join(sorted(used))).hexdigest()[:24]
+
+    def _refuse_scaled_activations(self) -> None:
+        """AWQ divides some families' activations by scales, for which transformers' layers have no place."""
+        for key, tensors in self._tensors_of.items():
+            if tensors.keys() == {"scales"}:
+                raise UsageError(
+                    f"{self._base_name} scales the output of {key.removesuffix('.weight')}, which we cannot do. "
+                    "Use the unquantized model."
+                )
 
     def _is_stored_transposed(self, key: str, tensor: Tensor) -> bool:
         return tensor.ndim == 3 and self._files.shape(key) == tensor.mT.shape and tensor.shape != tensor.mT.shape

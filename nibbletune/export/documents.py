@@ -38,6 +38,8 @@ class Measurements(NamedTuple):
             figures["kl_of_fine_tune"] = self.fine_tune_kl
         figures["gguf"] = [entry for entry in self.files if entry["type"] != w4a16.KIND]
         figures["compressed_tensors"] = next((entry for entry in self.files if entry["type"] == w4a16.KIND), None)
+        if self.distance and figures["compressed_tensors"]:  # Those are the export's weights, and the merge is gone.
+            figures |= {key: figures["compressed_tensors"][key] for key in self.distance.figures()}
         first_file = figures["gguf"][0] if figures["gguf"] else {}
         for key in ("kl", "top1_agreement"):
             if key in first_file:
@@ -83,6 +85,8 @@ def _verdict(job: ExportJob, measured: Measurements) -> dict[str, str]:
     if not measured.distance:
         return {"verified": "the adapter" if job.options.verify else "no"}
     distance = f"{measured.distance} against the trained model, which is KL {measured.fine_tune_kl:.2g} from its base"
+    if job.options.compressed_tensors:
+        distance = f"before quantizing, {distance}"
     if job.is_faithful:
         return {"verified": distance}
     return {"verified": "the adapter and its base, before the merge", "distance": distance}
@@ -104,7 +108,10 @@ def _held_out_table(entries: list[FileEntry], trained: dict[str, Any]) -> list[l
     def scores(results: dict[str, Any]) -> list[str]:
         return [_score(name, results) for name in names]
 
-    rows = [["on held-out rows", "KL", "top-1", *names], ["the trained model", "0", "100.0%", *scores(trained)]]
+    rows = [
+        [f"on {entries[0]['measured_on']}", "KL", "top-1", *names],
+        ["the trained model", "0", "100.0%", *scores(trained)],
+    ]
     for entry in entries:
         rows.append([entry["file"], f"{entry['eval_kl']:.2g}", f"{entry['eval_top1_agreement']:.1%}", *scores(entry)])
     return rows

@@ -5,6 +5,7 @@ from tempfile import TemporaryDirectory
 
 from nibbletune.base.frozen import FrozenWeights
 from nibbletune.config.options import ExportOptions
+from nibbletune.data.dataset import Data
 from nibbletune.export import w4a16
 from nibbletune.export.calibration.quantizer import QuantizedWeights, Quantizer
 from nibbletune.export.calibration.texts import Calibration
@@ -12,7 +13,8 @@ from nibbletune.export.held_out import HeldOut
 from nibbletune.export.job import ExportJob
 from nibbletune.export.llama_cpp import gguf_files
 from nibbletune.export.llama_cpp.gguf_adapter import GGUFAdapter
-from nibbletune.export.rows import Rows
+from nibbletune.export.rows import Missing, Rows
+from nibbletune.export.scorer import Scorer
 from nibbletune.export.server_files import Checks, FileEntry, ServerFiles
 from nibbletune.export.verify import Verifier
 from nibbletune.io import console
@@ -44,8 +46,10 @@ class Outputs:
             self.calibration = Calibration.of(rows, options.calibration_data or options.imatrix)
         elif options.calibration_data:
             console.notice("--calibration_data has no effect: it is for q4_0 to q6_k, and for --compressed_tensors.")
-        self.held_out = HeldOut.of(rows) if self.kinds and options.verify else None
-        if options.val_metrics and not self.held_out:
+        data = _with_held_out_rows(rows) if self.kinds and options.verify else None
+        self.held_out = HeldOut(rows, data.eval_set) if data else None
+        self.scorer = Scorer(rows, data) if data else None
+        if options.val_metrics and not data:
             console.notice("--val_metrics has no effect: no file for a server is measured on held-out rows.")
 
     def write(self, merged: FrozenWeights | None, verifier: Verifier | None) -> list[FileEntry]:
@@ -58,8 +62,16 @@ class Outputs:
                 Quantizer(merged, wanted, quantized, self.job.device).run(self.calibration)
             for kind in self.kinds:
                 kind.write(merged, quantized)
-        checks = Checks(verifier, self.held_out) if verifier else None
+        checks = Checks(verifier, self.held_out, self.scorer) if verifier else None
         return [entry for kind in self.kinds for entry in kind.entries(merged, checks)]
 
     def serving_commands(self) -> dict[str, str]:
         return {name: command for kind in self.kinds for name, command in kind.serving_commands().items()}
+
+
+def _with_held_out_rows(rows: Rows) -> Data | None:
+    data = rows.as_trained
+    if isinstance(data, Missing):
+        console.notice(f"{data.reason}, so nothing is measured on held-out rows.")
+        return None
+    return data if len(data.eval_set) else None

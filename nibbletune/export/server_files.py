@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from nibbletune.base.frozen import FrozenWeights
 from nibbletune.export.calibration.quantizer import QuantizedWeights, Wanted
 from nibbletune.export.held_out import HeldOut
+from nibbletune.export.scorer import Scorer
 from nibbletune.export.streaming import StreamedModel
 from nibbletune.export.verify import Verifier
 
@@ -18,6 +19,7 @@ class Checks(NamedTuple):
 
     verifier: Verifier
     held_out: HeldOut | None
+    scorer: Scorer | None
 
     def distances(self, name: str, model: StreamedModel, is_lossy: bool) -> FileEntry:
         """On the built-in texts and on the held-out rows. It fails the export if the file is broken."""
@@ -25,8 +27,8 @@ class Checks(NamedTuple):
         self.verifier.judge_file(name, distance, is_lossy)
         return self.verifier.figures(distance) | (self.held_out.distance(model) if self.held_out else {})
 
-    def scores_without_server(self, path: Path, size: int) -> FileEntry:
-        return self.held_out.scores(self.held_out.answers_from(path, size)) if self.held_out else {}
+    def scores_without_server(self, path: Path) -> FileEntry:
+        return self.scorer.scores_of(path) if self.scorer else {}
 
 
 class ServerFiles(ABC):

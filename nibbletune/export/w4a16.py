@@ -64,7 +64,7 @@ class SymmetricGroups(GridFormat):
 
 
 class W4A16(ServerFiles):
-    """The embedding, the head, routers, recurrent layers and towers stay unquantized, as servers expect."""
+    """The embedding, the head, experts' gates, recurrent layers and towers stay unquantized, as servers expect."""
 
     def __init__(self, job: ExportJob, folder: Path) -> None:
         self.job = job
@@ -101,7 +101,7 @@ class W4A16(ServerFiles):
             console.say(f"Measuring {KIND}")
             source = ModelSource(Repository(str(self.staging), job.adapter.hub), job.source.view)
             model = StreamedModel.of(FrozenWeights(source, Precision()), job.device)
-            entry |= checks.distances(KIND, model, is_lossy=True) | checks.scores_without_server(self.staging, size)
+            entry |= checks.distances(KIND, model, is_lossy=True) | checks.scores_without_server(self.staging)
         for path in list(self.folder.glob(_WEIGHT_FILES)):
             path.unlink()
         for path in list(self.staging.iterdir()):
@@ -157,7 +157,7 @@ def _quantizable(weights: FrozenWeights, dtype: torch.dtype) -> list[str]:
     scopes = tuple(f"{layer}." for layer in anatomy.layers)
     mixers = tuple(f"{mixer}." for mixer in anatomy.mixers)
     names = [name for name in anatomy.quantizable(dtype, with_experts=True) if name.startswith(scopes)]
-    names = [name for name in names if not name.startswith(mixers)]
+    names = [name for name in names if not name.startswith(mixers) and not name.endswith("shared_expert_gate.weight")]
     for name in names:
         origin = weights.stored.origins[name]
         is_a_plain_matrix = origin.converter is None and name not in (*anatomy.stacks, *anatomy.transposed)

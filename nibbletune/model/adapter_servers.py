@@ -25,12 +25,12 @@ def describe(model: AdaptedModel, folder: Path) -> dict[str, str]:
     servers = (("vLLM", _vllm_obstacle, _vllm_command), ("SGLang", _sglang_obstacle, _sglang_command))
     rows = {}
     for name, find_obstacle, command in servers:
-        obstacle = _common_obstacle(model.lora_config) or find_obstacle(model)
+        obstacle = common_obstacle(model.lora_config) or find_obstacle(model)
         rows[name] = f"needs the export: it {obstacle}" if obstacle else shlex.join(command(model, folder))
     return rows
 
 
-def _common_obstacle(config: Any) -> str | None:
+def common_obstacle(config: Any) -> str | None:
     features = {
         "trained rows of tokens": config.trainable_token_indices,
         "DoRA": config.use_dora,

@@ -50,7 +50,8 @@ def show_run(job: Job, run: FinishedRun) -> None:
         "export it": f"{program.command('export_hf_checkpoint')} --lora_weights {folder}",
     }
     if job.model.source.gguf_parts:
-        next_steps["for llama.cpp"] = f"{next_steps['export it']} --gguf_adapter"
+        flag = "--gguf q4_k_m" if adapter_servers.common_obstacle(job.model.lora_config) else "--gguf_adapter"
+        next_steps["for llama.cpp"] = f"{next_steps['export it']} {flag}"
     else:
         next_steps |= adapter_servers.describe(job.model, run.folder)
     console.summary(console.table(_outcome(run) | next_steps))

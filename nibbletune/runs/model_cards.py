@@ -88,7 +88,7 @@ def for_run(name: str, run: RunRecord) -> str:
         caveat = "It was trained on quantized weights, and on others it is a slightly different model.\n\n"
     if run.base_is_gguf:
         export = ["python", "export_hf_checkpoint.py", "--lora_weights", name, "--gguf_adapter"]
-        code = f"sh\n{shlex.join(export)}  # It prints the command for llama-server."
+        code = f"sh\n{shlex.join(export)}  # Or --gguf q4_k_m, to merge it. Both print how to serve it."
     else:
         asking = asking_code(run.prompt_type != "raw", run.bos, list(run.stop_token_ids))
         code = f"python\n{_loading_code(name, run)}\n{asking}"

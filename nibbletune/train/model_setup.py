@@ -65,6 +65,8 @@ def empty_model(
             "this model's DeltaNet layers are slow without their kernels: pip install flash-linear-attention"
         )
     _warn_of_weights_left_out(model)
+    if source.gguf_parts and not initial_adapter and config.prompts.prompt_type == "auto":
+        _warn_of_what_gguf_leaves_out(chat, source)
     return model
 
 
@@ -120,6 +122,19 @@ def _unlearnt_tokens(chat: ChatFormat, source: ModelSource) -> list[int]:
     marker = chat.tokenizer.convert_ids_to_tokens(stop)
     console.notice(f"this base never learnt to stop at {marker}, so the template's tokens are trained too.")
     return chat.template_token_ids()
+
+
+def _warn_of_what_gguf_leaves_out(chat: ChatFormat, source: ModelSource) -> None:
+    """Ollama keeps a template outside the file, and no file says whether its model was taught to chat."""
+    stop = chat.stop_ids()[0]
+    if not chat.tokenizer.chat_template:
+        console.notice("this GGUF file has no chat template. If the model has one, give it with --chat_template.")
+    elif stop != source.text_config.eos_token_id and stop in source.eos_ids():
+        marker = chat.tokenizer.convert_ids_to_tokens(stop)
+        console.notice(
+            f"answers end in {marker}, which is not this file's end of text. Only an instruction-tuned model has "
+            "learnt to stop there. For another, pass --prompt_type alpaca."
+        )
 
 
 def _warn_of_weights_left_out(model: AdaptedModel) -> None:

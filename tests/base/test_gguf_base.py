@@ -200,6 +200,11 @@ def with_a_scale_that_is_no_number(path):
     tensor.data[3, :2] = np.array([np.nan], np.float16).view(np.uint8)
 
 
+def with_zeros_at_its_end(path):
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) * 7 // 10].ljust(len(content), b"\0"))
+
+
 def with_wider_settings(path):
     gguf.GGUFReader(path, "r+").fields["llama.feed_forward_length"].parts[-1][0] += 32
 
@@ -216,6 +221,8 @@ def with_wider_settings(path):
         (replacing(b"gpt-2", b"viper"), "by the rule viper"),
         (replacing(b"llama.block_count", b"llama.block_xxxxx"), "it lacks 'block_count'"),
         (replacing(b"blk.1.ffn_up", b"blk.1.ffn_xx"), "such as blk.1.ffn_up.weight"),
+        (replacing(b"blk.1.ffn_up", b"v.k.1.ffn_up"), "Ollama's own layout"),
+        (with_zeros_at_its_end, "is all zeros"),
         (with_wider_settings, "and its settings say"),
         (with_a_scale_that_is_no_number, "blk.1.attn_q.weight has values that are no numbers"),
     ],
@@ -229,6 +236,7 @@ def test_a_file_that_cannot_be_read_is_refused_by_name_before_training(run, base
 def test_another_type_an_adapter_and_a_folder_of_files_are_refused_with_the_fix(run, files, base):
     assert "in IQ4_" in run.finetune(base_model=by_llama_quantize(files / "f16.gguf", "iq4_xs"), status=2).err
     assert "--base_model " + str(Path(base).absolute()) in run.finetune(base_model=".", status=2).err
+    assert "some/model/FILE.gguf" in run.finetune(base_model="some/model:Q4_K_M", status=2).err
     assert "--bits 16 conflicts" in run.finetune(base_model=base, bits=16, status=2).err
     run.finetune(base_model=base)
     run.export("--gguf_adapter", verify=False)
@@ -236,3 +244,8 @@ def test_another_type_an_adapter_and_a_folder_of_files_are_refused_with_the_fix(
 
     by_llama_quantize(files / "f16.gguf", "q4_k_s", base)
     assert "does not have the weights" in run.export("--gguf_adapter", output_dir="changed", status=2).err
+
+
+def test_a_file_without_a_template_says_so(run, base):
+    replacing(b"tokenizer.chat_template", b"tokenizer.lost_template")(Path(base))
+    assert "has no chat template" in run.finetune("--dry_run", base_model=base).err

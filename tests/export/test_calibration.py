@@ -2,9 +2,12 @@
 
 import os
 import re
+import shutil
+import sys
 from pathlib import Path
 
 import gguf
+import hub
 import pytest
 import tiny
 import torch
@@ -16,9 +19,12 @@ from grids import grid
 from rollouts import grpo
 
 import finetune
+from nibbletune.config.options import ExportConfig
 from nibbletune.export.calibration.feedback import Feedback
 from nibbletune.export.calibration.hessians import Hessian
+from nibbletune.export.job import prepare_export
 from nibbletune.export.llama_cpp import mixes
+from nibbletune.export.rows import Rows
 from nibbletune.formats.ggml import Blocks
 
 CPU = torch.device("cpu")
@@ -184,6 +190,7 @@ def test_without_the_runs_rows_it_goes_by_general_text_or_by_those_that_are_name
 
     said, with_its_own = export(verify=False)
     assert "16 rows of the run" in said
+    assert export(calibration_data=f"./{data}", verify=False)[1] == with_its_own
     moved = Path(data).rename("moved.jsonl")
     said, with_none = export()
     assert "cannot be read from here" in said
@@ -195,7 +202,9 @@ def test_without_the_runs_rows_it_goes_by_general_text_or_by_those_that_are_name
     assert "40 rows of" in export(imatrix=run.data, verify=False)[0]
 
     tiny.write_rows(data, [{"q": "Other?", "a": str(number)} for number in range(20)])
-    assert "no longer gives the rows that were trained" in export(verify=False)[0]
+    said, _ = export()
+    assert "no longer gives the rows that were trained" in said
+    assert "16 rows of the run" in said
     assert "absent.jsonl" in run.export(output_dir="other", gguf="q4_0", calibration_data="absent.jsonl", status=2).err
 
 
@@ -243,6 +252,7 @@ def test_w4a16_is_the_trained_model_in_the_compressed_tensors_library_and_in_our
     assert re.search(r"w4a16 safetensors .* 2 of 3\n$", out)
     record = tiny.read_json("export/export.json")
     assert sorted(os.listdir("export")) == sorted([*record["files"], "export.json"])
+    assert record["kl"] == record["compressed_tensors"]["kl"] > 1e-5
     assert record["compressed_tensors"]["bytes"] == Path("export/model.safetensors").stat().st_size
 
     model = as_the_library_reads("export")
@@ -273,3 +283,38 @@ def test_what_w4a16_has_no_place_for_is_refused_before_the_merge(run, models):
         said = run.export(compressed_tensors="w4a16", status=2).err
         assert cause in said
         assert "Merging" not in said
+
+
+def test_a_long_row_keeps_its_answer(run, monkeypatch):
+    monkeypatch.setattr("nibbletune.export.rows._LONGEST_ROW", 8)
+    run.finetune(max_steps=1)
+    rows = Rows(prepare_export(ExportConfig.of(lora_weights="run")))
+    for group in rows.sample(rows.training_set, 100):
+        (sequence,) = group.sequences
+        assert list(sequence.ids[-8:]) == list(rows.training_set[group.index].sequences[0].ids[-8:])
+        assert sequence.trained[-1]
+
+
+def test_a_score_that_no_flag_asks_for_never_costs_the_export(run, learnt, monkeypatch):
+    def out_of_memory(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setenv("PATH", "")
+    with monkeypatch.context() as patch:
+        patch.setattr("nibbletune.generation.setup.load_policy", out_of_memory)
+        assert "its answers are not scored" in run.export(lora_weights=learnt, gguf="q8_0").err
+
+    run.finetune(data_path=tiny.write_rows("rows.jsonl", tiny.short_sums(8)), val_set_size=2, val_metrics="bleu")
+    monkeypatch.setitem(sys.modules, "sacrebleu", None)
+    assert "answers are not scored" in run.export(gguf="q8_0", output_dir="other").err
+
+
+def test_a_runs_record_makes_the_export_download_nothing(run):
+    Path("some").mkdir()
+    run.finetune(data_path=tiny.write_rows("some/rows.jsonl", tiny.sums(8)), max_steps=1)
+    shutil.rmtree("some")
+    record = tiny.read_json("run/run.json")
+    tiny.edit_json("run/run.json", options=record["options"] | {"data_path": "some/rows"})
+    with hub.serving() as served:
+        assert "general text alone" in run.export(gguf="q4_0").err
+    assert not served.requests

@@ -83,3 +83,10 @@ def test_a_base_trains_as_it_is_stored_and_merges_exactly(run, name):
     run.export()
     assert tiny.kl(PeftModel.from_pretrained(tiny.stock_model("dense"), "run"), tiny.stock_model("export")) < 1e-9
     assert "quantization_config" not in tiny.read_json("export/config.json")
+
+
+def test_awqs_scales_of_activations_are_refused(run):
+    write(run.model, *FORMATS["awq"])
+    tensors = load_file("quantized/model.safetensors") | {"model.layers.0.mlp.act.scales": torch.ones(128)}
+    save_file(tensors, "quantized/model.safetensors")
+    assert "scales the output of model.layers.0.mlp.act" in run.finetune(base_model="quantized", status=2).err

@@ -4,7 +4,6 @@ They are spelt as transformers 4 reads them too, since an export copies them.
 """
 
 import copy
-import math
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from nibbletune.base.llama_cpp.families import ARCHITECTURES, GEMMA_27B_LAYERS, Family, Unsupported
 from nibbletune.base.llama_cpp.header import Header
+from nibbletune.base.llama_cpp.vocabulary import ENDS_OF_TURNS
 
 Settings = dict[str, Any]
 
@@ -27,8 +27,6 @@ _SAMPLING = {
     "min_p": Keys.General.SAMPLING_MIN_P,
     "repetition_penalty": Keys.General.SAMPLING_PENALTY_REPEAT,
 }
-# llama.cpp stops at these, whatever the file says.
-_ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
 
 
 def model_config(header: Header, rope_factors: np.ndarray | None) -> Settings:
@@ -38,16 +36,18 @@ def model_config(header: Header, rope_factors: np.ndarray | None) -> Settings:
     if architecture not in _MODEL_TYPES:
         raise Unsupported(f"a {architecture} model")
     own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+    if _is_ollamas_own(own, header):
+        raise Unsupported("a model in Ollama's own layout, and not in llama.cpp's")
     model_type = _MODEL_TYPES[architecture]
     if model_type == "ministral3" and own.get("rope.scaling.type") != "yarn":
         model_type = "llama"  # Mistral Small has that architecture's name, and Llama's layers.
-    if architecture in GGUF_CONFIG_ARCHS:
-        config = GGUF_CONFIG_ARCHS[architecture](metadata, tuple(header.tensors))
-    else:
-        config = _sizes(own) | _rope(own) | _of_family(model_type, own, header)
 
-    if architecture in GGUF_CONFIG_ARCHS and "rope_scaling" in _rope(own):
+    if architecture not in GGUF_CONFIG_ARCHS:
+        config = _sizes(own) | _rope(own) | _of_family(model_type, own, header)
+    elif "rope_scaling" in _rope(own):  # transformers would leave that out.
         raise Unsupported(f"a {model_type} model with scaled rotary positions")
+    else:
+        config = GGUF_CONFIG_ARCHS[architecture](metadata, tuple(header.tensors))
     config |= {
         "model_type": model_type,
         "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]],
@@ -67,10 +67,17 @@ def generation_config(metadata: Settings) -> Settings:
     tokens = metadata[Keys.Tokenizer.LIST]
     template = metadata.get(Keys.Tokenizer.CHAT_TEMPLATE, "")
     stop_ids = [metadata.get(key) for key in (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)]
-    stop_ids += [tokens.index(token) for token in _ENDS_OF_TURNS if token in template and token in tokens]
+    stop_ids += [tokens.index(token) for token in ENDS_OF_TURNS if token in template and token in tokens]
     stopping = {"eos_token_id": [index for index in dict.fromkeys(stop_ids) if index is not None]}
     sampling = {name: metadata[key] for name, key in _SAMPLING.items() if key in metadata}
     return stopping | sampling | {"do_sample": True} if sampling.get("temperature") else stopping
+
+
+def _is_ollamas_own(own: Settings, header: Header) -> bool:
+    """For the families that Ollama runs itself, its library's files have towers, and leave out or rename settings."""
+    has_towers = any(name.startswith(("v.", "mm.", "mtp.")) for name in header.tensors)
+    only_its_names = "rope.scaling_beta" in own and "attention.temperature_scale" not in own
+    return has_towers or only_its_names or "rope.global.freq_base" in own
 
 
 def _sizes(own: Settings) -> Settings:
@@ -145,7 +152,7 @@ def _of_ministral(own: Settings) -> Settings:
 def _llama3_scaling(config: Settings, factors: np.ndarray) -> Settings:
     """The file has only what the settings make of each frequency, so those are found by trying."""
     usual = {"rope_type": "llama3", "factor": float(f"{factors.max():.5g}"), "low_freq_factor": 1.0}
-    for power in range(int(math.log2(config["max_position_embeddings"] - 1)), 3, -1):
+    for power in range(17, 3, -1):
         scaling = usual | {"high_freq_factor": 4.0, "original_max_position_embeddings": 2**power}
         found = _family(config | {"rope_scaling": scaling}).rope_factors()
         if found is not None and found.shape == factors.shape and np.allclose(found, factors, rtol=1e-4):

@@ -29,12 +29,15 @@ from nibbletune.io.errors import UsageError, brief
 FLOAT_TYPES = {Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16"}
 ROPE_FACTORS = "rope_freqs.weight"
 _ON_THE_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)[/:](.+\.gguf)")
+_BY_TYPE = re.compile(r"[\w./-]+:\w+")  # As llama.cpp and Ollama name a file on the hub.
 _TENSORS = "tensors.json"
 
 
 def open_repository(name: str, hub: HubOptions, revision: str | None = None) -> Repository:
     """A model's folder, hub repository or GGUF file. Ollama's files have no suffix."""
     local = Path(name).expanduser()
+    if not local.exists() and _BY_TYPE.fullmatch(name):
+        raise UsageError(f"{name} names a type. Name the file itself, as in {name.partition(':')[0]}/FILE.gguf.")
     is_gguf = local.is_file() or (name.endswith(".gguf") and not local.is_dir())
     return GGUFRepository(name, hub, revision) if is_gguf else Repository(name, hub, revision)
 
@@ -45,8 +48,8 @@ class GGUFRepository(Repository):
     def __init__(self, name: str, hub: HubOptions, revision: str | None) -> None:
         self.hub = hub
         local = Path(name).expanduser()
-        on_the_hub = None if local.parent.is_dir() else _ON_THE_HUB.fullmatch(name)
-        if on_the_hub:
+        on_the_hub = None if local.is_file() else _ON_THE_HUB.fullmatch(name)
+        if on_the_hub and not Path(on_the_hub[1]).is_dir():
             self.name = name
             self.commit, self.parts = _downloaded(on_the_hub[1], on_the_hub[2], hub, revision)
         else:

@@ -18,6 +18,8 @@ from nibbletune.io import files
 
 Metadata = dict[str, Any]
 
+# llama.cpp takes these for control tokens and stops at them, whatever the file says.
+ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
 _SPACE = "\u2581"  # SentencePiece's mark for a space.
 # With these splitting rules, llama.cpp takes a word that is a token whole, and adds a BOS unless the file says no.
 _LIKE_LLAMA_3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")
@@ -38,7 +40,9 @@ def write_tokenizer(metadata: Metadata, folder: Path) -> None:
     tokenizer = _byte_level(metadata) if kind == "gpt2" else _sentencepiece(metadata)
     tokenizer.add_tokens(_added_tokens(metadata))
 
-    special = {name: tokens[metadata[key]] for name, key in _SPECIAL_IDS.items() if key in metadata}
+    special = {
+        name: tokens[metadata[key]] for name, key in _SPECIAL_IDS.items() if metadata.get(key, -1) in range(len(tokens))
+    }
     usually_adds_bos = kind == "llama" or metadata.get(Keys.Tokenizer.PRE) in _LIKE_LLAMA_3
     if "bos_token" in special and metadata.get(Keys.Tokenizer.ADD_BOS, usually_adds_bos):
         bos = special["bos_token"]
@@ -102,7 +106,7 @@ def _added_tokens(metadata: Metadata) -> list[AddedToken]:
     return [
         AddedToken(token, normalized=False, special=kind != TokenType.USER_DEFINED)
         for token, kind in zip(metadata[Keys.Tokenizer.LIST], metadata[Keys.Tokenizer.TOKEN_TYPE], strict=True)
-        if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+        if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED) or token in ENDS_OF_TURNS
     ]
 
 

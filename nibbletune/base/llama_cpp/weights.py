@@ -32,7 +32,7 @@ class GGUFWeights:
         self._repository = repository
         self._readers: dict[str, Callable[[], Tensor]] = {}
         self._stored: dict[str, StoredTensor] = {}
-        places = {name: places for name, places in layout.places(family, anatomy).items() if name not in anatomy.tied}
+        places = {name: each for name, each in layout.places(family, anatomy).items() if name not in anatomy.tied}
         self._refuse_others({place.name for its_places in places.values() for place in its_places}, anatomy)
         for name, its_places in places.items():
             if name in anatomy.stacks:
@@ -106,16 +106,22 @@ class GGUFWeights:
         values = torch.from_numpy(self._repository.read(stored, expert)).view(getattr(torch, FLOAT_TYPES[stored.type]))
         tensor = values.new_empty(shape)
         place.put_back(values.view(place.shape_of(shape)), tensor)
-        self._require_finite(place, tensor)
+        self._require_values(place, values, may_be_zero=expert is not None or not place.name.endswith(".weight"))
         return tensor
 
     def _read_blocks(self, place: Place, expert: int | None) -> Tensor:
         stored = self._repository.tensors[place.name]
         rows = torch.from_numpy(self._repository.read(stored, expert))
-        for scales in Blocks(stored.type).float_fields(rows):
-            self._require_finite(place, scales)
+        steps, *offsets = Blocks(stored.type).float_fields(rows)
+        self._require_values(place, steps, may_be_zero=expert is not None)
+        for values in offsets:
+            self._require_values(place, values, may_be_zero=True)
         return rows[place.rows.argsort()] if isinstance(place.rows, Tensor) else rows
 
-    def _require_finite(self, place: Place, values: Tensor) -> None:
-        if not all(map(math.isfinite, values.aminmax())):
+    def _require_values(self, place: Place, values: Tensor, may_be_zero: bool) -> None:
+        """A download that has stopped may have its full size, and zeros at its end."""
+        extremes = [float(extreme) for extreme in values.aminmax()]
+        if not all(map(math.isfinite, extremes)):
             raise damaged(self._repository.name, f"{place.name} has values that are no numbers")
+        if not may_be_zero and not any(extremes):
+            raise damaged(self._repository.name, f"{place.name} is all zeros")

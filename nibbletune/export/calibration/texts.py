@@ -58,13 +58,13 @@ class Calibration(NamedTuple):
 
 
 def _training_set(rows: Rows) -> Dataset | None:
-    if isinstance(rows.own, Missing):
+    if isinstance(rows.training_set, Missing):
         console.notice(
-            f"{rows.own.reason}, so quantizing goes by general text alone. "
+            f"{rows.training_set.reason}, so quantizing goes by general text alone. "
             "With rows like the task's in --calibration_data, it keeps more of the fine-tune."
         )
         return None
-    return rows.own.train_set
+    return rows.training_set
 
 
 def _general_texts(chat: ChatFormat) -> list[np.ndarray]:

@@ -21,6 +21,7 @@ from nibbletune.formats.precision import Precision
 from nibbletune.io import console
 
 KIND = "lora"
+_IN_OLLAMAS_OWN_ENGINE = ("gemma3", "mistral3", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
 _TEMPLATE_FILE = "chat_template.jinja"
 
 
@@ -62,6 +63,10 @@ class GGUFAdapter(ServerFiles):
                 "Ollama reads no split file, so the adapter gets no Modelfile. llama-gguf-split --merge joins one."
             )
             return
+        if self.file.family.name in _IN_OLLAMAS_OWN_ENGINE:
+            console.notice(
+                "Ollama 0.24 loads no adapter for this family. Serve it with llama-server, or merge it with --gguf."
+            )
         name = f"{modelfile.NAME}.{KIND}" if self.job.options.gguf else modelfile.NAME
         modelfile.write(self.folder / name, self.job, str(self.base_parts[0]), adapter=f"./{self.path.name}")
 

@@ -15,9 +15,9 @@ from nibbletune.data.messages import Message
 from nibbletune.data.packing import common_prefix
 from nibbletune.data.requests import Request
 from nibbletune.devices import allocator
-from nibbletune.export.held_out import HeldOut
 from nibbletune.export.job import ExportJob
 from nibbletune.export.llama_cpp.server import PROGRAM, Server, ServerError, serving
+from nibbletune.export.scorer import Scorer
 from nibbletune.export.server_files import Checks, FileEntry
 from nibbletune.export.streaming import StreamedModel
 from nibbletune.export.verify import NOTHING_EXPORTED
@@ -66,19 +66,19 @@ class ServerCheck:
         """Serve a file, and fail on any difference in ids. It counts `expected`'s answers, and scores others."""
         path = parts[0]
         to_answer = self.requests_to_answer
-        held_out = checks.held_out
+        scorer = checks.scorer
         if sum(part.stat().st_size for part in parts) > allocator.free_in_host():
             console.notice(f"{path.name} is larger than the free memory, so llama.cpp is asked for ids alone.")
             to_answer = []
-            held_out = None
+            scorer = None
         lengths = [len(request.ids) + _ANSWER_TOKENS for request in to_answer]
-        lengths += [len(request.ids) + request.max_new_tokens for request in held_out.requests] if held_out else []
+        lengths += [len(request.ids) + request.max_new_tokens for request in scorer.requests] if scorer else []
 
         console.say("Asking llama.cpp for its ids and its answers")
         with self._serving(path, max(lengths, default=0) + _ANSWER_TOKENS, flags) as server:
             prompts = self._compare_prompts(server, path.name)
             answers = [self._answer(server, path.name, request) for request in to_answer]
-            scores = held_out.scores(self._held_out_answers(server, held_out)) if held_out else {}
+            scores = scorer.scores(self._held_out_answers(server, scorer)) if scorer else {}
         same = checks.verifier.are_greedy(expected, [answer for answer in answers if answer.ids])
         return {"llama_cpp": {"prompts": prompts, "answers": len(answers), "same_answers": sum(same)}} | scores
 
@@ -159,19 +159,24 @@ class ServerCheck:
         self._check_text(file_name, reply["tokens"], reply["content"])
         return Answer(tuple(request.ids), tuple(reply["tokens"]))
 
-    def _held_out_answers(self, server: Server, held_out: HeldOut) -> list[list[int]]:
-        """The ids of each. One that the server refuses, as no valid UTF-8, is empty."""
-        settings = _GREEDY | {"stop": list(held_out.detokenizer.stop_strings)}
+    def _held_out_answers(self, server: Server, scorer: Scorer) -> list[list[int]]:
+        """The ids of each."""
+        settings = _GREEDY | {"stop": list(scorer.detokenizer.stop_strings)}
         answers = []
-        with bars.counting("Answering held-out prompts", len(held_out.requests)) as count:
-            for request in held_out.requests:
+        refusals = []
+        with bars.counting("Answering held-out prompts", len(scorer.requests)) as count:
+            for request in scorer.requests:
                 try:
                     reply = server.ask("completion", prompt=request.ids, n_predict=request.max_new_tokens, **settings)
                     answers.append(reply["tokens"])
-                except ServerError:
+                except ServerError as error:
                     server.ask("health")
+                    refusals.append(error)
                     answers.append([])
                 count(1)
+        if refusals:
+            prompts = console.counted(len(refusals), "held-out prompt")
+            console.notice(f"llama.cpp refuses {prompts}, which count as answered with nothing: {refusals[0]}")
         return answers
 
     def _check_text(self, file_name: str, ids: list[int], text: str) -> None:

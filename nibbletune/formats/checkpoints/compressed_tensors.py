@@ -67,4 +67,4 @@ def weight_schemes(settings: Settings) -> list[Settings]:
     is_sparse = (settings.get("sparsity_config") or {}).get("format", "dense") != "dense"
     if is_sparse or settings.get("transform_config"):
         raise Unreadable(f"in {METHOD}, with sparse or rotated weights")
-    return [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
+    return [group["weights"] for group in (settings.get("config_groups") or {}).values() if group.get("weights")]

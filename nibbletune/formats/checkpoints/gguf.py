@@ -4,13 +4,15 @@ from collections import Counter
 from typing import Self
 
 import torch
-from gguf import GGML_QUANT_SIZES
+from gguf import GGML_QUANT_SIZES, quant_shape_from_byte_shape
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from nibbletune.formats.checkpoints.checkpoint_format import KeptFormat, Settings
 from nibbletune.formats.codec import Codec, Encoded
 from nibbletune.formats.ggml import INPUT_ORDER, TYPES, Blocks
+
+_ROWS_AT_ONCE = 4096
 
 
 class GGUF(KeptFormat):
@@ -51,7 +53,11 @@ class GGUF(KeptFormat):
         return codec, codec.from_bytes(stored["blocks"]) | input_order
 
     def dequantize(self, stored: Encoded, dtype: torch.dtype) -> Tensor:
-        codec, encoded = self.read(stored)
-        outputs, blocks, _ = encoded["d"].shape
-        block_size, _ = GGML_QUANT_SIZES[Type(int(stored["block_type"]))]
-        return codec.decode(encoded, (outputs, blocks * block_size), dtype)
+        """Some rows at a time, since a table's temporaries would be larger than a layer."""
+        blocks = stored["blocks"]
+        shape = quant_shape_from_byte_shape(blocks.shape, Type(int(stored["block_type"])))
+        weight = blocks.new_empty(shape, dtype=dtype)
+        for rows, its_blocks in zip(weight.split(_ROWS_AT_ONCE), blocks.split(_ROWS_AT_ONCE), strict=True):
+            codec, encoded = self.read(stored | {"blocks": its_blocks})
+            rows.copy_(codec.decode(encoded, (len(rows), shape[1]), dtype))
+        return weight
