@@ -3,14 +3,21 @@
     python benchmarks/gguf_types.py RUN WORK_DIR --rows test.jsonl --text wiki.txt --types q4_0 q4_k_m
 
 The rows have a `question` and an `answer`, and none was trained. Distances are the KL divergence over the whole
-vocabulary, of stock transformers with the values that the `gguf` package reads. llama.cpp's programs must be on PATH.
+vocabulary, of stock transformers with the values that the `gguf` package reads. The answers are Ollama's, as
+conda-forge's llama-server is too slow on a CPU. Ollama and llama.cpp's programs must be on PATH.
 """
 
 import argparse
 import contextlib
 import itertools
 import json
+import os
+import socket
+import subprocess
 import sys
+import tempfile
+import time
+import urllib.request
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +30,7 @@ import export_hf_checkpoint
 from nibbletune.base.llama_cpp.families import Family
 from nibbletune.config.options import ExportConfig
 from nibbletune.export.job import ExportJob, prepare_export
-from nibbletune.export.llama_cpp import programs, server
+from nibbletune.export.llama_cpp import programs
 from nibbletune.export.llama_cpp.model_file import ModelFile
 from nibbletune.export.rows import Rows
 
@@ -72,13 +79,30 @@ class Meter:
 
 
 def served_answers(path: Path, rows: list[dict[str, str]]) -> list[str]:
-    def ask(llama: server.Server, question: str) -> str:
-        turns = [{"role": "user", "content": question}]
-        reply = llama.ask("v1/chat/completions", messages=turns, temperature=0, max_tokens=_ANSWER_TOKENS)
-        return reply["choices"][0]["message"]["content"]
+    """From an Ollama of our own, with the export's Modelfile for this file."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    options = {"temperature": 0, "num_predict": _ANSWER_TOKENS, "num_thread": torch.get_num_threads()}
 
-    with server.serving(path, context=2048) as llama:
-        return [ask(llama, row["question"]) for row in rows]
+    def ask(question: str) -> str:
+        body = {"model": "it", "messages": [{"role": "user", "content": question}], "stream": False, "options": options}
+        return json.load(direct.open(f"http://{address}/api/chat", json.dumps(body).encode()))["message"]["content"]
+
+    with tempfile.TemporaryDirectory(dir=path.parent) as home:
+        _, _, settings = path.with_name("Modelfile").read_text().partition("\n")
+        modelfile = Path(home, "Modelfile")
+        modelfile.write_text(f"FROM {path.absolute()}\n{settings}")
+        own = {"HOME": os.path.abspath(home), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1", "no_proxy": "127.0.0.1"}
+        quietly: dict[str, Any] = {"env": os.environ | own, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(["ollama", "serve"], **quietly) as ollama:
+            try:
+                while subprocess.run(["ollama", "list"], **quietly).returncode and ollama.poll() is None:
+                    time.sleep(0.1)
+                subprocess.run(["ollama", "create", "it", "--file", modelfile], check=True, **quietly)
+                return [ask(row["question"]) for row in rows]
+            finally:
+                ollama.terminate()
 
 
 def made_files(args: argparse.Namespace, job: ExportJob, export: Path) -> dict[tuple[str, str], Path]:
@@ -88,18 +112,17 @@ def made_files(args: argparse.Namespace, job: ExportJob, export: Path) -> dict[t
     f16 = export / f"{export.name}.f16.gguf"
     imatrices: dict[str, Path | None] = {"llama-quantize": None}
     if args.imatrix:
-        rows = Rows(job)
-        imatrices["llama-quantize, imatrix"] = export / "imatrix.gguf"
-        programs.write_imatrix(
-            f16, programs.imatrix_text(str(rows.config.data.data_path), rows), export / "imatrix.gguf"
-        )
+        imatrix = imatrices["llama-quantize, imatrix"] = export / "imatrix.gguf"
+        if not imatrix.exists():
+            rows = Rows(job)
+            programs.write_imatrix(f16, programs.imatrix_text(str(rows.config.data.data_path), rows), imatrix)
     files = {("f16", "nibbletune"): f16}
     for kind in args.types:
         files[kind, "nibbletune"] = export / f"{export.name}.{kind}.gguf"
-        for number, (maker, imatrix) in enumerate(imatrices.items() if kind != "q8_0" else ()):
+        for number, (maker, guide) in enumerate(imatrices.items() if kind != "q8_0" else ()):
             files[kind, maker] = export / f"{number}.{kind}.gguf"
             if not files[kind, maker].exists():
-                programs.quantize(f16, files[kind, maker], kind, imatrix)
+                programs.quantize(f16, files[kind, maker], kind, guide)
     return files
 
 

@@ -45,6 +45,7 @@ class Scorer:
         self.state = self.steps.state_after(self.steps.total)
         self.detokenizer = Detokenizer(data.chat, stop_ids(data.chat, self.job.source))
         named = self.job.options.val_metrics
+        self.is_asked_for = bool(named)
         self.exams = self._named_exams(named) if named else self._recorded_exams()
         self.requests = [
             Request(question.prompt.ids, self._within_context(question.prompt.ids, length))

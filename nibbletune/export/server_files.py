@@ -28,7 +28,8 @@ class Checks(NamedTuple):
         return self.verifier.figures(distance) | (self.held_out.distance(model) if self.held_out else {})
 
     def scores_without_server(self, path: Path) -> FileEntry:
-        return self.scorer.scores_of(path) if self.scorer else {}
+        scores = self.scorer.scores_of(path) if self.scorer else {}
+        return {"answered_by": "nibbletune"} | scores if scores else {}
 
 
 class ServerFiles(ABC):

@@ -1,13 +1,16 @@
 """Quantizing with the run's own data, against llama-quantize, llama.cpp and the compressed-tensors library."""
 
+import itertools
 import os
 import re
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import hub
+import llama_cpp
 import pytest
 import tiny
 import torch
@@ -148,13 +151,21 @@ def learnt(tmp_path_factory):
     return folder / "run"
 
 
-@pytest.mark.parametrize("has_llama_cpp", [True, False])
-def test_the_last_table_has_the_runs_own_score_for_each_file(run, learnt, monkeypatch, has_llama_cpp):
-    if not has_llama_cpp:
+@pytest.mark.parametrize("llama_cpp_is", ["quick", "slow", "missing"])
+def test_the_last_table_has_the_runs_own_score_for_each_file(run, learnt, monkeypatch, llama_cpp_is):
+    if llama_cpp_is == "missing":
         monkeypatch.setenv("PATH", "")
+    else:
+        llama_cpp.require("llama-server")
+    if llama_cpp_is == "slow":
+        clock = SimpleNamespace(monotonic=itertools.count(step=100).__next__)
+        monkeypatch.setattr("nibbletune.export.llama_cpp.server_check.time", clock)
     outcome = run.export(lora_weights=learnt, gguf="q4_k_m")
     assert "Quantizing with 3 rows of the run, and general text" in outcome.err
     assert re.search(r"the trained model .* 2 of 3\nexport.q4_k_m.gguf .* 2 of 3\n$", outcome.out)
+    (entry,) = tiny.read_json("export/export.json")["gguf"]
+    assert entry["answered_by"] == ("llama-server" if llama_cpp_is == "quick" else "nibbletune")
+    assert ("would need 5 minutes" in outcome.err) == (llama_cpp_is == "slow")
     assert not any(b"zebra" in path.read_bytes() for path in Path("export").iterdir())
 
 

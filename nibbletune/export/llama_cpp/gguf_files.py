@@ -133,8 +133,8 @@ class GGUFFiles(ServerFiles):
         model = StreamedModel.of(merged, job.device, self.file.reader(path, merged))
         figures = checks.distances(path.name, model, is_lossy=kind not in EXACT_TYPES or not job.is_faithful)
         if self.server_check:
-            return figures | self.server_check.figures([path], [], StreamedModel.of(merged, job.device), checks)
-        return figures | checks.scores_without_server(path)
+            figures |= self.server_check.figures([path], [], StreamedModel.of(merged, job.device), checks)
+        return figures if "answered_by" in figures else figures | checks.scores_without_server(path)
 
     def _path(self, kind: str) -> Path:
         return self.folder / file_name(self.job, kind)

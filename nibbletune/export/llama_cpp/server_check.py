@@ -3,6 +3,7 @@
 import datetime
 import json
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +30,8 @@ _MOST_ANSWERS = 3
 _ANSWER_TOKENS = 32
 _MOST_PROMPT_TOKENS = 1024  # Of all answered prompts together, since the merged model reads them too.
 _GREEDY: dict[str, Any] = {"temperature": 0, "repeat_penalty": 1, "return_tokens": True}
+_MOST_SECONDS = 90  # For the held-out prompts. Some builds use none of a CPU's vector instructions.
+_SECONDS_TO_JUDGE_BY = 10
 _SHOWN_TOKENS = 4  # On each side of a difference.
 _QUESTION = {"role": "user", "content": "Why does ice float on water?"}
 _FOLLOW_UP = [{"role": "assistant", "content": "It is less dense."}, {"role": "user", "content": "By 9%, isn't it?"}]
@@ -78,9 +81,11 @@ class ServerCheck:
         with self._serving(path, max(lengths, default=0) + _ANSWER_TOKENS, flags) as server:
             prompts = self._compare_prompts(server, path.name)
             answers = [self._answer(server, path.name, request) for request in to_answer]
-            scores = scorer.scores(self._held_out_answers(server, scorer)) if scorer else {}
+            completions = self._held_out_answers(server, scorer) if scorer else None
+        scores = scorer.scores(completions) if scorer and completions else {}
         same = checks.verifier.are_greedy(expected, [answer for answer in answers if answer.ids])
-        return {"llama_cpp": {"prompts": prompts, "answers": len(answers), "same_answers": sum(same)}} | scores
+        counts = {"prompts": prompts, "answers": len(answers), "same_answers": sum(same)}
+        return {"llama_cpp": counts} | ({"answered_by": PROGRAM} | scores if scores else {})
 
     @contextmanager
     def _serving(self, path: Path, context: int, flags: list[str]) -> Iterator[Server]:
@@ -159,8 +164,9 @@ class ServerCheck:
         self._check_text(file_name, reply["tokens"], reply["content"])
         return Answer(tuple(request.ids), tuple(reply["tokens"]))
 
-    def _held_out_answers(self, server: Server, scorer: Scorer) -> list[list[int]]:
-        """The ids of each."""
+    def _held_out_answers(self, server: Server, scorer: Scorer) -> list[list[int]] | None:
+        """The ids of each. None if no flag has asked for them, and they would take long."""
+        started = time.monotonic()
         settings = _GREEDY | {"stop": list(scorer.detokenizer.stop_strings)}
         answers = []
         refusals = []
@@ -174,6 +180,14 @@ class ServerCheck:
                     refusals.append(error)
                     answers.append([])
                 count(1)
+                seconds = time.monotonic() - started
+                for_all = seconds / len(answers) * len(scorer.requests)
+                if not scorer.is_asked_for and seconds > _SECONDS_TO_JUDGE_BY and for_all - seconds > _MOST_SECONDS:
+                    console.notice(
+                        f"llama.cpp would need {for_all / 60:.0f} minutes here to answer the held-out prompts, so it "
+                        "is not asked. With --val_metrics, it is."
+                    )
+                    return None
         if refusals:
             prompts = console.counted(len(refusals), "held-out prompt")
             console.notice(f"llama.cpp refuses {prompts}, which count as answered with nothing: {refusals[0]}")
