@@ -174,9 +174,8 @@ def test_findings_name_the_step_where_overfitting_began():
     assert "has risen since step 120" in found(3, 2, 1, 1.5)
     assert "still falling" in found(3, 2, 1) and "risen" not in found(3, 2, 1)
     assert "no lower than before" in found(3, 4)
-    assert "ruined" in " ".join(
-        findings.warnings(TrainState(0), [{"loss": loss} for loss in (2.6, 17, 24, 18)], "loss")
-    )
+    history = [{"step": step, "loss": loss} for step, loss in enumerate((2.6, 17, 24, 18), 1)]
+    assert "ruined" in " ".join(findings.warnings(TrainState(0), history, "loss"))
 
 
 def test_tensorboard_events_read_back(run):

@@ -231,7 +231,8 @@ def test_a_runs_rows_are_found_again_whatever_its_options(run, options):
     assert tiny.read_json("export/export.json")["gguf"][0]["eval_kl"] < 0.1
 
 
-def test_a_function_that_a_run_names_runs_only_if_the_export_names_it_too(run):
+def test_a_function_that_a_run_names_runs_only_if_the_export_names_it_too(run, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))  # Later tests must not find this rewards.py.
     run.finetune(**grpo(val_set_size=3, max_steps=1))
     Path("rewards.py").write_text("open('ran', 'w')\ndef spread(completions):\n    return [0.25] * len(completions)")
     assert "--val_metrics rewards.py:spread" in run.export(gguf="q8_0").err

@@ -113,13 +113,13 @@ def modelfile_for(name):
 @grid("name", ["gemma3", "llama3_1", "mistral_medium_3_5", "qwen3", "qwen3_5_think", "smollm2"], rest=EXPORTED)
 def test_the_families_that_we_export_get_a_modelfile_with_tools(name):
     text = modelfile_for(name)
-    assert "FROM ./a.gguf" in text
+    assert "PARAMETER stop" in text
     assert ".Tools" in text or "RENDERER" in text
 
 
 @grid("name", ["gemma4_v10", "gptoss"], rest=[name for name in RELEASED if name not in EXPORTED])
 def test_every_other_template_gets_a_modelfile(name):
-    assert "FROM ./a.gguf" in modelfile_for(name)
+    assert "PARAMETER stop" in modelfile_for(name)
 
 
 @grid("family", ["ministral3"], rest=["gemma3", "qwen3_5"])
