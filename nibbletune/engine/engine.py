@@ -144,7 +144,7 @@ class Engine:
 
             self.policy.sample([requests[index] for index in indices], settings, self._sampling_capacity(), keep)
 
-        # Where every step samples, the next one has a use for them.
+        # Where every step samples, the next one has a use for the freed pages.
         keeps_pages = self.planner.workload.sampling and self.world.device.type == "cpu"
         with bars.counting(label, len(requests)) as count:
             while True:  # Usually once.
