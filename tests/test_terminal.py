@@ -43,7 +43,10 @@ def test_each_long_phase_has_a_labelled_bar_that_leaves_no_trace(run):
         "Saving",
     ):
         assert label in terminal.written and label not in screen
-    assert not re.search("Training.*4/4.* left", terminal.written) and re.search("step 4/4  held-out loss", screen)
+    # A bar is drawn over the last one after a carriage return, with no line feed between them.
+    finished_bars = [line for line in terminal.written.splitlines() if re.search("Training.*4/4", line)]
+    assert finished_bars and not any(" left" in bar for bar in finished_bars)
+    assert "step 4/4  held-out loss" in screen
 
 
 def test_the_chat_has_editing_history_and_paste_and_ctrl_c_stops_only_the_answer(run):
