@@ -11,6 +11,7 @@ setup: .venv/.installed
 .venv/.installed: requirements.txt constraints.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/torchvision torchvision
 	touch $@
 
 lint: setup

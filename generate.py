@@ -1,6 +1,7 @@
 """Try a run, an export or a hub model, in the prompt format that it was trained on.
 
 python generate.py --prompt "Set a timer for ten minutes."        the newest finished run
+python generate.py --prompt "What is the total?" --image receipt.jpg
 python generate.py --base_model exports/NAME                      a chat, or a prompt from standard input
 python generate.py --lora_weights runs/NAME --prompts_file test.csv --output_file answers.jsonl
 """
@@ -71,7 +72,7 @@ def _answer(
 
     options = config.input
     if prints and not prompts:
-        dialogue.chat(assistant, prompter)
+        dialogue.chat(assistant, prompter, options.image)
         return []
     if prints and options.prompt:
         return [dialogue.reply(assistant, prompts[0])]

@@ -37,7 +37,7 @@ def peft_model(name: str, bits: int, run: str) -> Any:
     return get_peft_model(load_base(name, bits), config)
 
 
-def load_base(name: str, bits: int) -> Any:
+def load_base(name: str, bits: int, auto_class: Any = None, unquantized: list[str] | None = None) -> Any:
     """The base as transformers and bitsandbytes load it."""
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -50,8 +50,9 @@ def load_base(name: str, bits: int) -> Any:
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=dtype,
+            llm_int8_skip_modules=unquantized,
         )
-    return AutoModelForCausalLM.from_pretrained(
+    return (auto_class or AutoModelForCausalLM).from_pretrained(
         name, quantization_config=quantization, dtype=dtype, device_map={"": device}
     )
 

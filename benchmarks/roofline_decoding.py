@@ -42,7 +42,7 @@ def count(layers: int, rows: int, room: float, card: roofline.Card) -> dict[str,
         patch.object(decode, "_scores", lambda queries, keys: torch.bmm(queries, keys.mT)),  # One kernel, as on a GPU.
     ):
         cache = Cache(rows, OWN_TOKENS + 1, _CPU)
-        cache.add(spans.leaves(prompts), model.module, SHARED_TOKENS)
+        cache.add(spans.leaves(prompts), model.module, SHARED_TOKENS, sight=None)
         batch = ContinuousBatch(model.module, cache, _CPU, SHARED_TOKENS, replays=False)
         batch.drafts = [Draft(row, Request(prompt, 1)) for row, prompt in enumerate(prompts)]
         batch.next_logits()  # The first step makes the copies.

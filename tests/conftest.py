@@ -1,5 +1,6 @@
 # ruff: noqa: E402
 import contextlib
+import functools
 import gc
 import json
 import os
@@ -12,12 +13,15 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = os.environ["HF_DATASETS_DISABLE_PRO
 for prefix in (".llama", ".ollama"):  # Where .ci/run installs them.
     os.environ["PATH"] += f"{os.pathsep}{Path(__file__).parents[1] / prefix / 'bin'}"
 
+import torchvision_apart  # noqa: F401
+
 from nibbletune.cli import libraries
 
 libraries.import_bitsandbytes()  # As the scripts do, before anything else imports it.
 
 import pretend_cuda
 import pytest
+import seeing
 import shortcuts
 import tiny
 import torch
@@ -28,7 +32,7 @@ import generate
 
 
 def pytest_itemcollected(item):
-    if "models" in item.fixturenames:
+    if {"models", "seeing_models"} & set(item.fixturenames):
         item.add_marker(pytest.mark.needs_model)
 
 
@@ -77,6 +81,13 @@ def models(tmp_path_factory):
         return root / family if (root / family).exists() else tiny.save_model(root / family, family)
 
     return get
+
+
+@pytest.fixture(scope="session")
+def seeing_models(tmp_path_factory):
+    """The same for a family of the zoo, with its vision tower and its processor."""
+    root = tmp_path_factory.mktemp("seeing")
+    return functools.cache(lambda family: seeing.save(family, root / family))
 
 
 @pytest.fixture(scope="session")

@@ -18,8 +18,9 @@ from nibbletune.config.other_tools import aliases
 SCRIPTS = ("finetune", "export_hf_checkpoint", "generate")
 # A package imports only those before it.
 LAYERS = (
-    *("io", "config", "runs", "cli", "data", "scoring", "devices", "formats", "base", "model", "kernels"),
+    *("io", "config", "runs", "pictures", "cli", "data", "scoring", "devices", "formats", "base", "model", "kernels"),
     *(
+        "vision",
         "distributed",
         "memory",
         "sampling",
@@ -32,7 +33,7 @@ LAYERS = (
         "export",
     ),
 )
-WITHOUT_TORCH = {"io", "config", "data", "scoring"}
+WITHOUT_TORCH = {"io", "config", "pictures", "data", "scoring"}
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from nibbletune.base import skeletons
 from nibbletune.formats.layers import dense_weight, is_plain_linear, is_transposed
 
 _ACTIVE_EXPERTS = ("top_k", "num_experts_per_tok", "top_k_experts")
@@ -44,6 +45,8 @@ class Anatomy:
         self.head: str = name_of[skeleton.get_output_embeddings()]
         self.layers: list[str] = [name_of[layer] for layer in _decoder_layers(skeleton)]
         self.towers: list[str] = skeleton.dropped_towers
+        # With their projectors. There are none unless the skeleton has kept its towers.
+        self.vision_towers = [name for name in skeletons.towers_of(skeleton) if "audio" not in name]
         self.mixers = [name for module, name in name_of.items() if self._layer_of(name) and _is_mixer(module)]
         self.delta_nets = [name for name in self.mixers if _is_delta_net(skeleton.get_submodule(name))]
         # The modules of each layer that treat every token alone.
@@ -83,6 +86,9 @@ class Anatomy:
         self.weight_count = sum(shape.numel() for name, shape in self.shapes.items() if name not in self.tied)
         tables = {module.weight for module in skeleton.modules() if isinstance(module, nn.Embedding)}
         self.token_tables = sum(len(table) == self.vocab_size for table in tables)
+
+    def is_in_vision_tower(self, name: str) -> bool:
+        return any(f"{name}.".startswith(f"{tower}.") for tower in self.vision_towers)
 
     def needs_float32(self, name: str, dtype: torch.dtype) -> bool:
         """Whether the model's makers keep this in float32 when the rest is `dtype`."""

@@ -46,6 +46,8 @@ class FrozenWeights:
         names: set[str] = set()
         if self.source.quantization or self.precision.bits < 16:
             names.update(self.anatomy.quantizable(self.precision.dtype, self.precision.quantizes_experts))
+        if not self.precision.quantizes_towers:
+            names = {name for name in names if not self.anatomy.is_in_vision_tower(name)}
         if self.source.quantization:  # The checkpoint may have quantized these too.
             names.update(self.anatomy.stacks)
             names.update(f"{router}.weight" for router in self.anatomy.routers)

@@ -40,12 +40,16 @@ def build(config: Any, view: View, dtype: torch.dtype, trust_remote_code: bool) 
     return model.requires_grad_(False).eval()
 
 
-def drop_towers(model: Any) -> list[str]:
-    """Empty whatever stands beside the text model, its embedding and its head. Returns those modules' names."""
+def towers_of(model: Any) -> list[str]:
+    """The names of whatever has weights beside the text model, its embedding and its head."""
     if model.config.get_text_config() is model.config:
         return []
-    needed = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
-    towers = _towers(model, needed)
+    return _towers(model, {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()})
+
+
+def drop_towers(model: Any) -> list[str]:
+    """Empty them, and return their names."""
+    towers = towers_of(model)
     for name in towers:
         model.set_submodule(name, nn.Module())
     return towers

@@ -125,8 +125,10 @@ class StoredTensors:
 
         Some checkpoints store a tied tensor twice, and others once. Its second copy counts only if it differs.
         """
-        distinct = [origin for name, origin in self.origins.items() if not self._is_a_copy(name)]
-        return files.digest(self._files.hashes(self._stored_names(distinct)))
+        return self.checksum_of(name for name in self.origins if not self._is_a_copy(name))
+
+    def checksum_of(self, names: Iterable[str]) -> str:
+        return files.digest(self._files.hashes(self._stored_names(self.origins[name] for name in names)))
 
     @cached_property
     def fingerprint(self) -> str:

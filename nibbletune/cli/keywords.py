@@ -85,11 +85,20 @@ def _write(path: Path, rows: Iterable[Any], name: str) -> None:
                 print(json.dumps(cells, default=_as_text), file=file)
             except (TypeError, ValueError) as error:
                 raise UsageError(
-                    f"row {number} of {name} is not text, numbers, lists and dicts: {brief(error)}."
+                    f"row {number} of {name} is not text, numbers, pictures, lists and dicts: {brief(error)}."
                 ) from None
 
 
 def _as_text(value: Any) -> str:
-    if not isinstance(value, datetime.date | datetime.time | Decimal):
+    from PIL import Image, ImageOps
+
+    from nibbletune.pictures import decoding
+
+    if isinstance(value, Image.Image):
+        upright = ImageOps.exif_transpose(value)
+        return decoding.data_uri(decoding.encode(upright.convert("RGB") if upright.mode == "CMYK" else upright))
+    if isinstance(value, bytes):
+        return decoding.data_uri(value)
+    if not isinstance(value, Path | datetime.date | datetime.time | Decimal):
         raise TypeError(f"it holds a {type(value).__name__}")
     return str(value)

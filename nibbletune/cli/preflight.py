@@ -118,6 +118,8 @@ def check_generation(config: GenerateConfig, reads_stdin: bool) -> GenerateConfi
         console.notice(f"--{name} has no effect without --prompts_file.")
     if prompt is not None and prompts_file:
         raise UsageError("--prompt and --prompts_file conflict. Keep one.")
+    if config.input.image and prompts_file:
+        raise UsageError("--image is for one prompt. Give --prompts_file a column called image.")
     if output_file and Path(output_file).expanduser().is_dir():
         raise UsageError(f"--output_file {output_file} is a folder. Name a file.")
 

@@ -28,6 +28,7 @@ GGUFType = Literal[
 
 _METRICS_HELP = f"{', '.join(METRICS)}, a function as FILE.py:NAME, or {NO_METRIC}"
 _FUNCTIONS_HELP = "a function, as FILE.py:NAME or a dotted path, or a built-in metric of --val_metrics"
+_FETCH_HELP = "Download the pictures that are given as URLs."
 
 # Either of a pair rules the other out.
 EXCLUSIVE = (
@@ -112,6 +113,7 @@ class AdapterOptions:
     use_dora: bool = defining(False, "DoRA: learn each row's length apart from its direction.")
     use_rslora: bool = defining(False, "rsLoRA: scale by alpha / sqrt(rank).")
     qalora: bool = defining(False, "QA-LoRA: an adapter that merges into 4-bit groups with no second quantization.")
+    train_vision: bool = defining(False, "Also adapt the vision tower and its projector, which is much slower.")
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,7 @@ class DataOptions:
     columns: tuple[str, ...] = defining((), "Which column is which, as in prompt=text,response=category,unused=notes.")
     encoding: str | None = option(None, "The data files' encoding, such as cp1250, if the guess is wrong.")
     skip_bad_rows: bool = option(False, "Skip and count broken rows instead of stopping at the first.")
+    fetch_images: bool = option(False, _FETCH_HELP)
     max_train_samples: int | None = defining(None, "Train on a seeded sample of this many rows.", minimum=1)
     data_mix_in_path: str | None = option(None, "A second data set to mix in.")
     data_mix_in_factor: float = defining(1.0, "Mixed-in examples for each example of the first data set.", minimum=0)
@@ -151,6 +154,9 @@ class PromptOptions:
     source_max_len: int | None = defining(None, "Tokens per prompt; a longer one loses its beginning.", minimum=2)
     target_max_len: int | None = defining(None, "Tokens per answer; a longer one loses its end.", minimum=1)
     drop_truncations: bool = defining(False, "Drop the rows that are too long instead of cutting them.")
+    max_pixels: int | None = defining(
+        None, "The most pixels that the model sees of a picture (default: as its processor has it).", minimum=1
+    )
 
 
 @dataclass(frozen=True)
@@ -378,6 +384,9 @@ class InputOptions:
     """Prompts"""
 
     prompt: str | None = option(None, "One prompt (default: standard input, or a chat on a terminal).")
+    image: tuple[str, ...] = option((), "Pictures for --prompt, or for a chat's first message.")
+    max_pixels: int | None = option(None, "The most pixels that it sees of a picture (default: as trained).", minimum=1)
+    fetch_images: bool = option(False, _FETCH_HELP)
     prompts_file: str | None = option(None, "Answer every row of this data set, as JSON Lines.")
     columns: tuple[str, ...] = option((), "Which column of --prompts_file is which, as in prompt=text.")
     encoding: str | None = option(None, "The encoding of --prompts_file, if the guess is wrong.")

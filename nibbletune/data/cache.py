@@ -4,7 +4,9 @@ import hashlib
 import itertools
 import json
 from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from filelock import FileLock
 from xxhash import xxh3_128
@@ -12,17 +14,21 @@ from xxhash import xxh3_128
 from nibbletune.data.groups import REJECTED, Group, TokenSequence
 from nibbletune.data.origin import Origin, RowContent
 from nibbletune.data.packing import common_prefix
+from nibbletune.data.pictures import PictureFinder, stamp_of
 from nibbletune.data.readers.sources import Source
 from nibbletune.data.row_stats import RowStats
 from nibbletune.data.tokenization import Example, Tokenization
 from nibbletune.io import bars, console, files
 from nibbletune.io.errors import UsageError
+from nibbletune.pictures.gallery import Picture
 
 # One record a group. A long document gives several with one row number.
 INDEX = np.dtype(
     [
         ("start", "<i8"),  # Where its tokens lie in the files `ids` and `marks`.
         ("end", "<i8"),
+        ("picture_start", "<i8"),  # Where its pictures' tokens lie in the file `picture_ids`,
+        ("picture_tokens", "<i4"),  # and how many they are.
         ("longest", "<i4"),  # Of its sequences.
         ("tokens", "<i4"),  # What its sequences begin with alike is counted once.
         ("answer_tokens", "<i4"),
@@ -38,6 +44,22 @@ INDEX = np.dtype(
 # The bits of a token's mark.
 _ANSWER = 1
 _NEXT_SEQUENCE = 2
+_OF_A_PICTURE = -1  # In the file `ids`. Such a token's own id needs twice the bits.
+_PICTURE_ID = np.dtype("<i8")
+
+
+class _Pictures(NamedTuple):
+    """The file `pictures.json`."""
+
+    pictures: list[Picture]
+    stamps: dict[str, list[int] | None]  # Of every file that was looked at, or looked for.
+
+    @classmethod
+    def read(cls, folder: Path) -> "_Pictures":
+        return msgspec.json.decode((folder / "pictures.json").read_bytes(), type=cls)
+
+    def are_unchanged(self) -> bool:
+        return all(stamp_of(path) == stamp for path, stamp in self.stamps.items())
 
 
 class TokenCache:
@@ -49,13 +71,18 @@ class TokenCache:
         self.index = np.memmap(folder / "index", INDEX, "r")
         self.ids = np.memmap(folder / "ids", np.int32, "r")
         self.marks = np.memmap(folder / "marks", np.uint8, "r")
+        self.pictures = _Pictures.read(folder).pictures
+        has_pictures = self.index["picture_tokens"].any()
+        self._picture_ids = np.memmap(folder / "picture_ids", _PICTURE_ID, "r") if has_pictures else np.empty(0)
         self._origins = np.memmap(folder / "origins", np.uint8, "r")
         self.stats = RowStats.from_json(json.loads((folder / "stats.json").read_bytes()))
 
     def sequences(self, index: int) -> list[TokenSequence]:
         """A group's sequences, with the answers marked as trained."""
-        window = slice(self.index[index]["start"], self.index[index]["end"])
-        ids = np.array(self.ids[window])
+        record = self.index[index]
+        window = slice(record["start"], record["end"])
+        ids = np.array(self.ids[window], np.int64)
+        ids[ids == _OF_A_PICTURE] = self._picture_ids[record["picture_start"] :][: record["picture_tokens"]]
         marks = np.array(self.marks[window])
         is_answer = (marks & _ANSWER) > 0
         starts = np.flatnonzero(marks & _NEXT_SEQUENCE)
@@ -64,8 +91,8 @@ class TokenCache:
     def origin(self, index: int) -> Origin:
         start = self.index[index]["origin"]
         end = self.index[index + 1]["origin"] if index + 1 < len(self.index) else None
-        row, place, question, content = json.loads(self._origins[start:end].tobytes())
-        return Origin(row, place, question, RowContent(*content))
+        row, place, question, content, pictures = json.loads(self._origins[start:end].tobytes())
+        return Origin(row, place, question, RowContent(*content), pictures)
 
 
 def tokenize(source: Source, tokenization: Tokenization, cache_dir: str | None) -> TokenCache:
@@ -73,21 +100,26 @@ def tokenize(source: Source, tokenization: Tokenization, cache_dir: str | None) 
 
     The ranks of a node share it: one of them fills it while the others wait on its lock.
     """
-    folder = files.cache_folder(cache_dir) / files.digest(source.fingerprint(), tokenization.fingerprint())
+    gallery = tokenization.chat.gallery
+    homes = [Path.cwd(), *(path.absolute() for path in source.paths)] if gallery else []  # Of relative paths.
+    folder = files.cache_folder(cache_dir) / files.digest(source.fingerprint(), tokenization.fingerprint(), homes)
     with FileLock(folder.with_suffix(".lock")):
-        if _is_whole(folder):
-            cache = TokenCache(source, folder)
-            for notice in cache.stats.notices:
-                console.notice(notice)
-            return cache
-        if folder.exists():
+        is_whole = _is_whole(folder)
+        is_reused = is_whole and _Pictures.read(folder).are_unchanged()
+        if folder.exists() and not is_whole:
             console.notice(f"the cached tokens of {source.name} are damaged, so it is tokenized again.")
+        if not is_reused:
             files.remove(folder)
-        with files.staged(folder) as staging:
-            staging.mkdir()
-            _write(staging, source, tokenization)
-            (staging / "checksum").write_text(_checksum(staging))
-    return TokenCache(source, folder)
+            with files.staged(folder) as staging:
+                staging.mkdir()
+                _write(staging, source, tokenization)
+                (staging / "checksum").write_text(_checksum(staging))
+        cache = TokenCache(source, folder)
+    for notice in cache.stats.notices if is_reused else ():
+        console.notice(notice)
+    if gallery:
+        gallery.include(cache.pictures)
+    return cache
 
 
 def _is_whole(folder: Path) -> bool:
@@ -99,25 +131,29 @@ def _is_whole(folder: Path) -> bool:
 
 def _checksum(folder: Path) -> str:
     """A digest of the cache's files. Every launch reads them whole for this, so the hash is a fast one."""
-    names = ("index", "ids", "marks", "origins", "stats.json")
+    names = ("index", "ids", "marks", "origins", "stats.json", "picture_ids", "pictures.json")
     return files.digest([files.checksum(folder / name, xxh3_128) for name in names])
 
 
 def _write(folder: Path, source: Source, tokenization: Tokenization) -> None:
     stats = RowStats()
+    finder = PictureFinder(tokenization.chat.gallery)
     tokens_written = 0
     with (
         (folder / "index").open("wb") as index_file,
         (folder / "ids").open("wb") as ids_file,
         (folder / "marks").open("wb") as marks_file,
         (folder / "origins").open("wb") as origins_file,
+        (folder / "picture_ids").open("wb") as picture_ids_file,
         bars.phase("Tokenizing") as update,
     ):
-        for example in tokenization.examples(source, stats):
+        for example in tokenization.examples(source, stats, finder):
             ids, marks = _ids_and_marks(example.group)
             record = _index_record(example, ids, marks, start=tokens_written, origin_start=origins_file.tell())
+            record["picture_start"] = picture_ids_file.tell() // _PICTURE_ID.itemsize
             index_file.write(record.tobytes())
-            ids_file.write(ids.tobytes())
+            ids_file.write(_narrowed(ids).tobytes())
+            picture_ids_file.write(ids[ids < 0].astype(_PICTURE_ID).tobytes())
             marks_file.write(marks.tobytes())
             origins_file.write(json.dumps(example.origin, default=str).encode() + b"\n")
             update(detail=f"{example.origin.row + 1:,} rows")
@@ -127,6 +163,13 @@ def _write(folder: Path, source: Source, tokenization: Tokenization) -> None:
         reason = stats.why_empty(tokenization.options.cutoff_len, tokenization.columns_flag)
         raise UsageError(f"{source.name} has nothing to train on: {reason}.")
     (folder / "stats.json").write_text(json.dumps(vars(stats)))
+    (folder / "pictures.json").write_bytes(
+        msgspec.json.encode(_Pictures(list(finder.pictures.values()), finder.stamps))
+    )
+
+
+def _narrowed(ids: np.ndarray) -> np.ndarray:
+    return ids.clip(min=_OF_A_PICTURE).astype(np.int32)
 
 
 def _ids_and_marks(group: Group) -> tuple[np.ndarray, np.ndarray]:
@@ -142,7 +185,7 @@ def _index_record(example: Example, ids: np.ndarray, marks: np.ndarray, start: i
     sequences = example.group.sequences
     rejected = example.group.sides.count(REJECTED)
     shared = sum(common_prefix(first.ids, second.ids) for first, second in itertools.pairwise(sequences))
-    learnt = ids.tobytes() + marks.tobytes() + b"rejected" * rejected
+    learnt = _narrowed(ids).tobytes() + ids[ids < 0].tobytes() + marks.tobytes() + b"rejected" * rejected
     if example.read_by_rewards:  # What a prompt teaches depends on that too.
         learnt += json.dumps(example.read_by_rewards, default=str, sort_keys=True).encode()
     digest = hashlib.blake2b(learnt, digest_size=8).digest()
@@ -150,6 +193,7 @@ def _index_record(example: Example, ids: np.ndarray, marks: np.ndarray, start: i
     record = np.zeros((), INDEX)
     record["start"] = start
     record["end"] = start + len(ids)
+    record["picture_tokens"] = np.count_nonzero(ids < 0)
     record["longest"] = max(len(sequence.ids) for sequence in sequences)
     record["tokens"] = len(ids) - shared
     record["answer_tokens"] = example.group.label_count

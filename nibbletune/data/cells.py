@@ -6,7 +6,7 @@ from typing import Any
 from nibbletune.data import choices, columns
 from nibbletune.data.json_text import decoded
 from nibbletune.data.messages import is_turns, stored_turns, turns
-from nibbletune.data.parts import NO_MEDIA, Unreadable, as_text, has_media
+from nibbletune.data.parts import NO_MEDIA, Unreadable, as_text, has_media, pictures_in
 from nibbletune.data.schema import Schema
 from nibbletune.io.errors import BadRow, UnclearColumn
 
@@ -18,7 +18,8 @@ _PARTS_WITH_TURNS = {"messages", "prompt", "response", "rejected", "history", "c
 def gather(row: dict[str, Any], schema: Schema, asks: bool) -> Cells:
     """The row's cells, by part.
 
-    Beside the schema's own parts, `attached` lists further texts for the prompt, and `choices` is their lines.
+    Beside the schema's own parts, `attached` lists further texts for the prompt, `choices` is their lines, and
+    `pictures` has the references in its columns of those.
     """
     _refuse_non_text(row, schema)
     _refuse_lists_of_answers(row, schema)
@@ -39,6 +40,7 @@ def gather(row: dict[str, Any], schema: Schema, asks: bool) -> Cells:
         cells["response"] = _with_solution(answer, cells.get("solution"))
     cells["attached"] = [as_passage(row[column]) for column in schema.inputs]
     cells["choices"] = "\n".join(choice_lines)
+    cells["pictures"] = [picture for column in schema.pictures for picture in pictures_in(row[column])]
     return cells
 
 
@@ -55,7 +57,7 @@ def is_within(text: str, other: str) -> bool:
 
 
 def _refuse_non_text(row: dict[str, Any], schema: Schema) -> None:
-    for column in schema.media:
+    for column in schema.sound_or_video:
         if has_media(row[column]):
             raise BadRow(f"it has {column}, {NO_MEDIA}. If the text stands alone, pass {schema.asked.flag} media=")
     for column in (*schema.columns.values(), *schema.inputs, *schema.choices):

@@ -38,7 +38,7 @@ KNOWN_ONLY_IN_HEADERS = frozenset({"answers"})  # In JSON, a list of rows may we
 KNOWN = frozenset(_PART_OF) - KNOWN_ONLY_IN_HEADERS
 _SINGLE_PARTS = (*NAMES, "reasoning", "solution", "answer_index", "answer_number", "rejected", "label", "media")
 _REPEATABLE_PARTS = ("input", "choices", "unused")
-_ALL_PARTS = tuple(dict.fromkeys((*_SINGLE_PARTS, *_REPEATABLE_PARTS, *RoleNames.SETTINGS)))
+_ALL_PARTS = tuple(dict.fromkeys((*_SINGLE_PARTS, "image", *_REPEATABLE_PARTS, *RoleNames.SETTINGS)))
 _ALL_OTHERS = "*"
 
 
@@ -60,6 +60,8 @@ class Columns:
         part, equals, name = (word.strip().lower() for word in pair.partition("="))
         if part not in _SINGLE_PARTS:
             part = _PART_OF.get(part, part)  # A part also goes by its columns' names, as in `instruction=`.
+        if part in ("image", "images"):
+            part = "media"
         if not equals or part not in _ALL_PARTS:
             raise UsageError(f"{self.flag} takes PART=COLUMN pairs, not {pair!r}. The parts: {', '.join(_ALL_PARTS)}.")
 

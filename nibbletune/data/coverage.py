@@ -17,14 +17,16 @@ from nibbletune.data.chat import reasoning
 from nibbletune.data.chat.layouts import LAYOUTS
 from nibbletune.data.json_text import decoded
 from nibbletune.data.messages import speaker_of
-from nibbletune.data.parts import Unreadable, as_text
+from nibbletune.data.parts import PICTURES, Unreadable, as_text, is_picture
 from nibbletune.data.schema import Schema
 from nibbletune.io.errors import BadRow, UnclearColumn, UsageError
+from nibbletune.pictures import marks
 
 _ESCAPES_AND_PUNCTUATION = re.compile(r"\\++(?:[nrtbf]|u00[01].)?|[^\w\\]+")
 _STORED_STRUCTURE = re.compile(r'\s*[\[{"]')
 # Templates act on these, and do not write them.
 _MARKUP = [*(re.escape(mark) for mark in reasoning.TAGS), r"<[|｜/][^<>\s]*>", r"/(?:no_)?think\b|/system_override"]
+_MARKUP.append(marks.TAG)
 _LAYOUT_WORDS = {*re.findall(r"[a-z]+", " ".join(LAYOUTS.values()).replace("\\n", " ").lower()), "inst", "sys", "s"}
 _LAYOUT_WORDS |= {"question", "answer", "q", "output", "context", "prompt"}
 _SHOWN_CHARACTERS = 60
@@ -131,6 +133,9 @@ def _lost_texts(path: tuple[str, ...], value: Any, schema: Schema, rendered: Ren
     name = path[-1]
     is_field = len(path) > 1
     if bookkeeping.is_record(name) or schema.may_leave_out(name) or (is_field and bookkeeping.is_structure(name)):
+        return
+    is_pictures = PICTURES.fullmatch(name.lower()) or (isinstance(value, dict) and is_picture(value))
+    if is_pictures and path[0] not in schema.unused:  # The model sees those.
         return
     if isinstance(value, dict):
         speaker = speaker_of(value)  # Elsewhere a name is a tag.

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 from collections import Counter
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from nibbletune.data.packing import common_prefix
 from nibbletune.data.requests import Request
 from nibbletune.io import files
 from nibbletune.io.errors import UsageError
+from nibbletune.pictures import tokens
+from nibbletune.pictures.gallery import Picture
 from nibbletune.runs.record import Conventions
 
 IGNORED = -100  # The label of a token that is not trained, as transformers has it.
@@ -118,10 +121,20 @@ class Dataset:
 
     def trained_tokens(self) -> int:
         if self.train_on_inputs:
-            return int((self.column("tokens") - 1).sum())  # Nothing predicts the first token.
+            texts = self.column("tokens") - self.column("picture_tokens") // self.column("sequences")
+            return int((texts - 1).sum())  # Nothing predicts the first token.
         return int(self.column("answer_tokens").sum())
 
-    def dump(self, path: Path) -> None:
+    def picture_keys(self) -> list[int]:
+        keys = (
+            key
+            for index in np.flatnonzero(self.column("picture_tokens"))
+            for sequence in self._with_answer_marks(index)
+            for key in tokens.pictures_in(sequence.ids)
+        )
+        return list(dict.fromkeys(keys))
+
+    def dump(self, path: Path, chat: ChatFormat) -> None:
         """Write each sequence as a line of JSON, for --dump_examples."""
         if any(cache.source.holds(str(path)) for cache in self.caches):
             raise UsageError(f"--dump_examples would overwrite the data in {path}. Choose another.")
@@ -130,10 +143,12 @@ class Dataset:
                 group = self[index]
                 for sequence, side in zip(group.sequences, group.sides, strict=True):
                     line = {
-                        "input_ids": sequence.ids.tolist(),
+                        "input_ids": chat.with_placeholders(sequence.ids),
                         "labels": np.where(sequence.trained, sequence.ids, IGNORED).tolist(),
                         "row": int(row),
                     }
+                    if tokens.count_in(sequence.ids):
+                        line["images"] = self.origin(index).pictures
                     if self.compares:
                         line["side"] = SIDES[side]
                     print(json.dumps(line), file=file)
@@ -143,7 +158,7 @@ def _with_inputs_trained(sequences: list[TokenSequence]) -> list[TokenSequence]:
     """What sequences share is trained in the first. So is the token at which they part: it has one right value."""
     starts = [0, *(common_prefix(first.ids, second.ids) + 1 for first, second in itertools.pairwise(sequences))]
     return [
-        sequence._replace(trained=sequence.trained | (np.arange(len(sequence.ids)) >= start))
+        sequence._replace(trained=sequence.trained | ((np.arange(len(sequence.ids)) >= start) & (sequence.ids >= 0)))
         for sequence, start in zip(sequences, starts, strict=True)
     ]
 
@@ -183,6 +198,13 @@ class Data:
 
     def __len__(self) -> int:
         return len(self.train_set) + len(self.eval_set)
+
+    @cached_property
+    def pictures(self) -> list[Picture]:
+        """Those of both sets, each once."""
+        keys = dict.fromkeys(self.train_set.picture_keys() + self.eval_set.picture_keys())
+        gallery = self.chat.gallery
+        return [gallery.pictures[key] for key in keys] if gallery else []
 
     def origin_of(self, group: Group) -> Origin:
         dataset = self._set_of(group)

@@ -32,7 +32,7 @@ class RowKind(Enum):
 class TokenSequence(NamedTuple):
     """One example as the model reads it."""
 
-    ids: np.ndarray
+    ids: np.ndarray  # A picture's are negative: see `pictures/tokens.py`.
     trained: np.ndarray  # True where the token is a label. The first token has nothing before it, and never counts.
     # Whatever else an objective needs of it, such as a sampled answer's reward. See `Batch.per_label`.
     extras: Mapping[str, Any] = {}
@@ -40,7 +40,7 @@ class TokenSequence(NamedTuple):
     @classmethod
     def answering(cls, prompt: list[int], answer: list[int], **extras: Any) -> "TokenSequence":
         """A prompt, and after it an answer whose tokens are all labels."""
-        ids = np.array(prompt + answer, np.int32)
+        ids = np.array(prompt + answer, np.int64)
         return cls(ids, np.arange(len(ids)) >= len(prompt), extras)
 
     def last_answer_start(self) -> int:

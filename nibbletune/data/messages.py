@@ -11,6 +11,7 @@ from nibbletune.data import parts, tool_use
 from nibbletune.data.json_text import decoded
 from nibbletune.data.parts import as_text, has_media
 from nibbletune.io.errors import BadRow
+from nibbletune.pictures import marks
 
 Message = dict[str, Any]
 
@@ -31,7 +32,6 @@ TRAINED_MARKS = (
 )
 _MASKED_MARKS = ("mask", "masked")
 TURN_MARKS = frozenset((*TRAINED_MARKS, *_MASKED_MARKS))
-MEDIA = re.compile(r"(image|img|picture|photo|audio|video)(_?(url|path|file|\d+))?s?")
 TRANSCRIPTS_PROMPT = re.compile(r"\s*(### )?Human:.*?Assistant:", re.DOTALL)
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _SHAREGPT_ANSWER = re.compile(r'\s*\{\s*"from":\s*"gpt",\s*"value":')
@@ -56,6 +56,10 @@ class Conversation:
     answer_turns: int = 0  # How many of the last turns came from an answer's own column.
     label: str | None = None  # The verdict on its answer, as the row spells it.
     rejected: "Conversation | None" = None  # The other side of a preference pair.
+
+    @property
+    def has_pictures(self) -> bool:
+        return any(marks.are_in(turn["content"]) for turn in self.messages)
 
     @property
     def uses_tools(self) -> bool:
@@ -186,7 +190,7 @@ def _unpaired(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _turn_and_results(fields: dict[str, Any], spelling: str) -> list[Message]:
     """One turn, with any tool results that it carries as turns of their own. `spelling` is that of its role."""
     for key, value in fields.items():
-        if MEDIA.fullmatch(key) and has_media(value):
+        if parts.SOUND_OR_VIDEO.fullmatch(key) and has_media(value):
             raise BadRow(f"it has {key}, {parts.NO_MEDIA}")
     body = parts.first_of(fields, *_CONTENT)
     calls = fields.get("tool_calls") or fields.get("function_call")
@@ -199,6 +203,10 @@ def _turn_and_results(fields: dict[str, Any], spelling: str) -> list[Message]:
         raise BadRow("there is no content")
 
     content = parts.read(body)
+    pictures = [
+        picture for key in filter(parts.PICTURES.fullmatch, fields) for picture in parts.pictures_in(fields[key])
+    ]
+    content.text = marks.put_into(content.text, pictures)
     turn = _turn(fields, _ROLE_OF[spelling], body, content, calls if isinstance(calls, list) else [calls])
     if results and "tool_calls" in turn:  # Gemma's turn holds the calls, their results, and then the answer.
         messages = [turn | {"content": ""}, *results]

@@ -39,6 +39,7 @@ class Note(StrEnum):
 
     # What it has.
     FURTHER_COLUMNS = "further_columns"  # A passage, choices or a solution, in a column of their own.
+    PICTURES = "pictures"
     TOOLS = "tools"
     UNUSUAL_TOOLS = "unusual_tools"  # A server would drop or reorder keys of its tools.
     REASONING = "reasoning"

@@ -45,6 +45,15 @@ class Batch:
         """Of each sequence that has labels here, in their order. The groups must have different indices."""
         return Counter(zip(self.group_indices().tolist(), self.sequence_of_label.tolist(), strict=True))
 
+    def sums_before(self, values: np.ndarray) -> np.ndarray:
+        """Given a value for each token, the sum of those that come before it in its own sequence."""
+        if self.reach is None:
+            return values.cumsum(1) - values
+        (own,) = values
+        changes = np.concatenate([[0], own])
+        np.subtract.at(changes, self.reach, own)
+        return changes.cumsum()[None, :-1]
+
     def per_label(self, name: str) -> np.ndarray:
         """One of the sequences' `extras`, with a value for each label. It is a number, or has one for each label."""
         groups = {group.index: group for group in self.groups}
@@ -199,7 +208,7 @@ def _units(groups: list[Group], fits: Callable[[_Unit], bool]) -> list[_Unit]:
 
 def _prefix_order(member: _Member) -> bytes:
     """A sort key under which sequences with a prefix in common are neighbours."""
-    return member.ids.astype(">u4").tobytes()
+    return member.ids.astype(">i8").tobytes()
 
 
 def _mark_shared(units: list[_Unit]) -> None:

@@ -1,12 +1,17 @@
 """A turn's content as a list of parts, as OpenAI, Anthropic, Gemini, Bedrock and LLaMA-Factory write it."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from nibbletune.data import json_text
 from nibbletune.io.errors import BadRow
+from nibbletune.pictures import marks, references
 
-NO_MEDIA = "and only text can be trained"
+NO_MEDIA = "and only text and pictures can be trained"
+# The names of columns, and of a turn's fields.
+PICTURES = re.compile(r"(image|img|picture|photo)(_?(?P<location>url|path|file)|_?\d+)?s?")
+SOUND_OR_VIDEO = re.compile(r"(audio|video)(_?(url|path|file|\d+))?s?")
 # Gemini and Bedrock give a part no type, but one of these keys.
 _KEYS = ("text", "json", "reasoningcontent", "functioncall", "tooluse", "functionresponse", "toolresult")
 _MEDIA_KEYS = ("image", "imageurl", "audio", "video", "document", "inlinedata", "filedata")
@@ -30,7 +35,7 @@ class Content:
 def as_text(value: Any) -> str:
     """A cell as the text that it was written as."""
     if isinstance(value, bytes):
-        raise BadRow(f"a cell holds binary data, {NO_MEDIA}")
+        raise BadRow("a cell holds binary data. If that is a picture, name its column with --columns image=COLUMN")
     if isinstance(value, dict | list | bool):
         return json_text.write(value)
     return "" if value is None or value != value else str(value)  # Tables write a missing value as NaN.
@@ -41,6 +46,24 @@ def has_media(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(has_media, value))
     return bool(value) and value == value and value != "[]"  # NaN and "[]" are a table's empty cells.
+
+
+def pictures_in(cell: Any) -> list[str]:
+    """The references in a cell for pictures, which may hold one, a list of them, or that list as text."""
+    if isinstance(cell, Unreadable):
+        raise BadRow(f"its picture's cell holds {cell}")
+    if isinstance(cell, str) and re.match(r"\s*\[\s*['\"{\]]", cell):
+        cell = json_text.decoded(cell, "a list of pictures")
+    items = cell if isinstance(cell, list) else [cell]
+    return list(filter(None, (references.reference_in(item) for item in items if has_media(item))))
+
+
+def is_picture(part: dict[str, Any]) -> bool:
+    fields = _fields(part)
+    inline = fields.get("inlinedata")  # Gemini's, which may be a sound too.
+    if isinstance(inline, dict):
+        return str(_fields(inline).get("mimetype")).startswith("image/")
+    return _kind(fields) in ("image", "imageurl", "inputimage")
 
 
 def is_parts(value: Any) -> bool:
@@ -79,6 +102,8 @@ def _add_part(content: Content, part: dict[str, Any]) -> None:
         content.reasoning += read(nested.get("text") if isinstance(nested, dict) else body).text
     elif kind in ("text", "inputtext", "outputtext", "json"):
         content.text += as_text(body)
+    elif is_picture(part):
+        content.text += marks.mark(references.reference_in(part))
     elif kind == "toolcall":
         content.calls.append(part if body is None else body)
     elif kind in ("tooluse", "functioncall"):

@@ -53,7 +53,9 @@ class Request:
 def is_wanted(row: Conversation, chosen: list[dict[str, Any]]) -> bool:
     """Whether the row adds to those chosen so far: the first few of each kind."""
     prompt = _prompt_of(row)
-    if len(chosen) >= _MOST_REQUESTS or row.is_verbatim or not prompt or prompt[-1]["role"] not in ("user", "tool"):
+    if len(chosen) >= _MOST_REQUESTS or row.is_verbatim or row.has_pictures:
+        return False
+    if not prompt or prompt[-1]["role"] not in ("user", "tool"):
         return False
     kind = _kind(prompt, row.tools)
     return sum(_kind(request["messages"], request["tools"]) == kind for request in chosen) < _OF_EACH_KIND

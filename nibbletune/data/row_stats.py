@@ -50,6 +50,7 @@ class RowStats:
         self.counts[Note.WHOLE] += is_whole
         self.counts[Note.VERBATIM] += row.is_verbatim
         self.counts[Note.FURTHER_COLUMNS] += bool(schema.inputs or schema.choices or "solution" in schema.columns)
+        self.counts[Note.PICTURES] += row.has_pictures
         self.counts[Note.TOOLS] += row.uses_tools
         self.counts[Note.UNUSUAL_TOOLS] += requests.has_unusual_tools(row)
         self.counts[Note.REASONING] += reasoning.is_in(row.messages)
@@ -77,7 +78,10 @@ class RowStats:
     def why_empty(self, cutoff_len: int | None, columns_flag: str) -> str:
         """Why the source gave no example, and what to do about it."""
         if self.counts[Note.TOO_LONG]:
-            return f"no row's answer fits into {cutoff_len} tokens. Raise --cutoff_len and any other length limit"
+            remedy = "Raise --cutoff_len and any other length limit"
+            if self.counts[Note.PICTURES]:
+                remedy += ", or lower --max_pixels"
+            return f"no row's answer fits into {cutoff_len} tokens. {remedy}"
         if self.bad_rows:
             return f"no row could be used. The first: {self.bad_rows[0]}"
         if self.counts[Note.BAD_ANSWER]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from nibbletune.config.data_list import Entry
 from nibbletune.config.options import NUMBERED_PROMPT_TYPES
-from nibbletune.data import parts, vendors
+from nibbletune.data import parts, pictures, vendors
 from nibbletune.data.cells import Cells, as_passage, gather, is_within
 from nibbletune.data.chat.layouts import LAYOUTS
 from nibbletune.data.columns import COLUMNS_FLAG
@@ -101,7 +101,7 @@ class RowParser:
 
     def _labelled_conversation(self, cells: Cells, schema: Schema) -> Conversation:
         """The conversation, with its label and its rejected side if it has them."""
-        row = self._conversation(cells)
+        row = pictures.placed(self._conversation(cells), cells["pictures"])
         prompt_column = schema.columns.get("prompt", "instruction")  # Only h2ogpt's rows may leave it empty.
         if row.text and prompt_column.strip().lower() != "instruction" and "input" not in schema.columns:
             raise BadRow(f"its {prompt_column} is empty")
@@ -119,6 +119,7 @@ class RowParser:
         if not as_text(answer):
             return replace(chosen, messages=[*prompt_turns, {"role": "assistant", "content": ""}])
         row = self._conversation({part: cell for part, cell in cells.items() if part != "text"} | {"response": answer})
+        row = pictures.placed(row, cells["pictures"])
         # ms-swift's `messages` end in the chosen answer, and the rejected one takes its place.
         if "response" not in cells and row.answer_turns:
             row.messages = prompt_turns + row.messages[-row.answer_turns :]

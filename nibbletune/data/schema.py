@@ -1,5 +1,6 @@
 """What a row's columns mean, told from their names or from --columns."""
 
+import re
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from typing import Any
 from nibbletune.data import bookkeeping, columns
 from nibbletune.data.columns import COLUMNS_FLAG, Columns
 from nibbletune.data.groups import RowKind
-from nibbletune.data.messages import MEDIA, TRAINED_MARKS, TURN_MARKS
+from nibbletune.data.messages import TRAINED_MARKS, TURN_MARKS
+from nibbletune.data.parts import PICTURES, SOUND_OR_VIDEO
 from nibbletune.io.errors import WrongColumns
 
 _WHOLE = ["text", "input", "response"]  # Alone in a row, any of these is a text to train whole.
@@ -19,8 +21,9 @@ _SETTINGS = ("prompt_type", "chat_template_kwargs", "label", "answer_index", "an
 _VERDICTS = ("kto_tag", "desirable", "is_desirable", "thumbs_up")
 _POSSIBLE_VERDICTS = ("label", *TRAINED_MARKS)
 _CLASSES = ("category", "label", "intent", "class", "sentiment")
+_MEDIA = re.compile(f"{PICTURES.pattern}|{SOUND_OR_VIDEO.pattern}")
 _PART_PATTERNS = {  # The parts whose columns are known by a pattern.
-    "media": MEDIA,
+    "media": _MEDIA,
     "choices": columns.CHOICES,
     "reasoning": columns.REASONING,
     "rejected": columns.REJECTED,
@@ -37,7 +40,8 @@ class Schema:
     columns: dict[str, str]  # From a part to its column.
     inputs: tuple[str, ...]  # Further texts that go with the prompt, such as a passage.
     choices: tuple[str, ...]
-    media: tuple[str, ...]  # These must be empty.
+    pictures: tuple[str, ...]
+    sound_or_video: tuple[str, ...]  # These must be empty.
     unused: tuple[str, ...]
     exempt: frozenset[str]  # Their text is not meant to be in the example.
     label_is_verdict: bool  # Otherwise it may as well number classes.
@@ -48,6 +52,7 @@ class Schema:
         pairs = list(self.columns.items())
         pairs += [("input", name) for name in self.inputs]
         pairs += [("choices", name) for name in self.choices]
+        pairs += [("image", name) for name in self.pictures]
         used = ", ".join(f"{part}={column}" for part, column in pairs)
         return f"{used} (unused: {', '.join(self.unused)})" if self.unused else used
 
@@ -99,7 +104,12 @@ class SchemaFinder:
         held_back = self._held_back(free)
         free = [name for name in free if name not in held_back]
         candidates = self._candidates(free)
-        main_parts = self._main_parts(candidates, [*free, *asked.required])
+        media = [named["media"]] if "media" in named else list(filter(_MEDIA.fullmatch, free))
+        sound_or_video = list(filter(SOUND_OR_VIDEO.fullmatch, media))
+        pictures = _picture_columns([name for name in media if name and name not in sound_or_video])
+        if pictures and "caption" in free:
+            candidates.setdefault("response", "caption")
+        main_parts = self._main_parts(candidates, [*free, *asked.required], has_pictures=bool(pictures))
         if not main_parts:
             advice = _advice(free, asked.flag)
             raise WrongColumns(f"cannot tell what to train on. The columns are: {_samples(row)}. {advice}")
@@ -116,10 +126,10 @@ class SchemaFinder:
             parts["label"] = verdict
         inputs = self._inputs(parts, free)
         choices = self._choices(parts, free)
-        media = [named["media"]] if "media" in named else [name for name in free if MEDIA.fullmatch(name)]
 
-        used = {spelling[name] for name in (*parts.values(), *inputs, *choices)}
+        used = {spelling[name] for name in (*parts.values(), *inputs, *choices, *pictures)}
         exempt = self._turned_off(free) | held_back | {parts[part] for part in _SETTINGS if part in parts}
+        exempt.update(pictures)
         if unused_rejected:
             exempt.add(unused_rejected)
         return Schema(
@@ -127,7 +137,8 @@ class SchemaFinder:
             columns={part: spelling[name] for part, name in parts.items()},
             inputs=tuple(spelling[name] for name in inputs),
             choices=tuple(spelling[name] for name in choices),
-            media=tuple(spelling[name] for name in media if name),
+            pictures=tuple(spelling[name] for name in pictures),
+            sound_or_video=tuple(spelling[name] for name in sound_or_video),
             unused=tuple(column for column in row if column not in used),
             exempt=frozenset(spelling[name] for name in exempt),
             label_is_verdict="label" in named or verdict in _VERDICTS,
@@ -145,7 +156,7 @@ class SchemaFinder:
         if self.kind is RowKind.PROMPT_AND_COLUMNS and is_called_prompt:
             # As in TRL, that is all the model sees. An `input` beside it may well be a test's.
             seen = {"prompt", *_BESIDE_A_PROMPT, reference}
-            return {name for name in free if name not in seen and not MEDIA.fullmatch(name)}
+            return {name for name in free if name not in seen and not _MEDIA.fullmatch(name)}
         return answers - {reference}
 
     def _candidates(self, free: list[str]) -> dict[str, str]:
@@ -163,7 +174,7 @@ class SchemaFinder:
             candidates["prompt"] = candidates.pop("context")
         return candidates
 
-    def _main_parts(self, candidates: dict[str, str], names: list[str]) -> list[str]:
+    def _main_parts(self, candidates: dict[str, str], names: list[str], has_pictures: bool) -> list[str]:
         """The parts that make up the example's prompt and answer, or its text. Empty if the columns are ambiguous."""
         named = self.asked.named
         if "messages" in candidates:
@@ -176,6 +187,8 @@ class SchemaFinder:
 
         # What is left is one column to train whole, provided that no other might be its prompt or its answer.
         whole = _first_present(_WHOLE, candidates)
+        if has_pictures and (whole in ("text", "response") or not self.answered):  # The picture is the prompt.
+            return [whole or "text"]
         if not whole:
             return []
         explained = [candidates.get(part) for part in (whole, *_MODIFIERS, "rejected")]
@@ -244,6 +257,12 @@ class SchemaFinder:
 def _first_present(wanted: Sequence[str], present: Collection[str]) -> str:
     """The first of the wanted names that is present, or an empty one."""
     return next((name for name in wanted if name in present), "")
+
+
+def _picture_columns(names: list[str]) -> list[str]:
+    """Beside a column of pictures, one of their paths or URLs only says where those came from."""
+    matches = {name: PICTURES.fullmatch(name) for name in names}
+    return [name for name, match in matches.items() if not (match and match["location"])] or names
 
 
 def _has_prompt(parts: dict[str, str]) -> bool:

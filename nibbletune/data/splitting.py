@@ -5,12 +5,18 @@ from xxhash import xxh3_64_intdigest
 
 from nibbletune.data.messages import TRANSCRIPTS_PROMPT, Conversation, is_context_only
 from nibbletune.io import console
+from nibbletune.pictures import marks
 
 _LONGEST_GREETING = 20  # In bytes, without spaces.
 
 
 def prompt_hash(row: Conversation, cue: str) -> int:
-    """A hash of the row's prompt, whatever its case and spacing. `cue` is how the chat template asks for an answer."""
+    """A hash of the row's prompt, whatever its case and spacing. `cue` is how the chat template asks for an answer.
+
+    Pictures alone stand for a prompt that has any, so that no held-out question is about one that was trained.
+    """
+    if row.has_pictures:
+        return xxh3_64_intdigest(" ".join(sorted(set(marks.in_turns(row.messages)))).encode())
     prompt = _prompt_of_turns(row) if row.text is None else _prompt_of_text(row.text, cue)
     letters = (row.context + prompt).casefold().encode(errors="replace")
     return xxh3_64_intdigest(letters.translate(None, b" \t\r\n"))

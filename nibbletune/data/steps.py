@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,6 +11,9 @@ import numpy as np
 from nibbletune.config.options import TrainingOptions
 from nibbletune.data.dataset import Dataset
 from nibbletune.data.groups import Group
+from nibbletune.pictures import tokens
+
+_MOST_ROWS_TOGETHER = 4  # Of one picture. More would make a step's gradient that of a few pictures.
 
 
 class TrainerState(NamedTuple):
@@ -45,22 +49,52 @@ class DatasetSteps:
     def __getitem__(self, step: int) -> list[Group]:
         """The step's groups. Steps count from 1. An epoch's last step may have fewer."""
         epoch, step_in_epoch = divmod(step - 1, self.per_epoch)
-        order = _order(self.seed, epoch, len(self.dataset))
+        order = _order(self.seed, epoch, self.dataset)
         start = step_in_epoch // self.repeats * self.batch_size
         return [self.dataset[index] for index in order[start : start + self.batch_size]]
 
 
 @lru_cache(maxsize=1)
-def _order(seed: int, epoch: int, count: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)
+def _order(seed: int, epoch: int, dataset: Dataset) -> np.ndarray:
+    """The questions about one picture stay together, so that a step computes its tokens once."""
+    random = np.random.default_rng([seed, epoch])
+    order = random.permutation(len(dataset))
+    has_pictures = dataset.column("picture_tokens") > 0
+    if not has_pictures.any():
+        return order
+
+    prompts = dataset.column("prompt")  # That of a row with pictures is theirs.
+    seen = Counter[int]()
+    clusters: dict[object, list[int]] = {}
+    for index in order.tolist():
+        cluster = (prompts[index], seen[prompts[index]] // _MOST_ROWS_TOGETHER) if has_pictures[index] else index
+        clusters.setdefault(cluster, []).append(index)
+        seen[prompts[index]] += 1
+    shuffled = list(clusters.values())
+    random.shuffle(shuffled)  # Otherwise the larger ones would tend to come first.
+    return np.concatenate(shuffled)
 
 
 def split_over_ranks(groups: list[Group], ranks: int) -> list[list[Group]]:
     """Each rank's share of the groups. The longest go first, each to the rank that has the fewest tokens so far."""
     shares: list[list[Group]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
-    for group in sorted(groups, key=lambda group: -group.token_count):
+    for cluster in sorted(_by_picture(groups, ranks), key=lambda cluster: -_computed_tokens(cluster)):
         load, rank = loads[0]
-        shares[rank].append(group)
-        heapq.heapreplace(loads, (load + group.token_count, rank))
+        shares[rank] += cluster
+        heapq.heapreplace(loads, (load + _computed_tokens(cluster), rank))
     return shares
+
+
+def _by_picture(groups: list[Group], ranks: int) -> list[list[Group]]:
+    """Groups with the same pictures together, unless a rank would then be idle. Any other group is alone."""
+    clusters: dict[object, list[Group]] = {}
+    for place, group in enumerate(groups):
+        pictures = tuple(tokens.pictures_in(group.sequences[0].ids))
+        clusters.setdefault(pictures or place, []).append(group)
+    return list(clusters.values()) if len(clusters) >= ranks else [[group] for group in groups]
+
+
+def _computed_tokens(cluster: list[Group]) -> int:
+    shared = tokens.count_in(cluster[0].sequences[0].ids)
+    return sum(group.token_count for group in cluster) - shared * (len(cluster) - 1)

@@ -4,17 +4,18 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from nibbletune.config.options import PromptOptions
 from nibbletune.data.cache import TokenCache
 from nibbletune.data.chat import generation_prompt
+from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.dataset import Data, Dataset
 from nibbletune.data.groups import CHOSEN, REJECTED, SIDES, RowKind, TokenSequence
 from nibbletune.data.notes import Note
 from nibbletune.io import console
+from nibbletune.pictures.gallery import Picture
 
 _FATES = {  # Each follows a count of rows, in the source's line of the summary.
     Note.CUT: "cut",
@@ -71,6 +72,7 @@ _LLAMA_CPP_CONTROL_TOKENS = re.compile(
 _SHOWN_CHARACTERS = 600
 _SHOWN_SCHEMAS = 6
 _SHOWN_COLUMNS = 12
+_SHOWN_SIZES = 12
 _HISTOGRAM_BINS = 8
 _HISTOGRAM_WIDTH = 40
 
@@ -82,6 +84,8 @@ def short(data: Data) -> dict[str, str]:
     lines = {headings.get(cache, "held-out data"): f"{cache.name}: {_fates(cache)}" for cache in data.caches}
     lines["columns"] = _columns(train_set)
     lines["examples"] = _examples(data)
+    if data.pictures:
+        lines["pictures"] = _pictures(data)
     if train_set.compares:
         lines["answers"] = _sides(train_set)
     tokens = int(train_set.column("tokens").sum())
@@ -116,6 +120,13 @@ def _examples(data: Data) -> str:
         f"{len(data.train_set):,} to train on ({duplicated:,} duplicated), "
         f"{len(data.eval_set):,} held out ({data.held_out_in_training():,} of them also in training)"
     )
+
+
+def _pictures(data: Data) -> str:
+    least = min(picture.tokens for picture in data.pictures)
+    most = max(picture.tokens for picture in data.pictures)
+    costs = f"{most:,}" if least == most else f"{least:,} to {most:,}"
+    return f"{len(data.pictures):,} distinct, of {costs} tokens each (see --max_pixels)"
 
 
 def _sides(train_set: Dataset) -> str:
@@ -178,6 +189,8 @@ def long(data: Data) -> str:
     """A histogram of the lengths, and the first, the middle and the last example."""
     count = len(data.train_set)
     lines = ["", "Lengths in tokens", *_histogram(data.train_set.lengths)]
+    if data.pictures:
+        lines += ["", "Pictures, by their size in pixels", *_costs(data.pictures)]
     for index in sorted({0, count // 2, count - 1}):
         marks = "a prompt" if data.train_set.holds_prompts else "with trained text between [[ and ]]"
         lines += ["", f"Example {index + 1:,}, {marks}"]
@@ -185,7 +198,7 @@ def long(data: Data) -> str:
         for sequence, side in zip(group.sequences, group.sides, strict=True):
             if data.train_set.compares:
                 lines.append(f"--- {SIDES[side]}")
-            lines.append(_marked(sequence, data.chat.tokenizer))
+            lines.append(_marked(sequence, data.chat))
     return "\n".join(lines)
 
 
@@ -197,12 +210,30 @@ def _histogram(lengths: np.ndarray) -> Iterator[str]:
         yield f"{low:>6} to {high - 1:<6} {count:>9,} {bar}"
 
 
-def _marked(sequence: TokenSequence, tokenizer: Any) -> str:
+def _costs(pictures: list[Picture]) -> Iterator[str]:
+    """The tokens of the costliest sizes."""
+    by_size: dict[tuple[int, int], list[Picture]] = {}
+    for picture in sorted(pictures, key=lambda picture: -picture.tokens):
+        by_size.setdefault(picture.size, []).append(picture)
+    for (width, height), alike in itertools.islice(by_size.items(), _SHOWN_SIZES):
+        others = f" and {len(alike) - 1:,} more" if len(alike) > 1 else ""
+        yield f"{width:>6} by {height:<6} {alike[0].tokens:>9,} tokens: {alike[0].path}{others}"
+    if len(by_size) > _SHOWN_SIZES:
+        yield f"{console.counted(len(by_size) - _SHOWN_SIZES, 'other size')}, with no more tokens"
+
+
+def _decoded(ids: list[int], chat: ChatFormat) -> str:
+    """With each run of a picture's tokens as its length."""
+    runs = [list(run) for _, run in itertools.groupby(ids, key=lambda token: token < 0)]
+    return "".join(f"({len(run):,} picture tokens)" if run[0] < 0 else chat.tokenizer.decode(run) for run in runs)
+
+
+def _marked(sequence: TokenSequence, chat: ChatFormat) -> str:
     """The sequence as text, with what is trained between [[ and ]]."""
     stretches = []
     tokens = zip(sequence.ids, sequence.trained, strict=True)
     for is_trained, stretch in itertools.groupby(tokens, key=lambda token: token[1]):
-        text = tokenizer.decode([int(token_id) for token_id, _ in stretch])
+        text = _decoded([int(token_id) for token_id, _ in stretch], chat)
         if len(text) > _SHOWN_CHARACTERS:
             half = _SHOWN_CHARACTERS // 2
             text = f"{text[:half]} (... {len(text) - 2 * half:,} characters ...) {text[-half:]}"

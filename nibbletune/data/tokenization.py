@@ -1,7 +1,7 @@
 """From a source's rows to the tokens that are trained. Each row goes through these stages:
 
 1. Parse. `readers/` read it, `schema.py` tells what its columns mean, and `rows.py` makes it a `Conversation`: a list
-   of turns, or a text that is trained whole.
+   of turns, or a text that is trained whole. `pictures.py` finds its pictures, which stand in the turns as marks.
 2. Settle its stop tokens. `chat/verbatim.py` takes off those that rendering will add, or finds that the row has the
    template applied already.
 3. Choose its answers. Turns after the last answer are dropped. If the objective compares answers, `preferences.py`
@@ -33,7 +33,7 @@ import numpy as np
 import transformers
 
 from nibbletune.config.options import PromptOptions
-from nibbletune.data import coverage, json_text, preferences, prompts, splitting, truncation, vendors
+from nibbletune.data import coverage, json_text, pictures, preferences, prompts, splitting, truncation, vendors
 from nibbletune.data.chat import reasoning
 from nibbletune.data.chat.format import ChatFormat, Span
 from nibbletune.data.columns import COLUMNS_FLAG
@@ -105,7 +105,7 @@ class Tokenization:
     keeps_rows: bool = False  # Whether each origin has its row's content, for a user's function.
     metric_columns: tuple[str, ...] = ()  # Those that such a function reads. Their text is not lost.
 
-    def examples(self, source: Source, stats: RowStats) -> Iterator[Example]:
+    def examples(self, source: Source, stats: RowStats, finder: pictures.PictureFinder) -> Iterator[Example]:
         """The examples of all the source's rows, in order. `stats` counts what happens to the rows."""
         chat = self.chat
         compares = self.row_kind.compares
@@ -120,6 +120,8 @@ class Tokenization:
             trace = _Trace()
             try:
                 schema, parsed = parser.parse(raw)
+                if chat.gallery or parsed.has_pictures:
+                    parsed = self._with_pictures(parsed, raw, schema, finder, source.folder_of(place))
                 row, groups = self._groups(parsed, trace)
                 prompt_hash = splitting.prompt_hash(row, chat.framing.cue)
                 if groups and self.asks_about_rows and isinstance(raw, dict):
@@ -133,7 +135,7 @@ class Tokenization:
             stats.count_row(row, schema, trace.notes, chat)
             if groups:
                 stats.sample_request(parsed if compares else row, number, groups[0], trace.notes, chat)
-            origin = Origin.of(number, place, row)
+            origin = Origin.of(number, place, row, chat.paths_of_pictures(parsed))
             if row.awaits_answer:
                 origin = origin._replace(content=RowContent.of(row, row.messages, raw, trace.reference))
             elif self.keeps_rows:
@@ -144,9 +146,17 @@ class Tokenization:
             for group in groups:
                 yield Example(origin, prompt_hash, thinking, group, read_by_rewards)
 
+        stats.notices += finder.notices
         unused_columns.ask_if_unclear()
         if self.asks_about_rows and self.row_kind is RowKind.ANSWER:
             labels.ask_if_unclear()
+
+    def _with_pictures(
+        self, parsed: Conversation, raw: object, schema: Schema, finder: pictures.PictureFinder, folder: Path
+    ) -> Conversation:
+        if self.asks_about_rows and isinstance(raw, dict) and not parsed.has_pictures:
+            pictures.ask_about_unused(vendors.flattened(raw), schema, folder)
+        return finder.resolved(parsed, folder)
 
     def _groups(self, parsed: Conversation, trace: _Trace) -> tuple[Conversation, list[Group]]:
         """Stages 2 to 5. Returns the row as it was rendered, and its groups: none if it is dropped."""
@@ -290,13 +300,16 @@ class Tokenization:
         settings = self.chat.settings
         backend = getattr(tokenizer, "backend_tokenizer", None)
         day = settings.day if "strftime_now" in str(tokenizer.chat_template) else None
-        code = sorted(Path(__file__).parent.rglob("*.py"))
+        gallery = self.chat.gallery
+        package = Path(__file__).parents[1]
+        code = sorted([*package.glob("data/**/*.py"), *package.glob("pictures/*.py")])
         return files.digest(
             [self.columns, self.encoding, vars(self.options), self.skip_bad_rows, self.row_kind, self.asks_about_rows],
             [self.columns_flag, self.objective],  # The cache keeps messages about skipped rows, which may name these.
             [settings.prompt_type, settings.system_prompt, settings.variables, day, tokenizer.chat_template],
             [settings.added_tokens, self.keeps_rows, self.metric_columns],
             [backend.to_str() if backend else tokenizer.get_vocab(), tokenizer.special_tokens_map],
+            [gallery.processor.fingerprint(), gallery.may_fetch and self.skip_bad_rows] if gallery else None,
             [transformers.__version__, *map(files.checksum, code)],
         )
 

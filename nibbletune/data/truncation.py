@@ -1,4 +1,4 @@
-"""What becomes of a row that is too long. Each such row is counted."""
+"""What becomes of a row that is too long. Each such row is counted, and none keeps a part of a picture."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,7 @@ from nibbletune.config.options import PromptOptions
 from nibbletune.data.chat.format import UNLIMITED, Span
 from nibbletune.data.groups import TokenSequence
 from nibbletune.data.notes import Note
+from nibbletune.pictures import tokens
 
 
 class _Kept(NamedTuple):
@@ -48,7 +49,7 @@ def cut(spans: Iterable[Span], options: PromptOptions, notes: set[str]) -> list[
     sequences = []
     for kept in _shortened(spans, options, notes):
         sequence = _joined(kept)
-        if options.train_on_inputs:
+        if options.train_on_inputs and len(sequence.ids):
             sequences.append(sequence)
         elif sequence.trained[1:].any():
             end = np.flatnonzero(sequence.trained)[-1] + 1  # Nothing learns from what follows the last answer.
@@ -64,7 +65,8 @@ def cut_prompt(ids: list[int], options: PromptOptions, notes: set[str]) -> list[
     """A prompt within --source_max_len. Empty if it leaves no room for an answer."""
     kept = _within_span_limit(Span(ids, is_answer=False), options)
     is_cut = len(kept) < len(ids)
-    if len(kept) >= (options.cutoff_len or UNLIMITED) or (is_cut and options.drop_truncations):
+    may_be_cut = not options.drop_truncations and not _loses_a_picture(ids, kept)
+    if len(kept) >= (options.cutoff_len or UNLIMITED) or (is_cut and not may_be_cut):
         notes.add(Note.TOO_LONG)
         return []
     if is_cut:
@@ -92,14 +94,21 @@ def _shortened(spans: Iterable[Span], options: PromptOptions, notes: set[str]) -
             break
         ids = _within_span_limit(span, options)
         fitting = ids[:room]
-        kept.append(_Kept(fitting, span.is_answer))
         if len(fitting) < len(span.ids):
             is_cut = True
             has_ended = span.is_answer or len(ids) > room
+            if _loses_a_picture(span.ids, fitting):
+                fitting = []
+                has_ended = True
+        kept.append(_Kept(fitting, span.is_answer))
         room -= len(fitting)
     yield kept
     if is_cut:
         notes.add(Note.CUT)
+
+
+def _loses_a_picture(ids: list[int], kept: list[int]) -> bool:
+    return tokens.count_in(kept) < tokens.count_in(ids)
 
 
 def _within_span_limit(span: Span, options: PromptOptions) -> list[int]:
@@ -112,6 +121,6 @@ def _within_span_limit(span: Span, options: PromptOptions) -> list[int]:
 
 
 def _joined(spans: list[_Kept]) -> TokenSequence:
-    ids = np.concatenate([np.asarray(span.ids, np.int32) for span in spans])
+    ids = np.concatenate([np.asarray(span.ids, np.int64) for span in spans])
     trained = np.repeat([span.is_answer for span in spans], [len(span.ids) for span in spans])
     return TokenSequence(ids, trained)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from nibbletune.config.options import TrainConfig
+from nibbletune.data.chat.format import ChatFormat
 from nibbletune.devices import allocator
 from nibbletune.distributed.sharding import FullSharding, Sharding
-from nibbletune.engine import sampler_check, selfcheck
+from nibbletune.engine import sampler_check, selfcheck, sight_check
 from nibbletune.engine.engine import Engine
 from nibbletune.engine.policy import Policy
 from nibbletune.formats.layers import Quantized
@@ -22,6 +23,7 @@ from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.planner import Planner
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapter_files import SavedAdapter
+from nibbletune.vision.sight import Sight
 
 
 def load_engine(
@@ -30,7 +32,7 @@ def load_engine(
     plan: MemoryPlan,
     saved_plan: MemoryPlan | None,
     initial_adapter: SavedAdapter | None,
-    tokenizer: Any,
+    chat: ChatFormat,
     cached_weights: dict[str, Tensor | Quantized],
 ) -> Engine:
     """Load the planner's model. `plan` expects the whole fast path, so the engine gets another if a part of that fails.
@@ -38,6 +40,7 @@ def load_engine(
     `saved_plan` is that of the checkpoint which the job resumes.
     """
     world = planner.world
+    tokenizer = chat.tokenizer
     torch.set_float32_matmul_precision("high" if config.model.tf32 and world.device.type == "cuda" else "highest")
     sharding = planner.sharding(plan)
     offloader = Offloader(planner.model, world.device)
@@ -46,16 +49,24 @@ def load_engine(
         sharding.shard(unit)
         offloader.offload(unit, plan)
 
+    pictures = planner.workload.pictures
+    sight = None
+    if chat.gallery and pictures:
+        sight = Sight(planner.model, chat.gallery, world.device)
+        sight.prepare([*pictures, chat.gallery.built_in()], world.rank)
+
     planner.model.load(world.devices, config.training.seed, shard_and_offload, cached_weights)
     if initial_adapter:
         initial_adapter.load_into(planner.model)
     allocator.return_freed_memory()
     world.barrier()
-    policy = Policy(planner.model, world.device, offloader)
+    policy = Policy(planner.model, world.device, offloader, sight)
 
     if config.speed.fast:
         _check_fast_path(policy, sharding, planner, plan, tokenizer)
         policy.own_loop = sampler_check.fastest_loop(policy, tokenizer, world.any, sharding.recover)
+    if sight:
+        sight_check.require_sight(policy, sight, world.any, sharding.recover)
     console.say(console.table({"fast path": str(policy.fast_path)}))
     planner = planner.assuming(policy.fast_path.enabled)
     final_plan = planner.revise(plan, saved_plan)

@@ -27,6 +27,7 @@ from nibbletune.model import adapters
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.sampling.requests import Capacity, Completion, OnCompletion, Request, SamplingSettings
 from nibbletune.sampling.sampler import OwnLoop, Sampler
+from nibbletune.vision.sight import Sight
 
 
 class Logprobs(NamedTuple):
@@ -50,8 +51,14 @@ class PairLogprobs(NamedTuple):
 class Policy:
     """The model that is trained or asked. It runs one batch at a time, and knows nothing of ranks."""
 
-    def __init__(self, model: AdaptedModel, device: torch.device, offloader: Offloader | None = None) -> None:
-        """`model` is loaded. If part of it went to host memory on the way, `offloader` has that."""
+    def __init__(
+        self, model: AdaptedModel, device: torch.device, offloader: Offloader | None = None, sight: Sight | None = None
+    ) -> None:
+        """`model` is loaded. If part of it went to host memory on the way, `offloader` has that.
+
+        Only with `sight` may batches and prompts have pictures.
+        """
+        self.sight = sight
         self.model = model
         self.module = model.module
         self.device = device
@@ -142,7 +149,7 @@ class Policy:
             own_loop = self.own_loop
             if own_loop and self.offloader.holds_weights:  # A plan may have offloaded them since the check.
                 own_loop = own_loop._replace(replays=False)
-            sampler = Sampler(self.model, self.device, own_loop)
+            sampler = Sampler(self.model, self.device, own_loop, self.sight)
             return sampler.generate(requests, settings, capacity, on_completion)
 
     def batches(self, groups: list[Group], budget: int, at_most: int | None = None) -> list[Batch]:
@@ -163,6 +170,10 @@ class Policy:
         self.fast_path.recomputed_layers = plan.checkpointed_layers
         to_host = self.offloader.copier if plan.host_inputs else None
         recompute_first(self.model.layers, plan.checkpointed_layers, to_host)
+        tower_layers = (
+            self.model.tower_layers()
+        )  # They have many patches for each token, so none keeps its activations.
+        recompute_first(tower_layers, len(tower_layers), to_host=None)
 
     @contextmanager
     def inference_mode(self) -> Iterator[None]:
@@ -232,6 +243,10 @@ class Policy:
         inputs = {"input_ids": to_device(batch.input_ids), "use_cache": False}
         if batch.positions is not None:
             inputs["position_ids"] = to_device(batch.positions[None])
+        if self.sight:
+            ids = batch.input_ids
+            positions = np.arange(ids.shape[1]) if batch.positions is None else batch.positions
+            inputs |= self.sight.inputs(ids, positions + batch.sums_before(self.sight.shifts(ids)))
         # Given no mask, transformers would guess a pack's boundaries from its positions.
         mask = np.ones_like(batch.input_ids) if batch.attention_mask is None else batch.attention_mask
         self.fast_path.mixers.begin(batch)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers.dynamic_module_utils import custom_object_save
 
+from nibbletune.base import processor
 from nibbletune.base.repository import Repository
 from nibbletune.base.source import ModelSource
 from nibbletune.base.tokenizer import load_tokenizer, make_transformers_agree, make_visible, save_tokenizer
@@ -25,7 +26,7 @@ from nibbletune.sampling.text import stop_ids
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _TOKENIZER_FILES = (_TOKENIZER_CONFIG, "tokenizer.json", "special_tokens_map.json", "added_tokens.json")
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_PROCESSOR_FILES = (*processor.FILES, "video_preprocessor_config.json")
 _PROCESSOR_TEMPLATE = "chat_template.json"
 _SAMPLE = " It's  12345, naïve\n\n日本語."
 
@@ -35,6 +36,8 @@ def write(job: ExportJob, folder: Path) -> None:
     _edit_config(job, folder)
     _edit_generation_config(job, folder)
     _write_tokenizer(job, folder)
+    if job.adapter.max_pixels and job.adapter.record and job.adapter.record.picture_rows:
+        _edit_processor(processor.PictureProcessor(job.source, job.adapter.max_pixels).bounds, folder)
 
 
 def untie(folder: Path) -> None:
@@ -72,6 +75,20 @@ def _set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
             section[key] = dtype_name(dtype)
     if "dtype" not in config:
         config["torch_dtype"] = dtype_name(dtype)
+
+
+def _edit_processor(bounds: dict[str, Any], folder: Path) -> None:
+    """Have servers show the model a picture at the size that it was trained on."""
+    for path in filter(Path.exists, (folder / name for name in processor.FILES)):
+        config = files.read_json(path)
+        is_image_processors_own = path.name == processor.FILES[0]
+        settings = config if is_image_processors_own else config.get("image_processor", {})
+        settings |= bounds
+        if "size" in bounds:  # Qwen's older names for its size, which win over it.
+            for name, edge in {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}.items():
+                if settings.get(name):
+                    settings[name] = bounds["size"][edge]
+        _update(path, config)
 
 
 def _edit_generation_config(job: ExportJob, folder: Path) -> None:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from nibbletune.data.dataset import Dataset
+from nibbletune.engine.probe import TOP_TOKENS, divergences
 from nibbletune.export.rows import Rows
 from nibbletune.export.streaming import StreamedModel
 from nibbletune.export.verify import Distance
 from nibbletune.io import bars, console
-from nibbletune.model.probe import TOP_TOKENS, divergences
 
 Kept = TypeVar("Kept")
 
@@ -56,7 +56,7 @@ class HeldOut:
     def _from_logprobs(self, streamed: StreamedModel, keep: Callable[[Tensor], Kept]) -> list[Kept]:
         """What `keep` makes of the log-probabilities of the whole vocabulary, for a few labels at a time."""
         labels_at_once = max(1, _LOGITS_AT_ONCE // streamed.model.anatomy.vocab_size)
-        with streamed.as_policy(self.optimizations) as policy:
+        with streamed.as_policy(self.optimizations, self.job.chat.gallery) as policy:
 
             def in_chunks(hidden: Tensor, head: Any) -> list[Kept]:
                 logits = (type(head).forward(head, chunk) for chunk in hidden.split(labels_at_once))

@@ -112,7 +112,7 @@ class Rows:
         if not self.run:
             return Missing("the adapter does not say what it was trained on")
         try:
-            return self._load(config.updated(local_files_only=True), self._kind)
+            return self._load(config.updated(local_files_only=True, fetch_images=False), self._kind)
         except UsageError as error:
             return Missing(f"the run's data cannot be read from here ({str(error).partition('. ')[0].rstrip('.')})")
 
@@ -124,4 +124,7 @@ class Rows:
         adapter = self.job.adapter
         conventions = adapter.conventions
         chat = load_chat_format(config, self.job.source, adapter, adapter.prompt_format.day, conventions)
-        return load_data(config, chat, kind, conventions)
+        data = load_data(config, chat, kind, conventions)
+        if self.job.chat.gallery:
+            self.job.chat.gallery.include(data.pictures)
+        return data

@@ -46,7 +46,7 @@ class Scorer:
         self.detokenizer = Detokenizer(data.chat, stop_ids(data.chat, self.job.source))
         named = self.job.options.val_metrics
         self.is_asked_for = bool(named)
-        self.exams = self._named_exams(named) if named else self._recorded_exams()
+        self.exams = _without_pictures(self._named_exams(named) if named else self._recorded_exams())
         self.requests = [
             Request(question.prompt.ids, self._within_context(question.prompt.ids, length))
             for exam in self.exams
@@ -135,6 +135,17 @@ class Scorer:
     def _within_context(self, prompt: list[int], length: int) -> int:
         context = self.job.source.context_length
         return min(length, context - len(prompt)) if context else length
+
+
+def _without_pictures(chosen: list[Exam]) -> list[Exam]:
+    """A file answers from token ids, which hold no picture."""
+    kept = [
+        exam._replace(questions=[question for question in exam.questions if min(question.prompt.ids) >= 0])
+        for exam in chosen
+    ]
+    if kept != chosen:
+        console.notice("the files' answers to prompts with pictures are not scored. Their KL covers those rows.")
+    return [exam for exam in kept if exam.questions]
 
 
 def _thinned(exam: Exam) -> Exam:

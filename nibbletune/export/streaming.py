@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from nibbletune.base.frozen import FrozenWeights
+from nibbletune.base.source import ModelSource
 from nibbletune.engine.policy import Policy
 from nibbletune.export.job import ExportJob
 from nibbletune.formats.precision import Precision
 from nibbletune.kernels.fast_path import Optimization
 from nibbletune.model.adapted import AdaptedModel, move_buffers
+from nibbletune.pictures.gallery import Gallery
+from nibbletune.vision.sight import Sight
 
 Reader = Callable[[str], Tensor]  # Returns a model's tensor by its name.
 
@@ -29,19 +32,27 @@ class StreamedModel:
     units: dict[str, list[str]]
     read: Reader
     device: torch.device
+    stored_as: ModelSource  # It has any frozen tower.
 
     @classmethod
     def of(cls, weights: FrozenWeights, device: torch.device, read: Reader | None = None) -> "StreamedModel":
         """With no adapter. With `read`, the tensors come from there, and not from the weights' own files."""
         model = AdaptedModel(FrozenWeights(weights.source.dequantized(), Precision()))
-        return cls(model, weights.units, read or partial(weights.read, device=device), device)
+        return cls(model, weights.units, read or partial(weights.read, device=device), device, weights.source)
 
     @classmethod
     def unmerged(cls, job: ExportJob, weight_type: torch.dtype = torch.float32) -> "StreamedModel":
         """The adapter in PEFT's own layers, on the weights that it was trained against, rounded to `weight_type`."""
         weights = job.trained_weights
         model = job.adapter.load_without_base(weights.source.dequantized(), Precision(), job.device)
-        return cls(model, weights.units, lambda name: weights.read(name, job.device).to(weight_type), job.device)
+
+        def read(name: str) -> Tensor:
+            return weights.read(name, job.device).to(weight_type)
+
+        return cls(model, weights.units, read, job.device, weights.source)
+
+    def sight(self, gallery: Gallery | None) -> Sight | None:
+        return Sight(self.model, gallery, self.device, self.stored_as) if gallery and gallery.pictures else None
 
     @contextmanager
     def running(self) -> Iterator[AdaptedModel]:
@@ -49,7 +60,7 @@ class StreamedModel:
         self._prepare()
         with ExitStack() as hooks, torch.no_grad():
             for unit, names in self.units.items():
-                if self._is_small(unit):
+                if self._is_held(unit):
                     self._load(names)  # The model reads some such units' tensors without running them.
                     continue
                 module = model.module.get_submodule(unit)
@@ -58,10 +69,10 @@ class StreamedModel:
             yield model
 
     @contextmanager
-    def as_policy(self, optimizations: Collection[Optimization]) -> Iterator[Policy]:
+    def as_policy(self, optimizations: Collection[Optimization], gallery: Gallery | None) -> Iterator[Policy]:
         """For thousands of tokens in one batch, so that each layer is read once. Its widest parts run in tiles."""
         with self.running() as model:
-            policy = Policy(model, self.device)
+            policy = Policy(model, self.device, sight=self.sight(gallery))
             with policy.fast_path.using({*optimizations, Optimization.TILES}):
                 yield policy
 
@@ -75,10 +86,12 @@ class StreamedModel:
                 # It reports its first parameter's device and type as its own, even while that parameter is released.
                 part.register_parameter("anchor", _frozen(torch.empty(0, device=self.device)))
 
-    def _is_small(self, unit: str) -> bool:
+    def _is_held(self, unit: str) -> bool:
+        """Whether it is too small to be worth streaming, or of a tower, which runs again for each picture."""
         anatomy = self.model.anatomy
         weights = sum(anatomy.shapes[name].numel() for name in self.units[unit])
-        return unit not in anatomy.layers and weights < _FEWEST_STREAMED_WEIGHTS
+        is_few = weights < _FEWEST_STREAMED_WEIGHTS
+        return unit not in anatomy.layers and (is_few or anatomy.is_in_vision_tower(unit))
 
     def _load(self, names: list[str], *_: object) -> None:
         for name in names:

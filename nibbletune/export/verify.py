@@ -1,8 +1,8 @@
 """Checking that the export is the model that was trained.
 
-Training records its model's outputs on a few built-in texts: the probe. The export runs on the same texts, and its KL
-divergence from those outputs must be small beside that of the base. Each model here runs a layer at a time from disk,
-in float32.
+Training records its model's outputs on a few built-in texts and a picture: the probe. The export runs on the same, and
+its KL divergence from those outputs must be small beside that of the base. Each model here runs a layer at a time from
+disk, in float32.
 """
 
 import math
@@ -14,12 +14,13 @@ from torch import Tensor, nn
 
 from nibbletune import runs
 from nibbletune.base.frozen import FrozenWeights
+from nibbletune.engine.probe import Probe, divergences
 from nibbletune.export.job import ExportJob
 from nibbletune.export.streaming import Reader, StreamedModel
 from nibbletune.formats.precision import dtype_name
 from nibbletune.io import bars, console
 from nibbletune.io.errors import Failure
-from nibbletune.model.probe import Probe, divergences
+from nibbletune.model.adapted import AdaptedModel
 
 NOTHING_EXPORTED = "Nothing was exported. --verify False exports it anyway."
 
@@ -69,7 +70,7 @@ class Verifier:
     @bars.phase("Measuring")
     def measure(self, streamed: StreamedModel) -> Distance:
         with streamed.running() as model:
-            log_probabilities, agreement = self.probe.measure(model.module, self.device)
+            log_probabilities, agreement = self._measure_probe(streamed, model)
         return Distance(divergences(self.probe.trained, log_probabilities), agreement)
 
     @bars.phase("Measuring")
@@ -124,6 +125,12 @@ class Verifier:
             raise Failure(
                 f"{name} is not the trained model: {distance}. Choose a type with more bits. {NOTHING_EXPORTED}"
             )
+
+    def _measure_probe(self, streamed: StreamedModel, running: AdaptedModel) -> tuple[Tensor, float]:
+        gallery = self.job.chat.gallery
+        if gallery and self.probe.has_picture:
+            gallery.built_in()
+        return self.probe.measure(running.module, self.device, streamed.sight(gallery))
 
     def _load_or_take_probe(self) -> Probe:
         path = self.job.adapter.folder / runs.PROBE
@@ -202,7 +209,7 @@ class Verifier:
         with bars.phase("Measuring"), streamed.running() as model, model.peft.disable_adapter():
             for module in model.module.modules():
                 module.register_forward_hook(round_output)
-            log_probabilities, _ = self.probe.measure(model.module, self.device)
+            log_probabilities, _ = self._measure_probe(streamed, model)
             return log_probabilities
 
 

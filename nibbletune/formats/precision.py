@@ -28,11 +28,14 @@ class Precision:
     double_quant: bool = True
     qalora: bool = False
     quantizes_experts: bool = False  # bitsandbytes does not.
+    quantizes_towers: bool = True  # bitsandbytes does. It matters only where an adapter reaches into one.
 
     @classmethod
     def of(cls, config: TrainConfig, dtype: torch.dtype, quantizes_experts: bool) -> "Precision":
         model = config.model
-        return cls(dtype, model.bits, model.quant_type, model.double_quant, config.adapter.qalora, quantizes_experts)
+        adapter = config.adapter
+        codec = (model.bits, model.quant_type, model.double_quant, adapter.qalora)
+        return cls(dtype, *codec, quantizes_experts, quantizes_towers=not adapter.train_vision)
 
     @property
     def codec(self) -> Codec:

@@ -107,11 +107,13 @@ class Assistant:
         self._seconds += time.perf_counter() - started
 
     def _result(self, prompt: Prompt, completion: Completion) -> Result:
-        result = {
+        result: Result = {
             "prompt": prompt.question,
             "answer": self.detokenizer.answer(prompt.ids, completion.ids),
             "finished": completion.finish_reason == "stop",
         }
+        if prompt.pictures:
+            result["images"] = list(prompt.pictures)
         if prompt.reference is not None:
             result["reference"] = prompt.reference
         return result

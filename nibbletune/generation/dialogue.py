@@ -68,13 +68,16 @@ def reply(assistant: Assistant, prompt: Prompt) -> Result:
     return result
 
 
-def chat(assistant: Assistant, prompter: Prompter) -> None:
+def chat(assistant: Assistant, prompter: Prompter, first_pictures: Sequence[str]) -> None:
     """Answer what the user types, until they end the chat."""
     tool_help = " /result TEXT answers a call." if prompter.tools else ""
+    picture_help = " /image PATH adds a picture to the next message." if prompter.chat.gallery else ""
     console.say(
-        f"Type a message; Alt-Enter begins a new line.{tool_help} /reset forgets the conversation, and Ctrl-D ends it."
+        f"Type a message; Alt-Enter begins a new line.{tool_help}{picture_help} /reset forgets the conversation, and "
+        "Ctrl-D ends it."
     )
     conversation = Conversation()
+    pictures = list(first_pictures)  # For the next message.
     for text in _typed_messages():
         stripped = text.strip()
         command, _, argument = stripped.partition(" ")
@@ -82,12 +85,35 @@ def chat(assistant: Assistant, prompter: Prompter) -> None:
             return
         if stripped == "/reset":
             conversation.messages.clear()
+            pictures.clear()
+        elif command == "/image":
+            pictures += _if_usable(prompter, argument.strip().strip("'\""))  # A terminal quotes a file that is dropped.
         elif command == "/result" and not conversation.messages:
             console.error("there is no call to answer yet.")
         elif command == "/result":
             _take_turn(assistant, prompter, conversation, {"role": "tool", "content": argument})
         elif stripped:
-            _take_turn(assistant, prompter, conversation, {"role": "user", "content": text})
+            _ask(assistant, prompter, conversation, text, pictures)
+
+
+def _if_usable(prompter: Prompter, picture: str) -> list[str]:
+    try:
+        prompter.question("", [picture])
+    except UsageError as error:
+        console.error(str(error))
+        return []
+    return [picture]
+
+
+def _ask(assistant: Assistant, prompter: Prompter, conversation: Conversation, text: str, pictures: list[str]) -> None:
+    """The pictures wait until a message that has them is answered."""
+    turns_before = len(conversation.messages)
+    try:
+        _take_turn(assistant, prompter, conversation, prompter.question(text, pictures))
+    except UsageError as error:
+        console.error(str(error))
+    if len(conversation.messages) > turns_before:
+        pictures.clear()
 
 
 def _take_turn(assistant: Assistant, prompter: Prompter, conversation: Conversation, turn: Message) -> None:

@@ -1,10 +1,13 @@
 """Prompts as tokens. All of a file's are checked before any weight is read."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from nibbletune.base.source import ModelSource
 from nibbletune.config.options import HubOptions, InputOptions
+from nibbletune.data import pictures
 from nibbletune.data.chat import reasoning
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.json_text import decoded
@@ -17,6 +20,7 @@ from nibbletune.data.rows import RowParser
 from nibbletune.data.tool_use import tool_schemas
 from nibbletune.io import console
 from nibbletune.io.errors import BadRow, UsageError
+from nibbletune.pictures import marks
 from nibbletune.runs.record import RunRecord
 from nibbletune.sampling.text import Detokenizer, stop_ids
 
@@ -31,6 +35,7 @@ class Prompt(NamedTuple):
     reference: str | None = None  # The answer that the row came with.
     origin: Origin | None = None  # For a row of --prompts_file.
     is_call: bool = False  # Whether the reference calls a tool.
+    pictures: Sequence[str] = ()  # Their paths.
 
 
 def read_tools(location: str | None) -> list[Any] | None:
@@ -61,6 +66,7 @@ class Prompter:
         self.context_length = source.context_length or _UNLIMITED
         self.tools = tools
         self.detokenizer = Detokenizer(chat, stop_ids(chat, source))
+        self._finder = pictures.PictureFinder(chat.gallery)
         if tools:
             notice = chat.renderer(has_tools=True).template.tools_notice
             if notice:
@@ -71,8 +77,19 @@ class Prompter:
         if options.prompts_file:
             return self._read_file(options, hub, run)
         if options.prompt:
-            return [self.prompt(Conversation([{"role": "user", "content": options.prompt}]))]
+            return [self.prompt(Conversation([self.question(options.prompt, options.image)]))]
+        self.question("", options.image)  # A chat's are found now, before any weight is read.
         return []
+
+    def question(self, text: str, references: Sequence[str]) -> Message:
+        """A user's turn with these pictures, at its <image> tags or else before it."""
+        if references and not self.chat.gallery:
+            raise UsageError("this model cannot see, so it takes no picture. Choose one with a vision tower.")
+        try:
+            row = pictures.placed(Conversation([{"role": "user", "content": text}]), references)
+            return self._finder.resolved(row, Path()).messages[0]
+        except BadRow as fault:
+            raise UsageError(f"this prompt cannot be used: {fault}.") from None
 
     def prompt(self, row: Conversation, where: str = "this prompt cannot be used") -> Prompt:
         """The prompt that asks for the row's next answer. `where` begins the message of an error."""
@@ -88,7 +105,7 @@ class Prompter:
             raise UsageError(f"{where}: it fills the model's context of {self.context_length:,} tokens. Shorten it.")
         last_turn = row.messages[-1]
         question = "\n\n".join(last_turn[key] for key in ("content", "input") if key in last_turn)
-        return Prompt(ids, question)
+        return Prompt(ids, marks.as_tags(question), pictures=self.chat.paths_of_pictures(row))
 
     def _read_file(self, options: InputOptions, hub: HubOptions, run: RunRecord | None) -> list[Prompt]:
         location = str(options.prompts_file)
@@ -103,13 +120,13 @@ class Prompter:
         for number, (where, raw) in enumerate(parser.read(source)):
             try:
                 schema, row = parser.parse(raw)
+                row = self._finder.resolved(row, source.folder_of(where))
             except BadRow as fault:
                 raise UsageError(f"{where}: {fault}.") from None
             row, answer = apart_from_answer(row, self.chat.framing)
             prompt = self._prompt_with_reference(row, answer, options.chat_template_kwargs or "", where)
-            prompts.append(
-                prompt._replace(origin=Origin(number, where, prompt.question, RowContent.of(row, row.messages, raw)))
-            )
+            content = RowContent.of(row, row.messages, raw)
+            prompts.append(prompt._replace(origin=Origin(number, where, prompt.question, content, prompt.pictures)))
         if not prompts:
             raise UsageError(f"{location} has no rows. Check --prompts_file.")
         console.say(f"{source.name}: {console.counted(len(prompts), 'row')}, {schema.description}")

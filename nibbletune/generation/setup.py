@@ -9,6 +9,7 @@ import torch
 from nibbletune import runs
 from nibbletune.base.frozen import FrozenWeights
 from nibbletune.base.llama_cpp.repository import open_repository
+from nibbletune.base.processor import open_gallery
 from nibbletune.base.repository import choose_revision
 from nibbletune.base.source import ModelSource
 from nibbletune.base.tokenizer import load_tokenizer
@@ -32,6 +33,7 @@ from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.runs import folders
 from nibbletune.runs.record import Conventions, PromptFormat
 from nibbletune.sampling.requests import PROMPT_TOKENS_AT_ONCE, Capacity
+from nibbletune.vision.sight import Sight
 
 _CHAT_TOKENS = 4096  # Room on the GPU for a chat, whose length is not known yet.
 _SHARE_FOR_COPIES = 0.5  # Of the spare memory, the most that dequantized weights take.
@@ -70,7 +72,9 @@ def load_chat_format(options: InputOptions, source: ModelSource, adapter: SavedA
     if options.prompt_type != "auto":
         settings = replace(settings, prompt_type=options.prompt_type)
     variables = json.loads(options.chat_template_kwargs or "{}")
-    chat = ChatFormat(tokenizer, replace(settings, variables=settings.variables | variables))
+    max_pixels = options.max_pixels or (adapter.max_pixels if adapter else None)
+    gallery = open_gallery(source, max_pixels, options.fetch_images)
+    chat = ChatFormat(tokenizer, replace(settings, variables=settings.variables | variables), gallery)
     chat.warn_of_unread(variables)
     return chat
 
@@ -142,11 +146,12 @@ def load_policy(
     room = limit - generation_overhead(weights, device)
     plan = _plan_offloading(weights, for_tokens, room) if device.type == "cuda" else _NOTHING_IN_HOST
 
+    sight = _sight_for(model, chat, prompts, device)
     offloader = Offloader(model, device)
     model.load([device], after_unit=lambda unit: offloader.offload(unit, plan))
     if adapter:
         adapter.load_into(model)
-    policy = Policy(model, device, offloader)
+    policy = Policy(model, device, offloader, sight)
     if device.type == "cuda":
         with model.precision.autocast(device):
             selfcheck.compile_dequantizing(policy)
@@ -154,6 +159,18 @@ def load_policy(
 
     spare = room - weights.on_device(plan)
     return policy, Capacity(rows, PROMPT_TOKENS_AT_ONCE[device.type], spare, copy_bytes=spare * _SHARE_FOR_COPIES)
+
+
+def _sight_for(model: AdaptedModel, chat: ChatFormat, prompts: list[Prompt], device: torch.device) -> Sight | None:
+    """For prompts with pictures, and for a chat, which may get some."""
+    if not chat.gallery:
+        return None
+    pictures = chat.gallery.pictures_in([token for prompt in prompts for token in prompt.ids])
+    if prompts and not pictures:
+        return None
+    sight = Sight(model, chat.gallery, device)
+    sight.prepare(pictures)
+    return sight
 
 
 def _plan_offloading(weights: WeightSizes, for_tokens: GenerationBytes, room: float) -> MemoryPlan:

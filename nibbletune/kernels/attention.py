@@ -62,7 +62,8 @@ class BlockSizes(NamedTuple):
 class Layout:
     """Which tokens of a pack see which. The model passes it to its layers in place of a mask.
 
-    Query q sees key k if k <= q < reach[k], and the rule, if there is one, allows it.
+    Query q sees key k if k <= q < reach[k], and the rule, if there is one, allows it. In Gemma, the rule also
+    lets a picture's tokens see its later ones.
     """
 
     reach: np.ndarray
@@ -71,6 +72,7 @@ class Layout:
     rule: Callable[..., Tensor] | None = None  # Set when a window hides some token from a later one of its example.
     rule_size: int | None = None  # Of that window or chunk.
     kernels: Sequence[Kernel] = ()
+    looks_ahead: bool = False
     _prepared: dict[Any, Any] = field(default_factory=dict)
 
     def prepared(self, prepare: Callable[..., Any], like: Tensor, *arguments: Any) -> Any:
@@ -132,13 +134,21 @@ def repeats_keys(query: Tensor) -> bool:
 
 def _layout(mask_function: Callable[..., Tensor], local_size: int | None = None, **kwargs: Any) -> Layout:
     """What the model gets when it asks for a mask. `local_size` is that of its window or chunk."""
-    if kwargs.get("use_vmap"):
-        raise NotImplementedError("the model adds to its attention mask")
     batch, kernels = current.get()
     assert batch.reach is not None and batch.positions is not None
+    adds_to_mask = kwargs.get("use_vmap")
+    if (batch.input_ids < 0).any() and (adds_to_mask or _looks_ahead(mask_function, batch, kwargs["device"])):
+        return Layout(batch.reach, batch.positions, batch.starts, mask_function, local_size, looks_ahead=True)
+    if adds_to_mask:
+        raise NotImplementedError("the model adds to its attention mask")
     if local_size is None or batch.positions.max() < local_size:
         return Layout(batch.reach, batch.positions, batch.starts, kernels=kernels)
     return Layout(batch.reach, batch.positions, batch.starts, mask_function, local_size, kernels)
+
+
+def _looks_ahead(rule: Callable[..., Tensor], batch: Batch, device: torch.device) -> bool:
+    places = torch.arange(batch.input_ids.size, device=device)
+    return bool(rule(0, 0, places[:-1], places[1:]).any())
 
 
 def _blocks(layout: Layout, like: Tensor) -> Blocks:
@@ -164,6 +174,10 @@ def _mask(layout: Layout, start: int, end: int, keys: np.ndarray, like: Tensor) 
         query_positions = on_device_of(like, layout.positions[queries])
         key_positions = on_device_of(like, layout.positions[keys])
         visible &= layout.rule(0, 0, query_positions, key_positions)  # A rule also takes the row and the head.
+        if layout.looks_ahead:  # A picture lies in one piece, and the rule knows it by its place in the pack.
+            query_places = on_device_of(like, queries)
+            key_places = on_device_of(like, keys)
+            visible |= (key_places > query_places) & layout.rule(0, 0, query_places, key_places)
     return additive_mask(visible, like)
 
 

@@ -14,6 +14,7 @@ from nibbletune.devices.copies import Copier
 from nibbletune.formats.layers import dequantize_with
 from nibbletune.kernels import attention, attention_kernels, fused_lora, fused_mlp, fused_norm, fused_rotary, tiles
 from nibbletune.kernels.mixers import Mixers
+from nibbletune.kernels.patching import set_text_attention
 from nibbletune.model.adapted import AdaptedModel
 
 
@@ -49,6 +50,7 @@ class FastPath:
 
     def __init__(self, model: AdaptedModel, device: torch.device, copier: Copier) -> None:
         self.model = model.module
+        self._text_modules = model.text_modules()
         self.experts = model.experts
         self.dtype = model.precision.dtype
         self.device = device
@@ -103,7 +105,7 @@ class FastPath:
         for experts in self.experts:
             experts.is_grouped = Optimization.EXPERTS in self.enabled
         packs = Optimization.PACKING in self.enabled
-        self.model.set_attn_implementation(attention.IMPLEMENTATION if packs else self._original_attention)
+        set_text_attention(self.model, attention.IMPLEMENTATION if packs else self._original_attention)
 
     def reset(self) -> None:
         """Let go of any tensors that fused layers hold from a micro-batch that failed."""
@@ -156,7 +158,7 @@ class FastPath:
         if optimization == Optimization.ROTARY:  # It works on a pack, and mixers run on padded rows.
             skipped = {module for mixer in self.mixers.modules for module in mixer.modules()}
         forwards: _Forwards = {}
-        for module in self.model.modules():
+        for module in self._text_modules:
             if module not in skipped:
                 forwards |= forwards_of(module)
         return forwards

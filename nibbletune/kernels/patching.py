@@ -1,4 +1,4 @@
-"""Giving modules another forward for a while."""
+"""Giving modules another forward for a while, and a model another attention."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,3 +17,10 @@ def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
     finally:
         for module in forwards:
             del module.forward
+
+
+def set_text_attention(model: Any, implementation: str) -> None:
+    """A tower keeps its own."""
+    config = model.config
+    text_parts = [name for name in config.sub_configs if getattr(config, name) is config.get_text_config()]
+    model.set_attn_implementation(dict.fromkeys(["", *text_parts], implementation) if text_parts else implementation)

@@ -89,6 +89,8 @@ def remedies(planner: Planner, plan: MemoryPlan) -> str:
     model = planner.model
     length = fitting_length(planner, plan)
     helps = []
+    if planner.workload.pictures:
+        helps.append("a smaller --max_pixels")
     if planner.workload.sampling:
         helps.append("a smaller --max_completion_length or --source_max_len")
     elif length >= planner.longest:

@@ -23,6 +23,7 @@ from nibbletune.memory.activations import MicroBatchSize
 from nibbletune.memory.estimate import MemoryEstimator
 from nibbletune.memory.offload import FETCHED_LAYERS
 from nibbletune.memory.plan import MemoryPlan
+from nibbletune.memory.towers import TowerSizes
 from nibbletune.memory.workload import KeysAndValues, TeacherSizes, Workload
 from nibbletune.model.adapted import AdaptedModel
 
@@ -73,6 +74,7 @@ class Planner:
         self.longest = max(len(sequence.ids) for group in self.largest_groups for sequence in group.sequences)
         labels_per_step = max(sum(group.label_count for group in share) for share in self.sampled_shares)
         self._teacher = TeacherSizes(workload.teacher, world.devices, labels_per_step) if workload.teacher else None
+        self._tower = TowerSizes(model, workload.pictures) if workload.pictures else None
         self.largest_micro_batch: Callable[[int, bool], MicroBatchSize] = cache(self._measure_micro_batches)
         self.shards = self._choose_shards()
 
@@ -153,7 +155,13 @@ class Planner:
         estimate = self._estimate_for_training(plan, shards or self.shards)
         # Keys and values are gone before the activations come, so only their excess counts.
         excess = self.keys_and_values(plan, shards).bytes - estimate["activations"]
-        return estimate | {"further keys and values": excess} if excess > 0 else estimate
+        if excess > 0:
+            estimate["further keys and values"] = excess
+        # So is a frozen tower, before the weights come.
+        excess = self._tower.alone() + estimate["runtime"] - sum(estimate.values()) if self._tower else 0
+        if excess > 0:
+            estimate["more for the vision tower"] = excess
+        return estimate
 
     def needed(self, plan: MemoryPlan, shards: int | None = None) -> int:
         """The bytes on one device at the peak of a step."""
@@ -191,6 +199,8 @@ class Planner:
     def _estimate_for_training(self, plan: MemoryPlan, shards: int) -> dict[str, int]:
         size = self._micro_batch_size(plan)
         estimate = self.estimator.estimate(plan, size, self.optimizations, shards)
+        if self._tower and self._tower.is_adapted:
+            estimate["activations"] += self._tower.in_a_step(size.tokens)
         if self._teacher:
             estimate["teacher"] = self._teacher.beside(estimate["activations"], size.tokens, shards)
         return estimate

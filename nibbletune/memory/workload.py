@@ -1,6 +1,7 @@
 """What an objective needs memory for, beside a backward pass over the data's rows."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from nibbletune.memory.kv_cache import SAMPLED_ROWS_AT_ONCE, numbers_per_token
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.weights import WeightSizes
 from nibbletune.model.adapted import AdaptedModel
+from nibbletune.pictures.gallery import Picture
 
 _TEACHERS_WORKING_COPIES = 2  # Of a layer's projections, while it runs forwards.
 
@@ -39,6 +41,7 @@ class Workload(NamedTuple):
     has_reference: bool = False  # A frozen copy of the adapter.
     sampling: Sampling | None = None
     teacher: AdaptedModel | None = None
+    pictures: Sequence[Picture] = ()
 
     def trained_for(self, row: Group) -> Group:
         return self.sampling.at_full_length(row) if self.sampling else row

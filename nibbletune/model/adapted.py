@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from nibbletune.base.frozen import FrozenWeights
 from nibbletune.formats.layers import Quantized, QuantizedLinear, QuantizedStack
@@ -76,6 +77,14 @@ class AdaptedModel:
         embedding.__class__ = NarrowEmbedding
         head.__class__ = NarrowHead
         return {f"{self.anatomy.embedding}.weight", f"{self.anatomy.head}.weight"}
+
+    def text_modules(self) -> list[nn.Module]:
+        """All but those of a vision tower, which runs as transformers and PEFT have it."""
+        return [module for name, module in self.module.named_modules() if not self.anatomy.is_in_vision_tower(name)]
+
+    def tower_layers(self) -> list[nn.Module]:
+        towers = map(self.module.get_submodule, self.anatomy.vision_towers)
+        return [layer for tower in towers for layer in tower.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
     def module_of(self, tensor_name: str) -> Any:
         """The module that a tensor belongs to. If that is adapted, PEFT's layer around it."""

@@ -20,6 +20,7 @@ from nibbletune import runs
 from nibbletune.base.anatomy import Anatomy
 from nibbletune.base.frozen import FrozenWeights
 from nibbletune.base.llama_cpp.repository import open_repository
+from nibbletune.base.processor import open_gallery
 from nibbletune.base.repository import Repository, choose_revision
 from nibbletune.base.source import ModelSource
 from nibbletune.base.tensor_files import TensorFile
@@ -71,6 +72,10 @@ class SavedAdapter:
         commit = self.config.revision if is_commit else None
         return PinnedBase(self.config.base_model_name_or_path, None, commit)
 
+    @property
+    def max_pixels(self) -> int | None:
+        return self.record.config.prompts.max_pixels if self.record else None
+
     def open_base(self, override: str | None) -> ModelSource:
         name = self.base_name(override)
         revision = choose_revision(name, self.hub.revision, self.pinned_base)
@@ -91,7 +96,7 @@ class SavedAdapter:
             with contextlib.suppress(UsageError):  # A base need not have a tokenizer.
                 added = tokenizer.get_added_vocab().keys() - load_tokenizer(source.repository).get_vocab().keys()
                 settings = dataclasses.replace(settings, added_tokens=tuple(sorted(added)))
-        return ChatFormat(tokenizer, settings)
+        return ChatFormat(tokenizer, settings, open_gallery(source, self.max_pixels))
 
     def restore_template(self, tokenizer: Any, source: ModelSource) -> None:
         """Take the trained format and system prompt out of the saved template again, so that flags can replace them."""

@@ -25,7 +25,7 @@ def describe(model: AdaptedModel, folder: Path) -> dict[str, str]:
     servers = (("vLLM", _vllm_obstacle, _vllm_command), ("SGLang", _sglang_obstacle, _sglang_command))
     rows = {}
     for name, find_obstacle, command in servers:
-        obstacle = common_obstacle(model.lora_config) or find_obstacle(model)
+        obstacle = common_obstacle(model.lora_config) or _adapted_tower(model) or find_obstacle(model)
         rows[name] = f"needs the export: it {obstacle}" if obstacle else shlex.join(command(model, folder))
     return rows
 
@@ -41,6 +41,10 @@ def common_obstacle(config: Any) -> str | None:
         if is_used:
             return f"cannot load an adapter with {name}"
     return None
+
+
+def _adapted_tower(model: AdaptedModel) -> str | None:
+    return "is not known to load the vision tower's adapter" if model.anatomy.vision_towers else None
 
 
 def _vllm_obstacle(model: AdaptedModel) -> str | None:

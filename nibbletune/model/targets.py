@@ -34,7 +34,8 @@ def new_config(options: AdapterOptions, source: ModelSource, token_ids: list[int
         r=options.lora_r,
         lora_alpha=int(options.lora_alpha) if options.lora_alpha.is_integer() else options.lora_alpha,
         lora_dropout=options.lora_dropout,
-        target_modules=_linear_targets(anatomy, options.lora_target_modules, source.name),
+        target_modules=_linear_targets(anatomy, options.lora_target_modules, source.name)
+        + _in_vision_tower(anatomy, options),
         bias=options.lora_bias,
         use_dora=options.use_dora,
         use_rslora=options.use_rslora,
@@ -63,9 +64,20 @@ def _linear_targets(anatomy: Anatomy, wanted: Sequence[str], base_name: str) -> 
         full_names = [name for name in linears if _is_default(anatomy, name)]
         short_names = sorted({_kind(name) for name in full_names})
     # PEFT would find short names in a tower too, and take some for the names of experts.
-    if anatomy.towers or anatomy.stacks or _matching(anatomy.modules, short_names) != full_names:
+    if (
+        anatomy.towers
+        or anatomy.vision_towers
+        or anatomy.stacks
+        or _matching(anatomy.modules, short_names) != full_names
+    ):
         return full_names
     return short_names
+
+
+def _in_vision_tower(anatomy: Anatomy, options: AdapterOptions) -> list[str]:
+    """With --train_vision, all its linear layers but for a head that pools its output, which no text model reads."""
+    linears = filter(anatomy.is_in_vision_tower, anatomy.linears) if options.train_vision else ()
+    return [name for name in linears if ".head." not in name]
 
 
 def _is_default(anatomy: Anatomy, linear: str) -> bool:

@@ -116,10 +116,13 @@ class RolloutSampler:
         samples = []
         for place, row in enumerate(rows):
             prompt = row.prompt().tolist()
+            shown_prompt = self.data.chat.with_placeholders(prompt)
             case = self.detokenizer.case_of_prompt(self.data.origin_of(row))
             for number, is_cut in enumerate(rollouts.is_cut[place].tolist()):
                 ids = rollouts.completion(place, number)
-                samples.append(Sample(prompt, Answer(case, self.detokenizer.answer(prompt, ids), ids, is_cut, state)))
+                samples.append(
+                    Sample(shown_prompt, Answer(case, self.detokenizer.answer(prompt, ids), ids, is_cut, state))
+                )
         return samples
 
     def _requests(self, row: Group, step: int) -> list[Request]:

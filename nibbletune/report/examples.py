@@ -8,11 +8,13 @@ import numpy as np
 
 from nibbletune.data.dataset import Dataset
 from nibbletune.data.groups import CHOSEN
+from nibbletune.data.origin import Origin
 from nibbletune.evaluate.answers import Prompt, Question
 from nibbletune.evaluate.examiner import Examiner
 from nibbletune.evaluate.row_scores import RowScore
 from nibbletune.io import console
 from nibbletune.objectives.rollouts import Sample
+from nibbletune.pictures.decoding import thumbnail
 from nibbletune.sampling.text import Detokenizer
 from nibbletune.scoring.builtin import after_reasoning
 from nibbletune.scoring.scores import Answer, Score
@@ -21,10 +23,23 @@ SAMPLE_TOKENS = 128
 _SAMPLES = 3
 _WORST_SHOWN = 5
 _CONFUSIONS_SHOWN = 12
+_THUMBNAILS_SHOWN = 4  # Of one row.
 _MOST_DISTINCT = 0.75  # Of the references. With more, they are no classes.
 _SHOWN_CHARACTERS = 400
 
 Rows = list[dict[str, str]]  # Each row's text under each heading.
+
+
+class Illustrated(str):
+    """A row's question, which the page shows below its pictures."""
+
+    thumbnails: list[str]
+
+    @classmethod
+    def of(cls, origin: Origin) -> "Illustrated":
+        question = cls(origin.question)
+        question.thumbnails = list(filter(None, map(thumbnail, origin.pictures[:_THUMBNAILS_SHOWN])))
+        return question
 
 
 def sample_questions(eval_set: Dataset, examiner: Examiner) -> list[Question]:
@@ -69,7 +84,7 @@ def mistakes(score: Score) -> dict[str, Rows]:
             "Reference": shortened(reference),
             "Answered": shortened(text),
             "Rows": f"{len(answers):,} of {references[reference]:,}",
-            "For example": answers[0].case.origin.question,
+            "For example": Illustrated.of(answers[0].case.origin),
         }
         for (reference, text), answers in commonest
     ]
@@ -83,7 +98,7 @@ def _reference(answer: Answer) -> str:
 def _wrong_answer(answer: Answer) -> dict[str, str]:
     return {
         "Place": answer.case.origin.place,
-        "Question": answer.case.origin.question,
+        "Question": Illustrated.of(answer.case.origin),
         "Reference": shortened(answer.case.reference or ""),
         "Answered": shortened(answer.text),
     }
@@ -103,7 +118,7 @@ def worst_rows(scores: list[RowScore], eval_set: Dataset, detokenizer: Detokeniz
             {
                 "Loss": f"{score.loss:.3f}",
                 "Place": origin.place,
-                "Question": origin.question,
+                "Question": Illustrated.of(origin),
                 "Its answer": answer if chosen else f"(to be avoided) {answer}",
             }
         )
@@ -121,7 +136,7 @@ def extremes(samples: Sequence[Sample]) -> list[tuple[Sample, Sample]]:
 
 def best_and_worst(samples: Sequence[Sample]) -> Rows:
     return [
-        {"Question": best.answer.case.origin.question, "Best": with_reward(best), "Worst": with_reward(worst)}
+        {"Question": Illustrated.of(best.answer.case.origin), "Best": with_reward(best), "Worst": with_reward(worst)}
         for best, worst in extremes(samples)[:_SAMPLES]
     ]
 

@@ -34,7 +34,8 @@ class Report(Callback):
         self.held_out_in_training = job.data.held_out_in_training()
         self.questions = examples.sample_questions(job.data.eval_set, evaluator.examiner)
         self.samples = [
-            {"Question": case.origin.question, "Reference": case.reference or ""} for _, case in self.questions
+            {"Question": examples.Illustrated.of(case.origin), "Reference": case.reference or ""}
+            for _, case in self.questions
         ]
         self.completions: dict[str, examples.Rows] = {}  # A table, under its title.
         if not run.resumed:

@@ -18,6 +18,7 @@ from nibbletune.report.figures import named_scores, speed
 from nibbletune.runs.state import LogLine
 from nibbletune.train.job import Job
 from nibbletune.train.run_dir import FinishedRun
+from nibbletune.vision.towers import cached_bytes
 
 
 def show_job(job: Job, plan: MemoryPlan) -> None:
@@ -88,6 +89,8 @@ def describe(job: Job) -> dict[str, str]:
     }
     if config.objective.objective != ObjectiveOptions.objective:
         rows["objective"] = _objective(job)
+    if job.data.pictures:
+        rows["vision tower"] = _vision_tower(job)
     teacher = job.teacher
     if teacher:
         size = f"{teacher.anatomy.weight_count / 1e6:,.1f}M weights"
@@ -102,8 +105,16 @@ def describe(job: Job) -> dict[str, str]:
 def _model(job: Job) -> str:
     anatomy = job.model.anatomy
     default = "" if job.config.settled & {"base_model", "lora_weights"} else " (the default)"
-    towers = f", without its {' and '.join(anatomy.towers)}" if anatomy.towers else ""
+    towers = f", without its {' and '.join(anatomy.towers)}" if anatomy.towers and not job.data.pictures else ""
     return f"{job.model.source.name}{default}, {anatomy.weight_count / 1e6:,.1f}M weights{towers}"
+
+
+def _vision_tower(job: Job) -> str:
+    model = job.model
+    if model.anatomy.vision_towers:
+        return "adapted, so it sees each picture in every step that has it"
+    size = console.size(cached_bytes(model.source, job.data.pictures, model.precision.dtype))
+    return f"frozen: it sees each picture once, and the cache keeps {size} of features"
 
 
 def _weights(job: Job) -> str:

@@ -138,6 +138,7 @@ class RunRecord(Record):
     answer_tokens: int | None = None  # Nine in ten answers are no longer.
     thinking_rows: int  # Trained with the template's thinking switch on.
     reasoning_rows: int
+    picture_rows: int = 0  # Of the training data, those with a picture.
     stop_token_ids: tuple[int, ...] = ()
     bos: str = ""
     requests_key: str | None = None  # Under which the cache has some of its prompts, for the export's check.

@@ -17,6 +17,7 @@ from nibbletune.devices.copies import on_device_of
 from nibbletune.kernels.mixers import Carry
 from nibbletune.sampling.prefill import Carries, KeysAndValues, Pack
 from nibbletune.sampling.spans import Span, shared_by
+from nibbletune.vision.sight import Sight
 
 _TOKEN_MULTIPLE = 64  # Of a tensor's room.
 _GROWTH = 1.5
@@ -50,14 +51,14 @@ class Cache:
         self.sees_shared = torch.zeros(slots, 0, dtype=torch.bool, device=device)
         self._shared_carries: dict[Span, Carries] = {}
 
-    def add(self, rows: list[Span], module: nn.Module, chunk_tokens: int) -> None:
+    def add(self, rows: list[Span], module: nn.Module, chunk_tokens: int, sight: Sight | None) -> None:
         """Read these rows' prompts, but for the spans that are here already, and give each the next slot."""
         needed = shared_by(self.rows + rows)
         kept = [span for span in self.shared_spans if span in needed]
         shared_spans = list(dict.fromkeys(kept + needed))
         carries = {span: self._shared_carries[span] for span in kept if span in self._shared_carries}
         pack = Pack(shared_spans + rows, self._shared_of(kept), carries)
-        pack.read(module, self.sees_shared.device, pack.edges[len(kept)], chunk_tokens)
+        pack.read(module, self.sees_shared.device, pack.edges[len(kept)], chunk_tokens, sight)
 
         slots = np.arange(len(self.rows), len(self.rows) + len(rows))
         self.rows += rows

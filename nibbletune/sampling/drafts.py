@@ -20,6 +20,7 @@ class Draft:
         self.request = request
         self.random = np.random.default_rng(request.seed)
         self.ids: list[int] = []
+        self.shift = 0  # By which its prompt's pictures move the rotary positions of its tokens.
         self.completion: Completion | None = None  # Once it has ended.
         self.entropies: list[float] = []
         self._logprobs: list[float] = []
@@ -75,6 +76,7 @@ def _penalized(logits: Tensor, drafts: list[Draft], penalty: float) -> Tensor:
         return logits
     width = max(draft.length for draft in drafts)
     seen = np.stack([np.resize(draft.request.ids + draft.ids, width) for draft in drafts])  # Short rows repeat.
+    seen = np.where(seen < 0, seen[:, :1].clip(min=0), seen)  # A picture's tokens are none of the vocabulary's.
     return RepetitionPenaltyLogitsProcessor(float(penalty))(on_device_of(logits, seen), logits)
 
 

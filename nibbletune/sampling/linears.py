@@ -125,7 +125,7 @@ def forwards(model: AdaptedModel, device: torch.device, rows: int, room: float) 
     head = model.module.get_output_embeddings()
     lora_of = {layer.base_layer: layer for layer in model.module.modules() if isinstance(layer, LoraLayer)}
     replaced: dict[nn.Module, _Linear] = {}
-    for frozen in dict.fromkeys([*head.modules(), *model.module.modules()]):  # The head's copy saves the most.
+    for frozen in dict.fromkeys([*head.modules(), *model.text_modules()]):  # The head's copy saves the most.
         if not is_plain_linear(frozen) and not isinstance(frozen, NarrowHead):
             continue
         lora = lora_of.get(frozen)

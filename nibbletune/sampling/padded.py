@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
@@ -14,12 +15,14 @@ from nibbletune.kernels import tiles
 from nibbletune.memory.kv_cache import GenerationBytes, HostCache
 from nibbletune.sampling.drafts import Draft, extend
 from nibbletune.sampling.requests import OnCompletion, SamplingSettings
+from nibbletune.vision.sight import Sight
 
 
 class PaddedBatches:
     """Runs each batch until its last row has ended."""
 
-    def __init__(self, module: Any, source: ModelSource, device: torch.device, rows: int) -> None:
+    def __init__(self, module: Any, source: ModelSource, device: torch.device, rows: int, sight: Sight | None) -> None:
+        self.sight = sight
         self.module = module
         self.source = source
         self.device = device
@@ -48,8 +51,12 @@ class PaddedBatches:
         width = max(map(len, prompts))
         max_new_tokens = max(draft.request.max_new_tokens for draft in drafts)
         padding = settings.stop_ids[0]
-        ids = [[padding] * (width - len(prompt)) + prompt for prompt in prompts]
-        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+        ids = np.array([[padding] * (width - len(prompt)) + prompt for prompt in prompts])
+        mask = np.array([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        has_pictures = (ids < 0).any()
+        inputs = {"input_ids": torch.tensor(ids, device=self.device)}
+        if self.sight and has_pictures:
+            inputs = self.sight.inputs_of_rows(ids, mask)
 
         def choose(input_ids: Tensor, logits: Tensor) -> Tensor:
             """Scores under which greedy search takes the tokens of our own choice."""
@@ -66,11 +73,11 @@ class PaddedBatches:
             max_new_tokens=max_new_tokens,
             pad_token_id=padding,
             use_cache=True,
-            prefill_chunk_size=self._prefill_chunk_size(len(drafts), width),
+            prefill_chunk_size=None if has_pictures else self._prefill_chunk_size(len(drafts), width),
             do_sample=False,
         )
         self.module.generate(
-            input_ids=torch.tensor(ids, device=self.device),
+            **inputs,
             attention_mask=torch.tensor(mask, device=self.device),
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=[have_ended],

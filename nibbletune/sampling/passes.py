@@ -18,7 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from nibbletune.kernels.attention import Scoring
 from nibbletune.kernels.mixers import Carry
-from nibbletune.kernels.patching import forwards_replaced
+from nibbletune.kernels.patching import forwards_replaced, set_text_attention
 
 _IMPLEMENTATION = "nibbletune_sampling"
 _current: ContextVar["Pass"] = ContextVar("pass")
@@ -59,13 +59,13 @@ class Pass(ABC):
     def __init__(self) -> None:
         self.owner_of_keys = WeakTensorKeyDictionary()
 
-    def run(self, module: nn.Module, ids: Tensor, positions: Tensor) -> Tensor:
-        """The logits of each row's last token."""
+    def run(self, module: nn.Module, input_ids: Tensor, **inputs: Any) -> Tensor:
+        """The logits of each row's last token. The inputs are the model's own, with its `position_ids`."""
         token = _current.set(self)
         try:
             # Given no mask, transformers would guess a pack's boundaries from its positions.
-            mask = torch.ones_like(ids, dtype=torch.bool)
-            return module(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False).logits[:, -1]
+            mask = torch.ones_like(input_ids, dtype=torch.bool)
+            return module(input_ids=input_ids, attention_mask=mask, use_cache=False, **inputs).logits[:, -1]
         finally:
             _current.reset(token)
 
@@ -95,7 +95,7 @@ def plugged_into(module: Any, mixers: list[nn.Module]) -> Iterator[None]:
     AttentionInterface.register(_IMPLEMENTATION, _attend)
     AttentionMaskInterface.register(_IMPLEMENTATION, _window)
     before = module.config._attn_implementation
-    module.set_attn_implementation(_IMPLEMENTATION)
+    set_text_attention(module, _IMPLEMENTATION)
     head = module.get_output_embeddings()
     try:
         with (
@@ -106,7 +106,7 @@ def plugged_into(module: Any, mixers: list[nn.Module]) -> Iterator[None]:
                 raise NotImplementedError("the model has attention of its own")
             yield
     finally:
-        module.set_attn_implementation(before)
+        set_text_attention(module, before)
 
 
 def _window(mask_function: Callable[..., Tensor], local_size: int | None = None, **kwargs: Any) -> Window:

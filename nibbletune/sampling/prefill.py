@@ -11,6 +11,7 @@ from nibbletune.kernels import attention
 from nibbletune.kernels.mixers import Carry
 from nibbletune.sampling.passes import Attention, Pass, Window, run_mixer
 from nibbletune.sampling.spans import Span
+from nibbletune.vision.sight import Sight
 
 Carries = dict[nn.Module, Carry]  # The state of each recurrent layer.
 
@@ -38,14 +39,26 @@ class Pack:
         paths = [{*span.ancestors(), span} for span in spans]
         self.span_sees = np.array([[other in path for other in spans] for path in paths])
 
-    def read(self, module: nn.Module, device: torch.device, start: int, chunk_tokens: int) -> None:
+    def read(self, module: nn.Module, device: torch.device, start: int, chunk_tokens: int, sight: Sight | None) -> None:
         """Run the model on the tokens from `start` on, so many at a time."""
         like = torch.empty(0, device=device)
+        all_positions = self.positions + self._sums_before(sight.shifts(self.ids)) if sight else self.positions
         for first in range(start, len(self.ids), chunk_tokens):
             end = min(first + chunk_tokens, len(self.ids))
-            ids = on_device_of(like, self.ids[None, first:end])
-            positions = on_device_of(like, self.positions[None, first:end])
-            _Prefill(self, first, end).run(module, ids, positions)
+            ids = self.ids[None, first:end]
+            positions = all_positions[None, first:end]
+            if sight:
+                inputs = sight.inputs(ids, positions)
+            else:
+                inputs = {"input_ids": on_device_of(like, ids), "position_ids": on_device_of(like, positions)}
+            _Prefill(self, first, end).run(module, **inputs)
+
+    def _sums_before(self, values: np.ndarray) -> np.ndarray:
+        """Given a value for each token, the sum of those before it in its span and in that span's ancestors."""
+        by_span = np.split(values, self.edges[1:-1])
+        totals = np.array([own.sum() for own in by_span])
+        of_ancestors = self.span_sees @ totals - totals
+        return np.concatenate([own.cumsum() - own for own in by_span]) + of_ancestors[self.span_of_token]
 
     def carries_after(self, span: Span) -> Carries:
         """The recurrent layers' states after the span."""

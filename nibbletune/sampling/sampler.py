@@ -17,6 +17,7 @@ from nibbletune.sampling.drafts import Draft
 from nibbletune.sampling.padded import PaddedBatches
 from nibbletune.sampling.requests import Capacity, Completion, OnCompletion, Request, SamplingSettings
 from nibbletune.sampling.spans import Span
+from nibbletune.vision.sight import Sight
 
 
 class OwnLoop(NamedTuple):
@@ -29,10 +30,13 @@ class OwnLoop(NamedTuple):
 class Sampler:
     """Completes prompts with our own loop, or through transformers if `own_loop` is None."""
 
-    def __init__(self, model: AdaptedModel, device: torch.device, own_loop: OwnLoop | None) -> None:
+    def __init__(
+        self, model: AdaptedModel, device: torch.device, own_loop: OwnLoop | None, sight: Sight | None = None
+    ) -> None:
         self.model = model
         self.device = device
         self.own_loop = own_loop
+        self.sight = sight
         self.footprint = Footprint(0, 0)  # That of the last cache.
 
     def generate(
@@ -49,7 +53,7 @@ class Sampler:
         if ours:
             self._complete_in_own_loop(ours, settings, capacity, on_completion)
         if theirs:
-            padded = PaddedBatches(self.model.module, self.model.source, self.device, capacity.rows)
+            padded = PaddedBatches(self.model.module, self.model.source, self.device, capacity.rows, self.sight)
             padded.complete(theirs, settings, on_completion)
         return [draft.completion for draft in drafts if draft.completion]
 
@@ -60,6 +64,8 @@ class Sampler:
     def _suits_own_loop(self, draft: Draft, capacity: Capacity) -> bool:
         """Our cache keeps every token on the device. transformers' drops what has left a window, or uses the host."""
         if not self.own_loop:
+            return False
+        if self.sight and self.sight.looks_both_ways and min(draft.request.ids) < 0:  # Our passes are causal.
             return False
         length = draft.length + draft.request.max_new_tokens
         if length > (self.model.source.unscaled_length or length):  # Its positions would change other rows' too.
@@ -82,7 +88,8 @@ class Sampler:
             passes.plugged_into(model.module, mixers),
             forwards_replaced(linears.forwards(model, self.device, slots, room)),
         ):
-            batch = ContinuousBatch(model.module, cache, self.device, capacity.prompt_tokens, self.own_loop.replays)
+            replays = self.own_loop.replays
+            batch = ContinuousBatch(model.module, cache, self.device, capacity.prompt_tokens, replays, self.sight)
             batch.complete(rows, settings, on_completion)
         self.footprint = cache.footprint()
 

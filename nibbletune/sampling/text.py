@@ -68,7 +68,7 @@ class Detokenizer:
 
     def _opening(self, prompt: list[int]) -> str:
         """What the prompt has already written of the answer, such as an opening <think>."""
-        prompt_end = self.chat.tokenizer.decode(prompt[-_PROMPT_END_TOKENS:])
+        prompt_end = self.chat.tokenizer.decode(self.chat.with_placeholders(prompt[-_PROMPT_END_TOKENS:]))
         return replies.opening(prompt_end, self.chat.renderer().template.marks)
 
     def _decoded(self, ids: Sequence[int]) -> str:

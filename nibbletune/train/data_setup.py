@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from dataclasses import replace
 
+from nibbletune.base.processor import open_gallery
 from nibbletune.base.source import ModelSource
 from nibbletune.base.tokenizer import load_tokenizer
 from nibbletune.config.metrics import NO_METRIC
@@ -71,7 +72,7 @@ def load_chat_format(
         day=day,
         added_tokens=tuple(dict.fromkeys((*inherited_tokens, *options.special_tokens))),
     )
-    return ChatFormat(tokenizer, settings)
+    return ChatFormat(tokenizer, settings, open_gallery(source, options.max_pixels, config.data.fetch_images))
 
 
 def load_data_that_fits(
@@ -125,6 +126,16 @@ def _batch_size(examples_seen: float) -> int:
     while size > _SMALLEST_BATCH and examples_seen / size < _ENOUGH_STEPS:
         size //= 2
     return size
+
+
+def check_pictures(config: TrainConfig, data: Data, has_teacher: bool) -> None:
+    if data.pictures and has_teacher:
+        raise UsageError("a --teacher is shown no pictures, and the data has some. Train on its answers instead.")
+    is_new_adapter = config.training.do_train and not config.adapter.lora_weights
+    if config.adapter.train_vision and is_new_adapter and not data.train_set.column("picture_tokens").any():
+        raise UsageError("--train_vision needs training rows with pictures. Leave it out, or check --columns image=.")
+    for name in () if data.pictures else sorted(config.given & {"max_pixels", "fetch_images"}):
+        console.notice(f"--{name} has no effect: the data has no pictures.")
 
 
 def check_data(config: TrainConfig, data: Data, vocab_size: int, initial_adapter: SavedAdapter | None) -> None:

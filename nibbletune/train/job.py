@@ -61,8 +61,7 @@ class Job:
         """Read the weights, or take them from the cache. All ranks must have the same."""
         cached = base_cache.take_for(self.model.weights) if base_cache else {}
         require_ranks_agree(self.record_with_base(), self.world)  # A sample, to fail early.
-        tokenizer = self.data.chat.tokenizer
-        engine = load_engine(self.config, self.planner, plan, saved_plan, self.initial_adapter, tokenizer, cached)
+        engine = load_engine(self.config, self.planner, plan, saved_plan, self.initial_adapter, self.data.chat, cached)
         require_ranks_agree(self.record_with_base(every_byte=True), self.world)
         return engine
 
@@ -109,15 +108,17 @@ def prepare_job(requested: TrainConfig, world: World, snapshot: Snapshot | None 
     workload = objective_type.workload(config)._replace(teacher=teacher)
 
     def plan_for(config: TrainConfig, data: Data) -> Planner:
-        return Planner(config, model, objective_type.steps_over(data.train_set, config), world, workload)
+        steps = objective_type.steps_over(data.train_set, config)
+        return Planner(config, model, steps, world, workload._replace(pictures=data.pictures))
 
     config, data = data_setup.load_data_that_fits(config, chat, objective_type, conventions, snapshot, plan_for, world)
     data_setup.check_data(config, data, model.anatomy.vocab_size, initial_adapter)
+    data_setup.check_pictures(config, data, has_teacher=teacher is not None)
     data_summary.warn(data, chat.settings.prompt_type, config.prompts)
     detokenizer = Detokenizer(data.chat, stop_ids(data.chat, source))
     objective = objective_type(config, data, detokenizer)
     if config.output.dump_examples and world.is_main:
-        data.train_set.dump(Path(config.output.dump_examples).expanduser())
+        data.train_set.dump(Path(config.output.dump_examples).expanduser(), data.chat)
 
     # 3. Count the steps, and the memory that they need.
     planner = plan_for(config, data)

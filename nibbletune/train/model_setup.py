@@ -8,7 +8,9 @@ import torch
 
 from nibbletune.base.frozen import FrozenWeights
 from nibbletune.base.llama_cpp.repository import open_repository
+from nibbletune.base.processor import can_see
 from nibbletune.base.repository import choose_revision
+from nibbletune.base.skeletons import View
 from nibbletune.base.source import ModelSource
 from nibbletune.base.tokenizer import load_tokenizer
 from nibbletune.config.options import TrainConfig
@@ -38,7 +40,12 @@ def open_base(
     )
     commit = world.from_main(lambda: open_repository(name, config.hub, revision).commit)
     adapted = adapter_files.adapted_modules(initial_adapter.tensors) if initial_adapter else earlier.adapted_modules
-    return ModelSource(open_repository(name, config.hub, commit or revision)).fitted_to(adapted)
+    source = ModelSource(open_repository(name, config.hub, commit or revision))
+    if initial_adapter or not config.adapter.train_vision:
+        return source.fitted_to(adapted)
+    if not can_see(source):
+        raise UsageError(f"--train_vision needs a model that can see, and {name} cannot. Leave it out.")
+    return ModelSource(source.repository, View.WHOLE)
 
 
 def empty_model(

@@ -33,7 +33,9 @@ def new_record(
     prompts = data.chat.settings
     thinking_rows = data.thinking_rows()
     reasoning_rows = data.rows_with(Note.REASONING)
+    picture_rows = int((data.train_set.column("picture_tokens") > 0).sum())
     if initial_adapter and initial_adapter.record:
+        picture_rows += initial_adapter.record.picture_rows
         thinking_rows += initial_adapter.record.thinking_rows
         reasoning_rows += initial_adapter.record.reasoning_rows
     elif initial_adapter:  # Another tool's adapter may have learnt to think.
@@ -61,6 +63,7 @@ def new_record(
         answer_tokens=data.answer_tokens(),
         thinking_rows=thinking_rows,
         reasoning_rows=reasoning_rows,
+        picture_rows=picture_rows,
         stop_token_ids=tuple(data.chat.stop_ids()),
         bos=data.chat.bos,
     )

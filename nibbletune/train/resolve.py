@@ -21,6 +21,7 @@ from nibbletune.train.earlier import EarlierRun
 
 # Their defaults depend on the model, the data or the memory. A resumed run keeps what was chosen for it.
 _CHOSEN_OPTIONS = ("learning_rate", "embedding_lr_scale", "batch_size", "cutoff_len")
+_BROUGHT_BY_A_RUN = ("bits", "quant_type", "double_quant", "system_prompt", "max_pixels")
 _NEW_TOKENS_LR_SCALE = 10.0  # Their rows all start at the mean, and have far to go.
 _FIELDS_IN_LORA_CONFIG = {
     "lora_r": "r",
@@ -95,6 +96,7 @@ def _fixed_by(adapter: SavedAdapter, config: TrainConfig) -> dict[str, Any]:
     fixed = {name: getattr(adapter.config, field) for name, field in _FIELDS_IN_LORA_CONFIG.items()}
     targets = adapter.config.target_modules or ()
     fixed["lora_target_modules"] = (targets,) if isinstance(targets, str) else tuple(sorted(targets))
+    fixed["train_vision"] = bool(adapter.record and adapter.record.config.adapter.train_vision)
     asked = config.as_dict() | {"lora_target_modules": tuple(sorted(config.adapter.lora_target_modules))}
     for name, value in fixed.items():
         if name in config.given and asked[name] not in (value, ()):
@@ -112,7 +114,7 @@ def _brought_by(adapter: SavedAdapter, config: TrainConfig, objective: type[Obje
         brought["lora_dropout"] = record.config.adapter.lora_dropout if record else adapter.config.lora_dropout
     if record:
         trained = record.config.as_dict()
-        brought |= {name: trained[name] for name in ("bits", "quant_type", "double_quant", "system_prompt")}
+        brought |= {name: trained[name] for name in _BROUGHT_BY_A_RUN}
         if not config.prompts.chat_template:
             was_detected = trained["prompt_type"] == "auto" and record.prompt_type != "raw"
             brought["prompt_type"] = record.prompt_type if was_detected else trained["prompt_type"]

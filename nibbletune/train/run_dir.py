@@ -19,10 +19,10 @@ from nibbletune.data import requests
 from nibbletune.data.notes import Note
 from nibbletune.devices import allocator
 from nibbletune.engine.engine import Engine
+from nibbletune.engine.probe import Probe
 from nibbletune.io import bars, console, files
 from nibbletune.io.errors import Diverged
 from nibbletune.model import adapter_files
-from nibbletune.model.probe import Probe
 from nibbletune.runs import checkpoints, folders, model_cards
 from nibbletune.runs.state import LogLine, TrainState
 from nibbletune.train.claim import Claim, require_resumable
@@ -106,7 +106,7 @@ class RunDir:
         """Save it with a probe of the model's outputs, which the export is measured against."""
         job = self._job
         with self._engine.policy.inference_mode():
-            probe = Probe.take(job.model, job.data.chat, job.world.device)
+            probe = Probe.take(job.model, job.data.chat, job.world.device, self._engine.policy.sight)
         if not probe.trained.isfinite().all():
             raise Diverged(
                 "the last update left the model's output not finite. Lower --learning_rate, or use a checkpoint."

@@ -238,8 +238,7 @@ def test_a_step_that_runs_out_of_memory_is_repeated_on_the_same_samples(run, mon
 @pytest.mark.selfcheck
 @grid("family", ["qwen3_5_moe", "bloom"], rest=[*zoo.FAMILIES, *tiny.FAMILIES])
 def test_every_family_has_the_gradient_of_its_own_class(run, models, family):
-    # Past its indexer's budget, this family's gradient is 4e-3 off, and more without the fast path. Why is not known.
-    sizes = {"indexer_budget": 512} if family == "qwen4_moe" else {}
+    sizes = zoo.INDEXER_WITHOUT_TIES if family == "qwen4_moe" else {}
     base = zoo.save(family, Path("base"), tiny.chat_tokenizer(), **sizes) if family in zoo.FAMILIES else models(family)
     options = grpo(base_model=base, bits=16, temperature=0.8)
     run.finetune(**options, **SHOWING_THE_GRADIENT)

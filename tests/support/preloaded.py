@@ -4,6 +4,7 @@ import gc
 import importlib
 import pkgutil
 
+import torchvision_apart  # noqa: F401
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import nibbletune

@@ -24,7 +24,8 @@ def data_in(path, **options):
 
 def examples_in(path, **options):
     """As --dump_examples writes them."""
-    data_in(path, **options).train_set.dump(dump := Path("dump.jsonl"))
+    data = data_in(path, **options)
+    data.train_set.dump(dump := Path("dump.jsonl"), data.chat)
     return [json.loads(line) for line in dump.read_text().splitlines()]
 
 

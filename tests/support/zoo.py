@@ -21,6 +21,9 @@ QWEN_HYBRID = TEXT | DELTA_NET | {"rope_parameters": MROPE | {"partial_rotary_fa
 QWEN_EXPERTS = EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 64}
 QWEN_TOWER = {"depth": 2, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2, "out_hidden_size": 128}
 INDEXER = {"hc_lowrank": 64, "indexer_n_heads": 2, "indexer_head_dim": 32, "indexer_budget": 32}
+# A block's score is a sum over the heads of a ReLU. With two heads a quarter are zero, and how top-k breaks
+# those ties depends on the length of the row.
+INDEXER_WITHOUT_TIES = {"indexer_n_heads": 32}
 TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
 SLIDING = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"] * 2}
 GEMMA4 = TEXT | SLIDING | {"global_head_dim": 64, "final_logit_softcapping": 30.0}

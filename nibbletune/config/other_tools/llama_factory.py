@@ -49,6 +49,10 @@ def _thinking(flag: str, words: list[str]) -> Words:
     return {} if boolean(words, flag) else {"chat_template_kwargs": ['{"enable_thinking": false}']}
 
 
+def _frozen_tower(flag: str, words: list[str]) -> Words:
+    return {} if boolean(words, flag) else {"train_vision": ["True"]}
+
+
 ALIASES = {
     **rules.renamed(
         {
@@ -63,6 +67,7 @@ ALIASES = {
             "system_prompt": "default_system",
             "special_tokens": "new_special_tokens add_special_tokens",
             "max_train_samples": "max_samples",
+            "max_pixels": "image_max_pixels",
         }
     ),
     "dataset_dir": Alias(f"Where `{_INFO}` is, which says what the names in `dataset` are"),
@@ -70,6 +75,7 @@ ALIASES = {
         "`--prompt_type` for alpaca, vicuna and empty; otherwise the tokenizer's own template", _template
     ),
     "enable_thinking": Alias("False: the same in `--chat_template_kwargs`", _thinking),
+    "freeze_vision_tower": Alias("False: `--train_vision`", _frozen_tower),
     "disable_gradient_checkpointing": rules.sets("gradient_checkpointing", "False"),
     "finetuning_type": only("lora", rules.LORA_ONLY),
     "quantization_method": only("bnb or bitsandbytes", "we quantize as bitsandbytes does"),
@@ -81,7 +87,8 @@ ALIASES = {
             "upcast_layernorm": "norms always compute in float32",
             "resize_vocab": "the vocabulary grows when --special_tokens needs that",
             "plot_loss": "every run has a report with its curves",
-            "freeze_vision_tower freeze_multi_modal_projector image_max_pixels video_max_pixels": "we train on text",
+            "freeze_multi_modal_projector": "the projector is adapted with the tower, by --train_vision",
+            "video_max_pixels": "we do not train on video",
         }
     ),
     **rules.only_off(

@@ -21,6 +21,8 @@ from nibbletune.data.messages import Conversation
 from nibbletune.data.notes import Note
 from nibbletune.io import console
 from nibbletune.io.errors import BadRow, UsageError
+from nibbletune.pictures import marks
+from nibbletune.pictures.gallery import Gallery
 from nibbletune.runs.record import PromptFormat
 
 UNLIMITED = 2**31  # As a number of tokens.
@@ -39,11 +41,13 @@ class Span(NamedTuple):
 class ChatFormat:
     """A tokenizer with a prompt format. `example` and `document` give what is trained, and `prompt` what is asked."""
 
-    def __init__(self, tokenizer: Any, settings: PromptFormat) -> None:
+    def __init__(self, tokenizer: Any, settings: PromptFormat, gallery: Gallery | None = None) -> None:
+        """With a `gallery`, turns may have the marks of its pictures."""
         if settings.prompt_type == "auto":
             settings = replace(settings, prompt_type="chat" if tokenizer.chat_template else "alpaca")
         self.tokenizer = tokenizer
         self.settings = settings
+        self.gallery = gallery
         self.bos = automatic_bos(tokenizer)
         self._renderers: dict[tuple[str, bool], Renderer] = {}
         sample_chat = self.renderer().template.render([USER_TURN, ANSWER_TURN, USER_TURN], None, {}, ask=True)
@@ -70,7 +74,7 @@ class ChatFormat:
 
     def variant(self, **changes: Any) -> "ChatFormat":
         settings = replace(self.settings, **changes)
-        return self if settings == self.settings else ChatFormat(self.tokenizer, settings)
+        return self if settings == self.settings else ChatFormat(self.tokenizer, settings, self.gallery)
 
     def renderer(self, prompt_type: str | None = None, has_tools: bool = False) -> Renderer:
         """The renderer for a prompt type. A tokenizer may have a second template for rows with tools."""
@@ -128,6 +132,14 @@ class ChatFormat:
     def prompt_text(self, row: Conversation) -> str:
         """The prompt as a server has it, which cannot tell a quoted control token from a real one."""
         return "".join(piece.text for piece in self.renderer_of(row).prompt(row))
+
+    def with_placeholders(self, ids: Iterable[int]) -> list[int]:
+        """The ids as the model's processor would give them, with its one placeholder for all pictures' tokens."""
+        placeholder = self.gallery.processor.placeholder_id if self.gallery else 0
+        return [int(token) if token >= 0 else placeholder for token in ids]
+
+    def paths_of_pictures(self, row: Conversation) -> tuple[str, ...]:
+        return self.gallery.paths_in(row.messages) if self.gallery else ()
 
     def stop_ids(self) -> list[int]:
         """The token that ends an answer first; then the one that ends a call, the EOS, and any that a run recorded."""
@@ -210,7 +222,9 @@ class ChatFormat:
         settings = self.settings
         source = self._template_source(prompt_type, needs_tools)
         try:
-            template = ChatTemplate(self.tokenizer, source, _defaults(settings), settings.day, needs_tools)
+            template = ChatTemplate(
+                self.tokenizer, source, _defaults(settings), settings.day, needs_tools, self.gallery
+            )
             return Renderer(template, settings.variables, reads_input=prompt_type != "chat")
         except BadRow as fault:
             raise UsageError(
@@ -300,7 +314,12 @@ class ChatFormat:
                 previous = ""
             if has_quotes(text):
                 notes.add(Note.QUOTES_TOKENS)
-            ids = self.encoder.ends(text, previous, keep, is_answer)
+            if self.gallery and marks.are_in(text):
+                expanded = self.gallery.expanded(text)
+                ids = self.gallery.with_own_ids(self.encoder.encode(expanded, previous), text)
+                text = expanded
+            else:
+                ids = self.encoder.ends(text, previous, keep, is_answer)
             yield Span(ids, is_answer, opens_sequence, self.control.unquoted(text))
             previous = text or previous
 

@@ -7,6 +7,8 @@ from typing import Any
 from nibbletune.data.chat import generation_prompt, preambles, reasoning
 from nibbletune.data.messages import Message
 from nibbletune.io.errors import BadRow, brief
+from nibbletune.pictures import marks as picture_marks
+from nibbletune.pictures.gallery import Gallery
 
 # Stand-ins, which no template has in its own text.
 QUESTION, ANSWER, REASONING, SYSTEM, TOOL, ARGUMENT, RESULT = (f"\ue000{number}\ue001" for number in range(7))
@@ -43,11 +45,18 @@ class ChatTemplate:
     """
 
     def __init__(
-        self, tokenizer: Any, source: str, defaults: str, day: datetime.date, needs_tools: bool = False
+        self,
+        tokenizer: Any,
+        source: str,
+        defaults: str,
+        day: datetime.date,
+        needs_tools: bool = False,
+        gallery: Gallery | None = None,
     ) -> None:
         """`defaults` is a preamble that goes before all others. A template that `needs_tools` always gets some."""
         self.tokenizer = tokenizer
         self.source = source
+        self.gallery = gallery
         self.trial_tools = TOOLS if needs_tools else None
         self.has_date = "strftime_now" in source
         self._clock = preambles.fixed_date(day) if self.has_date else ""
@@ -80,7 +89,13 @@ class ChatTemplate:
         """The chat as text. With `ask`, it ends in the generation prompt."""
         if "tool_responses" in self.source:
             messages = _with_results_in_calls(messages)
-        return self._render(self.text, messages, tools or self.trial_tools, variables, ask)
+        text = self._render(self.text, messages, tools or self.trial_tools, variables, ask)
+        pictures = picture_marks.in_turns(messages)
+        if not pictures or not self.gallery:
+            return text
+        # The chat is sound as text, so if it fails in parts, the template has no place for those.
+        in_parts = [turn | {"content": picture_marks.as_parts(turn["content"])} for turn in messages]
+        return self.gallery.with_marks(self._tried(self.text, in_parts, variables, tools, ask), pictures)
 
     def switch(self, thinks: bool) -> Variables:
         """What turns thinking on or off, if the template has a switch."""

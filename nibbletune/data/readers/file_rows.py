@@ -9,11 +9,12 @@ from nibbletune.data.readers import json_rows, tables
 from nibbletune.data.readers.text import Reading, RowWithPlace, lines, open_bytes, open_text
 from nibbletune.io import arrow_rows
 from nibbletune.io.errors import UsageError, brief
+from nibbletune.pictures.decoding import SUFFIXES
 
 WORKBOOKS = (".xlsx", ".xlsm")
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", *WORKBOOKS)
 _BEGINS_AS_JSON = re.compile(r'[\s\[]*\{\s*"[^"]*"\s*:')
-_PARQUET_BATCH_ROWS = 1024
+ARROW_BATCH_ROWS = 128  # Rows may hold pictures.
 
 TextReader = Callable[[TextIO, Path, Reading], Iterator[RowWithPlace]]
 
@@ -25,6 +26,21 @@ def suffix_of(path: Path) -> str:
 
 def read(path: Path, reading: Reading, sheets: Sequence[str] = ()) -> Iterator[RowWithPlace]:
     """The file's rows. `sheets` limits a workbook to those."""
+    rows = _read(path, reading, sheets)
+    if path.name.lower().startswith("metadata."):
+        return ((place, _with_image_column(row) if isinstance(row, dict) else row) for place, row in rows)
+    return rows
+
+
+def _with_image_column(row: dict[str, Any]) -> dict[str, Any]:
+    """An image folder's metadata names each row's pictures in `file_name` or `file_names`."""
+    for column in row.keys() & {"file_name", "file_names"}:
+        if any(suffix in str(row[column]).lower() for suffix in SUFFIXES):
+            return {"images" if name == column else name: cell for name, cell in row.items()}
+    return row
+
+
+def _read(path: Path, reading: Reading, sheets: Sequence[str]) -> Iterator[RowWithPlace]:
     suffix = suffix_of(path)
     if suffix not in FORMATS:
         raise UsageError(f"cannot tell the format of {path}. Save it as one of {', '.join(FORMATS)}.")
@@ -90,7 +106,7 @@ def _read_parquet(path: Path, reading: Reading) -> Iterator[RowWithPlace]:
 
     try:
         with open_bytes(path, reading) as file:
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=_PARQUET_BATCH_ROWS)
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=ARROW_BATCH_ROWS)
             rows = (row for batch in batches for row in batch.to_pylist())
             yield from from_arrow(str(path), rows)
     except (pyarrow.ArrowException, OSError, EOFError) as error:

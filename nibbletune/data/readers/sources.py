@@ -49,6 +49,11 @@ class Source:
         checksums = [files.checksum(self.copies.get(path, path)) for path in self.paths]
         return files.digest(self.selection, checksums)
 
+    def folder_of(self, place: str) -> Path:
+        """That of the file which a row's place names. A hub's rows have none, and get the current one."""
+        named = [path for path in self.paths if place.startswith(str(path))]
+        return max(named, key=lambda path: len(str(path))).parent if named else Path()
+
     def holds(self, name: str) -> bool:
         """Whether this is one of its files, under whichever link."""
         path = Path(name).expanduser()
@@ -246,4 +251,12 @@ def _from_datasets(name: str, load: Callable[[Any], Any]) -> dict[str, Source]:
 def _from_table(name: str, table: Any) -> Source:
     arrow_files = [Path(cached["filename"]) for cached in table.cache_files]
     selection = None if arrow_files else table._fingerprint
-    return Source(name, arrow_files, selection, lambda reading: file_rows.from_arrow(name, table))
+    return Source(name, arrow_files, selection, lambda reading: file_rows.from_arrow(name, _rows_of(table)))
+
+
+def _rows_of(table: Any) -> Iterator[dict[str, Any]]:
+    """With pictures as they are stored. `datasets` would decode them, and name no row for a broken one."""
+    if "Image(" not in repr(table.features):
+        return iter(table)
+    batches = table.with_format("arrow").iter(file_rows.ARROW_BATCH_ROWS)
+    return (row for batch in batches for row in batch.to_pylist())

@@ -67,7 +67,7 @@ class Quantizer:
         streamed = StreamedModel.of(self.merged, self.device)
         but_the_head = {unit: names for unit, names in streamed.units.items() if unit != anatomy.head}
         with (
-            replace(streamed, units=but_the_head).as_policy(calibration.optimizations) as policy,
+            replace(streamed, units=but_the_head).as_policy(calibration.optimizations, calibration.gallery) as policy,
             bars.counting("Quantizing the layers", len(anatomy.layers) + 1) as count,
             ExitStack() as hooks,
         ):

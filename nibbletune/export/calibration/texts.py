@@ -15,6 +15,7 @@ from nibbletune.export.rows import Missing, Rows
 from nibbletune.io import console
 from nibbletune.io.errors import BadRow
 from nibbletune.kernels.fast_path import Optimization
+from nibbletune.pictures.gallery import Gallery
 
 ROW_TOKENS = 8192
 
@@ -25,6 +26,7 @@ class Calibration(NamedTuple):
     sequences: list[np.ndarray]
     optimizations: set[Optimization]
     description: str
+    gallery: Gallery | None = None  # It has the sequences' pictures.
 
     @classmethod
     def of(cls, rows: Rows, location: str | None) -> "Calibration":
@@ -37,7 +39,8 @@ class Calibration(NamedTuple):
             return cls(general, rows.optimizations, "general text")
         own = [group.sequences[0].ids for group in rows.sample(dataset, ROW_TOKENS)]
         whose = f"of {location}" if location else "of the run"
-        return cls(own + general, rows.optimizations, f"{console.counted(len(own), 'row')} {whose}, and general text")
+        description = f"{console.counted(len(own), 'row')} {whose}, and general text"
+        return cls(own + general, rows.optimizations, description, job.chat.gallery)
 
     def batch(self) -> Batch:
         """All tokens as labels, with no padding, which would count as inputs."""
