@@ -108,7 +108,8 @@ class PictureProcessor:
         values_in_a_patch = _CHANNELS * frames * self.source.config.vision_config.patch_size**2
         values = sum(math.prod(pixels.shape) for pixels in inputs["pixel_values"])
         grid = inputs["image_grid_thw"][0].tolist() if "image_grid_thw" in inputs else []
-        return Layout(replacement["replacement"], ids.count(self.placeholder_id), values // values_in_a_patch, grid)
+        tokens = sum(int(token) == self.placeholder_id for token in ids)
+        return Layout(replacement["replacement"], tokens, values // values_in_a_patch, grid)
 
 
 def _bounds(processor: Any, max_pixels: int) -> dict[str, Any]:

@@ -47,6 +47,9 @@ def assert_second_step_is_stock(base, bits=16):
     loss = seeing.stock_loss(policy, base, seeing.rows())
     assert tiny.metrics()[1]["loss"] == pytest.approx(loss.item(), rel=1e-4)
     assert gradient_error(2, policy, loss) < 1e-3
+    swapped = [row | {"images": ["1.png"] * len(row["images"])} for row in seeing.rows()[:3]] + seeing.rows()[3:]
+    policy.zero_grad()
+    assert gradient_error(2, policy, seeing.stock_loss(policy, base, swapped)) > 1e-2  # So the pictures matter.
 
 
 def answers_of(run, **options):
@@ -88,7 +91,7 @@ def test_an_adapted_tower_has_stock_gradients_and_is_merged(run, seeing_models, 
     base = seeing_models(family)
     flags = TWO_STEPS | {"bits": 4, "train_vision": True}
     trained = run.finetune(base_model=base, data_path=seeing.write(), **flags, **SHOWING_THE_GRADIENT)
-    assert "runs without" not in trained.err and "got no gradient" not in trained.err
+    assert "without packing" not in trained.err and "got no gradient" not in trained.err
     assert any(re.search("vis.*lora_B", key) and value.any() for key, value in tiny.adapter().items())
     assert_second_step_is_stock(base, bits=4)
 

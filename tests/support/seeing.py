@@ -9,6 +9,7 @@ import torch
 import transformers
 import zoo
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 
 def _qwen(tokenizer):
@@ -49,7 +50,13 @@ _QWEN = (
     {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"},
     ["<|vision_start|>", "<|vision_end|>"],
 )
-_GEMMA4 = (_gemma4, "<|image|>", {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}, [])
+_GEMMA4_SOUND = {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
+_GEMMA4 = (
+    _gemma4,
+    "<|image|>",
+    {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"} | _GEMMA4_SOUND,
+    [],
+)
 _TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 # Each one's processor, what its template writes for a picture, and its tokens with a name and without.
 FAMILIES = {
@@ -97,9 +104,19 @@ def save(family, folder):
     processor.chat_template = tokenizer.chat_template
     zoo.save(family, folder, tokenizer, **_TEXT_SETTINGS.get(family, {}))
     processor.save_pretrained(folder)
+    _fill_zero_matrices(folder / "model.safetensors")
     name = "image_token_index" if "image_token_index" in tiny.read_json(folder / "config.json") else "image_token_id"
     tiny.edit_json(folder / "config.json", **{name: tokenizer.image_token_id})
     return folder
+
+
+def _fill_zero_matrices(path):
+    """Gemma 3's projector starts as zeros, and would make every picture the same."""
+    tensors = load_file(path)
+    for tensor in tensors.values():
+        if tensor.ndim == 2 and not tensor.any():
+            tensor.normal_(std=0.1)
+    save_file(tensors, path, {"format": "pt"})
 
 
 def draw(path, seed=0, size=(96, 64)):
