@@ -128,7 +128,7 @@ class Dataset:
     def picture_keys(self) -> list[int]:
         keys = (
             key
-            for index in np.flatnonzero(self.column("picture_tokens"))
+            for index in np.flatnonzero(self.column("picture_tokens")).tolist()
             for sequence in self._with_answer_marks(index)
             for key in tokens.pictures_in(sequence.ids)
         )

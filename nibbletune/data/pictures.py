@@ -76,7 +76,7 @@ class PictureFinder:
 
     def _find(self, reference: str, folder: Path) -> Picture:
         if not self.gallery:
-            raise UnclearColumn(
+            raise BadRow(
                 "it has a picture, and this model cannot see. Choose one that can, or if the text stands alone, "
                 "leave a column of pictures out with --columns image="
             )

@@ -38,7 +38,7 @@ class Picture(NamedTuple):
 
     @property
     def key(self) -> int:
-        return int(self.digest[: tokens.KEY_BITS // 4], 16)
+        return tokens.key_of(self.digest)
 
     def pixels(self) -> Image.Image:
         if self.digest == _BUILT_IN:
@@ -90,7 +90,7 @@ class Gallery:
                 path = (folder / path).absolute()
             content = references.read_file(path) if path else references.read_other(reference, self.may_fetch)
             digest = xxh3_128_hexdigest(content)
-            known = self.pictures.get(int(digest[: tokens.KEY_BITS // 4], 16))
+            known = self.pictures.get(tokens.key_of(digest))
             if known and known.digest != digest:
                 raise BadRow(f"has by chance the same key as {known.path}; save it again")
             size = known.size if known else decoding.decode(content).size

@@ -6,9 +6,13 @@ picture is a prefix like any other.
 
 import numpy as np
 
-KEY_BITS = 48
+_KEY_DIGITS = 12  # Hexadecimal. With the place, that fills 63 bits.
 _PLACE_BITS = 15
 MOST_TOKENS = 1 << _PLACE_BITS  # Of one picture.
+
+
+def key_of(digest: str) -> int:
+    return int(digest[:_KEY_DIGITS], 16)
 
 
 def of_picture(key: int, count: int) -> np.ndarray:

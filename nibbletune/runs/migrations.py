@@ -26,8 +26,13 @@ _MISREAD_BY_THE_EARLIER_FORM = (
 
 def run_record(stored: Json, folder: Path) -> Json:
     """A run's or a checkpoint's run.json."""
-    if stored["format_version"] == FORMAT_VERSION:
-        return stored
+    record = stored if stored["format_version"] == FORMAT_VERSION else _from_version_1(stored, folder)
+    if "picture_rows" in record:
+        return record
+    return record | {"conventions": record.get("conventions", {}) | {"reads_pictures": False}}
+
+
+def _from_version_1(stored: Json, folder: Path) -> Json:
     record: Json = {"quantizes_experts": False, "thinking_rows": 1, "reasoning_rows": 0}
     if any(key.startswith("text_config.") for key in stored.get("base_config", ())):
         record["auto_class"] = "AutoModelForImageTextToText"

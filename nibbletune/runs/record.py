@@ -35,6 +35,7 @@ class Conventions:
     splits_by_prompt: bool = True  # False holds rows out one by one, even if they share a prompt.
     limits_by_sample: bool = True  # False makes --max_train_samples and --max_eval_samples take the first rows.
     asks_about_rows: bool = True  # False trains on what can be made of an unclear row, where True stops and asks.
+    reads_pictures: bool = True  # False takes a row with a picture for a bad one.
     metric_columns: tuple[str, ...] = ()  # A user's function has asked for these, so they need not be trained.
 
 

@@ -72,7 +72,8 @@ def load_chat_format(
         day=day,
         added_tokens=tuple(dict.fromkeys((*inherited_tokens, *options.special_tokens))),
     )
-    return ChatFormat(tokenizer, settings, open_gallery(source, options.max_pixels, config.data.fetch_images))
+    gallery = open_gallery(source, options.max_pixels, config.data.fetch_images) if conventions.reads_pictures else None
+    return ChatFormat(tokenizer, settings, gallery)
 
 
 def load_data_that_fits(

@@ -52,7 +52,10 @@ class Sight:
     def inputs(self, ids: np.ndarray, positions: np.ndarray) -> dict[str, Any]:
         """For tokens as (rows, tokens). Each one's position must include the `shifts` of the tokens before it."""
         is_picture = ids < 0
-        inputs = {"input_ids": self._to_device(self.model_ids(ids)), "position_ids": self._to_device(positions)}
+        inputs: dict[str, Any] = {
+            "input_ids": self._to_device(self.model_ids(ids)),
+            "position_ids": self._to_device(positions),
+        }
         if not is_picture.any():
             return inputs
         inputs["mm_encoder_outputs"] = {"image": self.encoder_output(ids[is_picture])}

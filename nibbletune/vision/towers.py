@@ -89,6 +89,7 @@ class CachedTower:
         missing = [picture for picture in pictures if not self._is_cached(picture)]
         if not missing:
             return
+        self._folder.mkdir(parents=True, exist_ok=True)
         self._require_disk(missing)
         random.Random(rank).shuffle(missing)  # So ranks seldom wait for each other's picture.
         if not allocator.fits(self._see, missing):
@@ -131,9 +132,7 @@ class CachedTower:
         vision_config = {key: value for key, value in self.source.settings.items() if not _is_of_the_rest(key)}
         arithmetic = (self.precision.dtype, self.device.type, transformers.__version__)
         name = files.digest(tower, vision_config, self.processor.settings(), arithmetic)
-        folder = files.cache_folder(self.source.repository.hub.cache_dir) / "features" / name
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder
+        return files.cache_folder(self.source.repository.hub.cache_dir) / "features" / name
 
     def _path(self, picture: Picture) -> Path:
         return self._folder / f"{picture.digest}.safetensors"

@@ -3,6 +3,7 @@
 import re
 import shutil
 import signal
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from processes import Ranks, finish
 from rollouts import SHOWING_THE_GRADIENT, at_checkpoint, dumped, gradient_error, grpo
 
 from nibbletune.export.merge import Merge
+from nibbletune.io import files
 from nibbletune.vision import towers
 from nibbletune.vision.sight import Sight
 
@@ -293,3 +295,29 @@ def test_w4a16_is_calibrated_and_measured_on_rows_with_pictures(run, options):
     run.finetune(**options, val_set_size=2)
     run.export(compressed_tensors="w4a16")
     assert tiny.read_json("export/export.json")["compressed_tensors"]["eval_kl"] < 0.1
+
+
+def test_a_run_that_skipped_its_pictures_before_they_could_be_read_still_resumes(run, options, monkeypatch):
+    options |= {"skip_bad_rows": True, "lr_scheduler_type": "constant", "save_steps": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr("nibbletune.train.data_setup.open_gallery", lambda *arguments: None)
+        run.finetune(**options, max_steps=1)
+    for path in Path("run").rglob("run.json"):
+        record = tiny.read_json(path)
+        del record["picture_rows"], record["conventions"]["reads_pictures"]
+        files.write_json(path, record)
+    tiny.edit_json("run/checkpoint-1/checksums.json", **{"run.json": files.checksum(Path("run/checkpoint-1/run.json"))})
+    resumed = run.finetune(**options, max_steps=2, resume_from_checkpoint="run").err
+    assert "Resuming" in resumed and "5 skipped" in resumed
+
+
+@pytest.mark.selfcheck
+@grid(("family", "flags"), [], rest=product(["qwen3_vl", "gemma3", "smolvlm"], [{}, {"train_vision": True}]))
+def test_the_whole_way_on_a_gpu(run, seeing_models, family, flags, request):
+    base = seeing_models(family)
+    request.getfixturevalue("gpu")  # The pretend one cannot build Gemma.
+    trained = run.finetune(base_model=base, data_path=seeing.write(), val_set_size=1, **flags).err
+    assert "on cuda:0" in trained and "runs without" not in trained
+    run.export()
+    assert tiny.read_json("export/export.json")["top1_agreement"] > 0.8
+    assert len(answers_of(run, lora_weights="run")) == len(seeing.rows())
