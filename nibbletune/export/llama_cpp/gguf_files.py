@@ -12,6 +12,8 @@ from nibbletune.export.calibration.quantizer import QuantizedWeights, Wanted
 from nibbletune.export.job import ExportJob
 from nibbletune.export.llama_cpp import mixes, programs, server
 from nibbletune.export.llama_cpp.model_file import EXACT_TYPES, OWN_TYPES, ModelFile
+from nibbletune.export.llama_cpp.picture_check import PictureCheck
+from nibbletune.export.llama_cpp.projector_file import ProjectorFile, has_trained_on_pictures
 from nibbletune.export.llama_cpp.server_check import ServerCheck
 from nibbletune.export.ollama import modelfile
 from nibbletune.export.rows import Rows
@@ -60,10 +62,10 @@ def file_name(job: ExportJob, kind: str) -> str:
 
 
 class GGUFFiles(ServerFiles):
-    """A file for each type of --gguf."""
+    """A file for each type of --gguf, and one projector file for all of them if the model sees."""
 
     def __init__(self, job: ExportJob, folder: Path, rows: Rows) -> None:
-        """`folder` has the tokenizer's files already, and gets the Modelfile."""
+        """`folder` has the tokenizer's and the processor's files already, and gets the Modelfile."""
         options = job.options
         self.job = job
         self.folder = folder
@@ -72,11 +74,15 @@ class GGUFFiles(ServerFiles):
             self.file = ModelFile(Family(job.source.text_config), job.model, folder, job.device)
         if "q4_1" in self.kinds:
             self.file.refuse_inexact_q4_1()
-        towers = job.model.anatomy.towers
-        if towers:
-            console.notice(f"a GGUF file holds the text model alone, without its {' and '.join(towers)}.")
-        modelfile.write(folder / modelfile.NAME, job, f"./{file_name(job, self.kinds[0])}")
+        self.projector = ProjectorFile.if_possible(job, folder)
+        projector = f"./{self.projector.path.name}" if self.projector else None
+        modelfile.write(folder / modelfile.NAME, job, f"./{file_name(job, self.kinds[0])}", projector=projector)
         self.server_check = ServerCheck(job) if options.verify and ServerCheck.is_possible() else None
+        self.picture_check = None
+        if self.projector and has_trained_on_pictures(job):
+            self.projector.note_differences(job.chat.tokenizer)
+            if self.server_check:
+                self.picture_check = PictureCheck(job, folder)
         self.imatrix_text = None
         if options.imatrix and _for_llama_quantize(self.kinds):
             self.imatrix_text = programs.imatrix_text(options.imatrix, rows)
@@ -92,11 +98,15 @@ class GGUFFiles(ServerFiles):
         """Write our own types, and have llama-quantize make the others from f16."""
         assert merged
         own_kinds = dict.fromkeys(kind if kind in OWN_TYPES else "f16" for kind in self.kinds)
+        placeholder = self.projector.tower.placeholder if self.projector else None
         for kind in own_kinds:
             path = self._path(kind)
             console.say(f"Writing {path.name}" if kind in self.kinds else f"Writing {path.name} to quantize")
-            self.file.write(path, kind, merged, quantized, self.job.chat, self.job.adapter.record)
+            self.file.write(path, kind, merged, quantized, self.job.chat, self.job.adapter.record, placeholder)
         self._quantize(_for_llama_quantize(self.kinds))
+        if self.projector:
+            console.say(f"Writing {self.projector.path.name}")
+            self.projector.write(merged)
 
     def entries(self, merged: FrozenWeights | None, checks: Checks | None) -> list[FileEntry]:
         assert merged
@@ -104,12 +114,19 @@ class GGUFFiles(ServerFiles):
         for kind in self.kinds:
             path = self._path(kind)
             figures = self._figures(kind, merged, checks) if checks else {}
-            entries.append({"type": kind, "file": path.name, "bytes": path.stat().st_size} | figures)
+            entry = {"type": kind} | _name_and_size(path)
+            if self.projector:
+                entry["mmproj"] = _name_and_size(self.projector.path)
+            entries.append(entry | figures)
         return entries
 
     def serving_commands(self) -> dict[str, str]:
-        model = self.job.destination.final_path(file_name(self.job, self.kinds[0]))
-        return {"serve it": shlex.join([server.PROGRAM, "--model", model, "--jinja"])}
+        final_path = self.job.destination.final_path
+        command = [server.PROGRAM, "--model", final_path(file_name(self.job, self.kinds[0])), "--jinja"]
+        if not self.projector:
+            return {"serve it": shlex.join(command)}
+        projector = final_path(self.projector.path.name)
+        return {"projector": projector, "serve it": shlex.join(command + self.projector.flags(projector))}
 
     def _quantize(self, kinds: list[str]) -> None:
         source = self._path("f16")
@@ -133,11 +150,17 @@ class GGUFFiles(ServerFiles):
         model = StreamedModel.of(merged, job.device, self.file.reader(path, merged))
         figures = checks.distances(path.name, model, is_lossy=kind not in EXACT_TYPES or not job.is_faithful)
         if self.server_check:
-            figures |= self.server_check.figures([path], [], StreamedModel.of(merged, job.device), checks)
+            flags = self.projector.flags(str(self.projector.path)) if self.projector else []
+            picture = self.picture_check if kind == self.kinds[0] else None  # All types share the projector.
+            figures |= self.server_check.figures([path], flags, StreamedModel.of(merged, job.device), checks, picture)
         return figures if "answered_by" in figures else figures | checks.scores_without_server(path)
 
     def _path(self, kind: str) -> Path:
         return self.folder / file_name(self.job, kind)
+
+
+def _name_and_size(path: Path) -> FileEntry:
+    return {"file": path.name, "bytes": path.stat().st_size}
 
 
 def _for_llama_quantize(kinds: tuple[str, ...]) -> list[str]:

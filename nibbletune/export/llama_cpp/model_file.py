@@ -17,7 +17,8 @@ from nibbletune.data.chat import preambles
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.export.calibration.quantizer import QuantizedWeights, Wanted
 from nibbletune.export.decoding import Decoding
-from nibbletune.export.llama_cpp import mixes, tensors
+from nibbletune.export.llama_cpp import mixes, picture_prompts, tensors
+from nibbletune.export.llama_cpp.picture_prompts import Placeholder
 from nibbletune.export.llama_cpp.prompting import Prompting
 from nibbletune.export.llama_cpp.vocabulary import Vocabulary
 from nibbletune.export.merge import group_offsets
@@ -69,7 +70,9 @@ class ModelFile:
         quantized: QuantizedWeights,
         chat: ChatFormat,
         run: RunRecord | None,
+        placeholder: Placeholder | None,
     ) -> None:
+        """`placeholder` is the template's for a picture, if a projector file goes with this one."""
         writer = gguf.GGUFWriter(path, self.family.name)
         # Not `add_name`: llama.cpp changes how it tokenizes if that has "phi3" in it, among other words.
         writer.add_basename(path.name.rsplit(".", 2)[0])
@@ -77,7 +80,7 @@ class ModelFile:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_vocab_size(self.model.anatomy.vocab_size)
         self.family.write_settings(writer)
-        self._write_prompting(writer, chat, run)
+        self._write_prompting(writer, chat, run, placeholder)
         self._write_decoding(writer, run)
         self._write_tensors(writer, kind, merged, quantized)
 
@@ -104,7 +107,9 @@ class ModelFile:
                 "Export the exact 16-bit merge, with --gguf f16 if you like, or q4_k_m, which quantizes it anew."
             )
 
-    def _write_prompting(self, writer: gguf.GGUFWriter, chat: ChatFormat, run: RunRecord | None) -> None:
+    def _write_prompting(
+        self, writer: gguf.GGUFWriter, chat: ChatFormat, run: RunRecord | None, placeholder: Placeholder | None
+    ) -> None:
         """The vocabulary and the chat templates."""
         prompting = Prompting.of(chat)
         self.vocabulary.write(writer, chat.tokenizer, chat.stop_ids(), prompting)
@@ -113,6 +118,10 @@ class ModelFile:
             return
         if not isinstance(templates, dict):
             templates = {"default": templates}
+        if placeholder:
+            templates = {
+                name: picture_prompts.template(text, placeholder, chat.tokenizer) for name, text in templates.items()
+            }
         # llama-server turns thinking on unasked, over the template's default.
         preamble = preambles.NEVER_THINKING if run and run.never_thinks else ""
         writer.add_chat_template(

@@ -29,6 +29,10 @@ class ServerError(Exception):
     """The server did not start, or refused a request. The text is what it said."""
 
 
+class TooSlow(ServerError):
+    """The server did not answer in time."""
+
+
 class Server:
     """A client of one llama-server. It chooses the port and the key that the server is started with."""
 
@@ -39,16 +43,18 @@ class Server:
         self.key = secrets.token_hex()  # The machine's other users must not read the prompts.
         self._direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def ask(self, route: str, **body: Any) -> Any:
+    def ask(self, route: str, seconds: float = _LONGEST_WAIT, /, **body: Any) -> Any:
         """The server's JSON reply. With a body the request is a POST, and without one a GET."""
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
         content = json.dumps(body).encode() if body else None
         request = urllib.request.Request(f"http://127.0.0.1:{self.port}/{route}", content, headers)
         try:
-            with self._direct.open(request, timeout=_LONGEST_WAIT) as response:
+            with self._direct.open(request, timeout=seconds) as response:
                 return json.load(response)
         except urllib.error.HTTPError as error:
             raise ServerError(_message(error)) from None
+        except TimeoutError as error:
+            raise TooSlow(str(error)) from None
         except OSError as error:
             raise ServerError(str(error)) from None
 

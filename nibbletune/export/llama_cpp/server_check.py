@@ -17,6 +17,7 @@ from nibbletune.data.packing import common_prefix
 from nibbletune.data.requests import Request
 from nibbletune.devices import allocator
 from nibbletune.export.job import ExportJob
+from nibbletune.export.llama_cpp.picture_check import PictureCheck
 from nibbletune.export.llama_cpp.server import PROGRAM, Server, ServerError, serving
 from nibbletune.export.scorer import Scorer
 from nibbletune.export.server_files import Checks, FileEntry
@@ -65,7 +66,14 @@ class ServerCheck:
         console.notice(f"{PROGRAM} is not on PATH, so llama.cpp is not asked how it prompts and answers.")
         return False
 
-    def figures(self, parts: list[Path], flags: list[str], expected: StreamedModel, checks: Checks) -> FileEntry:
+    def figures(
+        self,
+        parts: list[Path],
+        flags: list[str],
+        expected: StreamedModel,
+        checks: Checks,
+        picture: PictureCheck | None = None,
+    ) -> FileEntry:
         """Serve a file, and fail on any difference in ids. It counts `expected`'s answers, and scores others."""
         path = parts[0]
         to_answer = self.requests_to_answer
@@ -74,17 +82,20 @@ class ServerCheck:
             console.notice(f"{path.name} is larger than the free memory, so llama.cpp is asked for ids alone.")
             to_answer = []
             scorer = None
+            picture = None
         lengths = [len(request.ids) + _ANSWER_TOKENS for request in to_answer]
         lengths += [len(request.ids) + request.max_new_tokens for request in scorer.requests] if scorer else []
+        lengths += [picture.context] if picture else []
 
         console.say("Asking llama.cpp for its ids and its answers")
         with self._serving(path, max(lengths, default=0) + _ANSWER_TOKENS, flags) as server:
             prompts = self._compare_prompts(server, path.name)
             answers = [self._answer(server, path.name, request) for request in to_answer]
             completions = self._held_out_answers(server, scorer) if scorer else None
+            of_picture = picture.figures(server) if picture else {}
         scores = scorer.scores(completions) if scorer and completions else {}
         same = checks.verifier.are_greedy(expected, [answer for answer in answers if answer.ids])
-        counts = {"prompts": prompts, "answers": len(answers), "same_answers": sum(same)}
+        counts = {"prompts": prompts, "answers": len(answers), "same_answers": sum(same)} | of_picture
         return {"llama_cpp": counts} | ({"answered_by": PROGRAM} | scores if scores else {})
 
     @contextmanager

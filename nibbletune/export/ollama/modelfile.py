@@ -14,12 +14,25 @@ from nibbletune.io.errors import BadRow
 from nibbletune.runs.record import RunRecord
 
 NAME = "Modelfile"
+# Ollama 0.24 runs the other families in an engine of its own, which reads no such file. Given one, it turns to an old
+# llama.cpp even for text, and that cannot load Qwen 3.5.
+_SEEING_WITH_A_PROJECTOR_FILE = ("idefics3", "smolvlm")
 _QWEN_CODERS_LIST = "<function>\\n<name>"  # It spells each schema out in tags, which Ollama has code of its own for.
 
 
-def write(path: Path, job: ExportJob, model: str, adapter: str | None = None) -> None:
-    """`model` and `adapter` are paths of GGUF files."""
-    files = f"FROM {model}\nADAPTER {adapter}\n" if adapter else f"FROM {model}\n"
+def write(path: Path, job: ExportJob, model: str, adapter: str | None = None, projector: str | None = None) -> None:
+    """`model`, `adapter` and `projector` are paths of GGUF files."""
+    files = f"FROM {model}\n"
+    if adapter:
+        files += f"ADAPTER {adapter}\n"
+    if projector and job.source.config.model_type in _SEEING_WITH_A_PROJECTOR_FILE:
+        files += f"FROM {projector}\n"
+        if job.adapter.record and job.adapter.record.picture_rows:
+            console.notice("Ollama prompts a picture as it does text, and not quite as trained. Prefer llama-server.")
+    elif projector:
+        console.notice(
+            "the Modelfile has no projector file, so Ollama serves text alone. For pictures, use llama-server."
+        )
     path.write_text(files + settings(job.chat, job.adapter.record, job.source), encoding="utf-8")
 
 
