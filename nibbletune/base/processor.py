@@ -62,6 +62,16 @@ class PictureProcessor:
         paths = filter(None, map(self.source.repository.file, FILES))
         return files.digest(list(map(files.checksum, paths)), self.max_pixels, self.source.settings)
 
+    def template_as_served(self, template: str) -> str:
+        """llama.cpp writes an empty line before a SmolVLM's picture of a single tile, so training writes one too."""
+        tile = getattr(self._own.image_processor, "max_image_size", None) if self.max_pixels else None
+        if not tile or self.bounds.get("size") != dict(tile) or f"'{self.marker}'" not in template:
+            return template
+        console.notice(
+            "the chat template gets an empty line before each picture, as llama.cpp writes one for one tile."
+        )
+        return template.replace(f"'{self.marker}'", rf"'\n\n{self.marker}'")
+
     @cached_property
     def bounds(self) -> dict[str, Any]:
         """The settings of the image processor that --max_pixels changes."""

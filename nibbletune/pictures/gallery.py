@@ -66,6 +66,9 @@ class Processor(Protocol):
     def prepare(self, image: Image.Image, text: str | None = None) -> dict[str, Any]:
         """The model's inputs."""
 
+    def template_as_served(self, template: str) -> str:
+        """The chat template, with whatever a server would add around a picture."""
+
     def settings(self) -> Any:
         """All that decides what it makes of a picture."""
 

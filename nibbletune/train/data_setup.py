@@ -73,6 +73,9 @@ def load_chat_format(
         added_tokens=tuple(dict.fromkeys((*inherited_tokens, *options.special_tokens))),
     )
     gallery = open_gallery(source, options.max_pixels, config.data.fetch_images) if conventions.reads_pictures else None
+    is_bases_template = not options.chat_template and not initial_adapter and isinstance(tokenizer.chat_template, str)
+    if gallery and is_bases_template:
+        tokenizer.chat_template = gallery.processor.template_as_served(tokenizer.chat_template)
     return ChatFormat(tokenizer, settings, gallery)
 
 

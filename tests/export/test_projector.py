@@ -236,10 +236,9 @@ def test_a_run_on_pictures_is_served_at_its_own_size_and_asked_about_one(run, fa
     assert ("Ollama serves text alone" in outcome.err) == ("mmproj" not in Path("export/Modelfile").read_text())
 
 
-def test_a_template_with_llama_cpps_empty_line_is_served_exactly_and_ollama_sees(run, create):
+def test_a_run_of_one_tile_is_served_exactly_and_ollama_sees(run, create):
     base = make_base("smolvlm", longest_edge=128)
-    Path("spaced.jinja").write_text((base / "chat_template.jinja").read_text().replace("<image>", r"\n\n<image>"))
-    train_on_pictures(run, base, max_pixels=64 * 64, chat_template="spaced.jinja")
+    train_on_pictures(run, base, max_pixels=64 * 64)
     outcome = run.export(gguf="f16", dtype="float32")
     assert "empty line" not in outcome.err and "tokens of a question" not in outcome.err
     with serve_as_printed(outcome.out) as post:

@@ -312,10 +312,10 @@ def test_a_run_that_skipped_its_pictures_before_they_could_be_read_still_resumes
 
 
 @pytest.mark.selfcheck
-@grid(("family", "flags"), [], rest=product(["qwen3_vl", "gemma3", "smolvlm"], [{}, {"train_vision": True}]))
-def test_the_whole_way_on_a_gpu(run, seeing_models, family, flags, request):
+@grid(("family", "flags"), [], rest=product(["qwen3_vl", "smolvlm"], [{}, {"train_vision": True}]))
+def test_the_whole_way_on_a_gpu(run, gpu, seeing_models, family, flags):
+    """Not with Gemma, whose own masks need vmap, which a pretend GPU lacks."""
     base = seeing_models(family)
-    request.getfixturevalue("gpu")  # The pretend one cannot build Gemma.
     trained = run.finetune(base_model=base, data_path=seeing.write(), val_set_size=1, **flags).err
     assert "on cuda:0" in trained and "runs without" not in trained
     run.export()

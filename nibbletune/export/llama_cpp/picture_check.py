@@ -1,7 +1,5 @@
 """Asking llama.cpp about a picture: does it answer, and is its prompt as long as transformers'?"""
 
-import base64
-import io
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,7 @@ import transformers
 from nibbletune.export.job import ExportJob
 from nibbletune.export.llama_cpp.server import Server, TooSlow
 from nibbletune.io import console
-from nibbletune.pictures import sample
+from nibbletune.pictures import decoding, sample
 
 _QUESTION = {"type": "text", "text": sample.QUESTION}
 # The server refuses an answer that ends in half a character.
@@ -39,7 +37,8 @@ class PictureCheck:
 
     def figures(self, server: Server) -> dict[str, int]:
         """It raises ServerError if the server refuses. Ask this last, since it may leave the server at work."""
-        turn = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": _data_uri()}}, _QUESTION]}
+        picture = decoding.data_uri(decoding.encode(sample.built_in()), "image/png")
+        turn = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": picture}}, _QUESTION]}
         try:
             reply = server.ask("v1/chat/completions", _MOST_SECONDS, messages=[turn], **_ONE_LETTER)
         except TooSlow:
@@ -55,9 +54,3 @@ class PictureCheck:
                 f"{self.prompt_tokens:,}. It sizes or places pictures in another way than training did."
             )
         return {"picture_prompt_tokens": served, "trained_picture_prompt_tokens": self.prompt_tokens}
-
-
-def _data_uri() -> str:
-    png = io.BytesIO()
-    sample.built_in().save(png, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
