@@ -53,13 +53,14 @@ class _Pictures(NamedTuple):
 
     pictures: list[Picture]
     stamps: dict[str, list[int] | None]  # Of every file that was looked at, or looked for.
+    has_failed_to_fetch: bool  # The next try may succeed.
 
     @classmethod
     def read(cls, folder: Path) -> "_Pictures":
         return msgspec.json.decode((folder / "pictures.json").read_bytes(), type=cls)
 
     def are_unchanged(self) -> bool:
-        return all(stamp_of(path) == stamp for path, stamp in self.stamps.items())
+        return not self.has_failed_to_fetch and all(stamp_of(path) == stamp for path, stamp in self.stamps.items())
 
 
 class TokenCache:
@@ -164,7 +165,7 @@ def _write(folder: Path, source: Source, tokenization: Tokenization) -> None:
         raise UsageError(f"{source.name} has nothing to train on: {reason}.")
     (folder / "stats.json").write_text(json.dumps(vars(stats)))
     (folder / "pictures.json").write_bytes(
-        msgspec.json.encode(_Pictures(list(finder.pictures.values()), finder.stamps))
+        msgspec.json.encode(_Pictures(list(finder.pictures.values()), finder.stamps, finder.has_failed_to_fetch))
     )
 
 

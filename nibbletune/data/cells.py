@@ -9,6 +9,7 @@ from nibbletune.data.messages import is_turns, stored_turns, turns
 from nibbletune.data.parts import NO_MEDIA, Unreadable, as_text, has_media, pictures_in
 from nibbletune.data.schema import Schema
 from nibbletune.io.errors import BadRow, UnclearColumn
+from nibbletune.pictures import marks
 
 Cells = dict[str, Any]
 
@@ -41,7 +42,19 @@ def gather(row: dict[str, Any], schema: Schema, asks: bool) -> Cells:
     cells["attached"] = [as_passage(row[column]) for column in schema.inputs]
     cells["choices"] = "\n".join(choice_lines)
     cells["pictures"] = [picture for column in schema.pictures for picture in pictures_in(row[column])]
+    if cells["pictures"] and not schema.has_prompt and "text" not in cells:
+        _refuse_as_caption(cells.get("response"))
+        cells["prompt"] = marks.TAG * len(cells["pictures"])
     return cells
+
+
+def _refuse_as_caption(cell: Any) -> None:
+    if isinstance(cell, list) and any(isinstance(item, str) for item in cell):
+        raise BadRow("it has a list of captions. Give each a row of its own")
+    if isinstance(cell, str) and marks.TAG in cell:
+        raise BadRow(
+            f"its one text has {marks.TAG}, so it is no caption. Give the question and the answer a column each"
+        )
 
 
 def as_passage(cell: Any) -> str:

@@ -37,8 +37,8 @@ _PART_OF = {name: part for part, names in NAMES.items() for name in names}
 KNOWN_ONLY_IN_HEADERS = frozenset({"answers"})  # In JSON, a list of rows may well be called so.
 KNOWN = frozenset(_PART_OF) - KNOWN_ONLY_IN_HEADERS
 _SINGLE_PARTS = (*NAMES, "reasoning", "solution", "answer_index", "answer_number", "rejected", "label", "media")
-_REPEATABLE_PARTS = ("input", "choices", "unused")
-_ALL_PARTS = tuple(dict.fromkeys((*_SINGLE_PARTS, "image", *_REPEATABLE_PARTS, *RoleNames.SETTINGS)))
+_REPEATABLE_PARTS = ("input", "choices", "image", "unused")
+_ALL_PARTS = tuple(dict.fromkeys((*_SINGLE_PARTS, *_REPEATABLE_PARTS, *RoleNames.SETTINGS)))
 _ALL_OTHERS = "*"
 
 
@@ -54,21 +54,22 @@ class Columns:
         self.roles = RoleNames()
         for pair in pairs:
             self._add(pair)
-        self.required = [name for name in (*self.named.values(), *self.lists["input"], *self.lists["choices"]) if name]
+        listed = (*self.lists["input"], *self.lists["choices"], *self.lists["image"])
+        self.required = [name for name in (*self.named.values(), *listed) if name]
 
     def _add(self, pair: str) -> None:
         part, equals, name = (word.strip().lower() for word in pair.partition("="))
         if part not in _SINGLE_PARTS:
             part = _PART_OF.get(part, part)  # A part also goes by its columns' names, as in `instruction=`.
         if part in ("image", "images"):
-            part = "media"
+            part = "image" if name else "media"
         if not equals or part not in _ALL_PARTS:
             raise UsageError(f"{self.flag} takes PART=COLUMN pairs, not {pair!r}. The parts: {', '.join(_ALL_PARTS)}.")
 
         is_further_input = part == "input" and "input" in self.named
         if part in RoleNames.SETTINGS:
             self.roles.set(part, name)
-        elif part == "unused" or (name and (part == "choices" or is_further_input)):
+        elif part == "unused" or (name and (part in ("choices", "image") or is_further_input)):
             self.lists[part].append(name)
         else:
             self.named[part] = name

@@ -126,13 +126,8 @@ class Dataset:
         return int(self.column("answer_tokens").sum())
 
     def picture_keys(self) -> list[int]:
-        keys = (
-            key
-            for index in np.flatnonzero(self.column("picture_tokens")).tolist()
-            for sequence in self._with_answer_marks(index)
-            for key in tokens.pictures_in(sequence.ids)
-        )
-        return list(dict.fromkeys(keys))
+        with_pictures = np.flatnonzero(self.column("picture_tokens")).tolist()
+        return list(dict.fromkeys(key for index in with_pictures for key in self[index].picture_keys()))
 
     def dump(self, path: Path, chat: ChatFormat) -> None:
         """Write each sequence as a line of JSON, for --dump_examples."""

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nibbletune.pictures import tokens
+
 CHOSEN, REJECTED = 0, 1
 SIDES = ("chosen", "rejected")
 
@@ -69,6 +71,9 @@ class Group:
     def last_of(self, side: int) -> TokenSequence:
         """The last sequence of the chosen side, or of the rejected one."""
         return [sequence for sequence, its_side in zip(self.sequences, self.sides, strict=True) if its_side == side][-1]
+
+    def picture_keys(self) -> tuple[int, ...]:
+        return tuple(tokens.pictures_in(np.concatenate([sequence.ids for sequence in self.sequences])))
 
     def prompt(self) -> np.ndarray:
         """The ids before its first side's last answer. A group with no answer is all prompt."""

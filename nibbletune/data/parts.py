@@ -55,7 +55,10 @@ def pictures_in(cell: Any) -> list[str]:
     if isinstance(cell, str) and re.match(r"\s*\[\s*['\"{\]]", cell):
         cell = json_text.decoded(cell, "a list of pictures")
     items = cell if isinstance(cell, list) else [cell]
-    return list(filter(None, (references.reference_in(item) for item in items if has_media(item))))
+    found = [references.reference_in(item) for item in items if has_media(item) and str(item).strip()]
+    if not all(found):
+        raise BadRow(f"it has {cell!r:.60} for a picture. Give a path")
+    return found
 
 
 def is_picture(part: dict[str, Any]) -> bool:

@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nibbletune.data import bookkeeping
 from nibbletune.data.messages import Conversation, Message
 from nibbletune.data.schema import Schema
 from nibbletune.io import console
 from nibbletune.io.errors import BadRow, UnclearColumn
-from nibbletune.pictures import decoding, marks, references
+from nibbletune.pictures import marks, references
 from nibbletune.pictures.gallery import Gallery, Picture
 
 Stamp = list[int] | None  # A file's size and the time of its last change. None if it is missing.
@@ -21,9 +22,8 @@ def placed(row: Conversation, listed: Sequence[str]) -> Conversation:
 
     They fill its parts that name no picture, or else its <image> tags, or else they open its first question.
     """
-    if row.text is not None and listed:  # A caption.
-        answer = [{"role": "assistant", "content": row.text}] if row.text else []
-        row = replace(row, messages=[{"role": "user", "content": ""}, *answer], text=None, answer_turns=len(answer))
+    if row.text is not None and listed:
+        raise BadRow("it has a picture and no question")
     in_parts = marks.in_turns(row.messages)
     if listed and not in_parts:
         row = replace(row, messages=_with_places(row.messages, len(listed)))
@@ -61,6 +61,7 @@ class PictureFinder:
         self.notices: list[str] = []
         self.pictures: dict[int, Picture] = {}
         self.stamps: dict[str, Stamp] = {}
+        self.has_failed_to_fetch = False
         self._found: dict[tuple[int, Path], Picture] = {}
 
     def resolved(self, row: Conversation, folder: Path) -> Conversation:
@@ -82,10 +83,20 @@ class PictureFinder:
             )
         asked = (hash(reference), folder)  # A reference may be a whole picture.
         if asked not in self._found:
-            picture = self.gallery.find(reference, self._home_of(reference, folder))
-            self.stamps.setdefault(picture.path, stamp_of(picture.path))
-            self.pictures[picture.key] = self._found[asked] = picture
-        return self._found[asked]
+            self._found[asked] = self._read(self.gallery, reference, folder)
+        picture = self._found[asked]
+        self.pictures[picture.key] = picture
+        self.gallery.include([picture])  # Under this row's name for it, where several files have the same content.
+        return picture
+
+    def _read(self, gallery: Gallery, reference: str, folder: Path) -> Picture:
+        try:
+            picture = gallery.find(reference, self._home_of(reference, folder))
+        except BadRow:
+            self.has_failed_to_fetch |= gallery.may_fetch and references.is_url(reference)
+            raise
+        self.stamps.setdefault(picture.path, stamp_of(picture.path))
+        return picture
 
     def _home_of(self, reference: str, folder: Path) -> Path:
         """The folder that a path is relative to."""
@@ -102,21 +113,20 @@ class PictureFinder:
         return Path()
 
 
-def ask_about_unused(row: dict[str, Any], schema: Schema, folder: Path) -> None:
-    """A column of paths passes for bookkeeping, and the model would learn to answer without looking."""
+def ask_about_unused(row: dict[str, Any], schema: Schema, has_pictures: bool) -> None:
+    """A column of paths passes for bookkeeping, and the model would learn to answer without looking.
+
+    Beside a row's pictures, such a column may well say only where they came from.
+    """
     for column in schema.unused:
-        if column not in schema.exempt and not schema.may_leave_out(column) and _names_a_picture(row[column], folder):
+        is_provenance = has_pictures and (bookkeeping.is_record(column) or bookkeeping.is_tag(column, ""))
+        is_settled = is_provenance or column in schema.exempt or schema.may_leave_out(column)
+        if not is_settled and references.names_a_picture(row[column]):
             flag_with = schema.asked.flag_with
             raise UnclearColumn(
                 f"the column {column!r} names a picture. Pass {flag_with(f'image={column}')} to show it to the model, "
                 f"or {flag_with(f'unused={column}')} to leave it out"
             )
-
-
-def _names_a_picture(cell: object, folder: Path) -> bool:
-    is_like_one = isinstance(cell, str) and cell.strip().lower().endswith(decoding.SUFFIXES)
-    path = references.path_of(str(cell).strip()) if is_like_one else None
-    return path is not None and stamp_of(str(folder / path)) is not None
 
 
 def stamp_of(path: str) -> Stamp:

@@ -101,10 +101,11 @@ class RowParser:
 
     def _labelled_conversation(self, cells: Cells, schema: Schema) -> Conversation:
         """The conversation, with its label and its rejected side if it has them."""
-        row = pictures.placed(self._conversation(cells), cells["pictures"])
+        row = self._conversation(cells)
         prompt_column = schema.columns.get("prompt", "instruction")  # Only h2ogpt's rows may leave it empty.
         if row.text and prompt_column.strip().lower() != "instruction" and "input" not in schema.columns:
             raise BadRow(f"its {prompt_column} is empty")
+        row = pictures.placed(row, cells["pictures"])
         label = as_text(cells.get("label")).strip().lower()
         row.is_bad_answer = is_false(label) if schema.label_is_verdict else label == "false"
         row.label = label if "label" in cells else None

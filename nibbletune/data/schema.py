@@ -106,12 +106,16 @@ class SchemaFinder:
         candidates = self._candidates(free)
         media = [named["media"]] if "media" in named else list(filter(_MEDIA.fullmatch, free))
         sound_or_video = list(filter(SOUND_OR_VIDEO.fullmatch, media))
-        pictures = _picture_columns([name for name in media if name and name not in sound_or_video])
-        if pictures and "caption" in free:
-            candidates.setdefault("response", "caption")
-        main_parts = self._main_parts(candidates, [*free, *asked.required], has_pictures=bool(pictures))
+        pictures = asked.lists["image"] or _picture_columns(
+            [name for name in media if name not in ("", *sound_or_video)]
+        )
+        if pictures and not _has_prompt(candidates) and "text" not in named:
+            candidates = self._beside_a_picture(candidates, [name for name in free if name not in media])
+            main_parts = ["prompt", "response"] if "response" in candidates or not self.answered else []
+        else:
+            main_parts = self._main_parts(candidates, [*free, *asked.required])
         if not main_parts:
-            advice = _advice(free, asked.flag)
+            advice = _advice(free, asked.flag, has_pictures=bool(pictures))
             raise WrongColumns(f"cannot tell what to train on. The columns are: {_samples(row)}. {advice}")
         parts = {part: candidates[part] for part in (*main_parts, *_MODIFIERS) if part in candidates}
         rejected = named.get("rejected", _rejected_column(free, candidates.get("response", "")))
@@ -174,7 +178,20 @@ class SchemaFinder:
             candidates["prompt"] = candidates.pop("context")
         return candidates
 
-    def _main_parts(self, candidates: dict[str, str], names: list[str], has_pictures: bool) -> list[str]:
+    def _beside_a_picture(self, candidates: dict[str, str], free: list[str]) -> dict[str, str]:
+        """The candidates of a row whose picture has no question. A lone text is its caption, or else what is asked."""
+        if "response" in self.asked.named:
+            return candidates
+        others = {part: name for part, name in candidates.items() if part not in ("text", "response")}
+        texts = [name for name in free if name not in others.values() and not _is_beside_the_point(name)]
+        answer = candidates.get("response") or _first_present(["caption"], free)
+        if not self.answered:
+            asked_and_answered = {"prompt": candidates.get("text"), "response": answer}
+            return others | {part: name for part, name in asked_and_answered.items() if name}
+        is_alone = texts == [answer or candidates.get("text")]
+        return others | {"response": texts[0]} if is_alone else others
+
+    def _main_parts(self, candidates: dict[str, str], names: list[str]) -> list[str]:
         """The parts that make up the example's prompt and answer, or its text. Empty if the columns are ambiguous."""
         named = self.asked.named
         if "messages" in candidates:
@@ -187,8 +204,6 @@ class SchemaFinder:
 
         # What is left is one column to train whole, provided that no other might be its prompt or its answer.
         whole = _first_present(_WHOLE, candidates)
-        if has_pictures and (whole in ("text", "response") or not self.answered):  # The picture is the prompt.
-            return [whole or "text"]
         if not whole:
             return []
         explained = [candidates.get(part) for part in (whole, *_MODIFIERS, "rejected")]
@@ -297,7 +312,7 @@ def _samples(row: dict[str, Any]) -> str:
     return f"{', '.join(shown)} ({samples})"
 
 
-def _advice(names: list[str], flag: str) -> str:
+def _advice(names: list[str], flag: str, has_pictures: bool) -> str:
     """How to name the columns.
 
     A guess would be copied, and a wrong one trains the wrong thing. Only a text beside its class is sure enough.
@@ -305,4 +320,7 @@ def _advice(names: list[str], flag: str) -> str:
     classes = [name for name in names if name in _CLASSES]
     is_classified = "text" in names and len(classes) == 1
     pair = shlex.quote(f"prompt=text,response={classes[0]}") if is_classified else "prompt=COLUMN,response=COLUMN"
-    return f"Say which is which, as in {flag} {pair}, or train on one column whole with {flag} text=COLUMN"
+    alone = f"train on one column whole with {flag} text=COLUMN"
+    if has_pictures:
+        alone = f"let the picture be the whole prompt with {flag} response=COLUMN"
+    return f"Say which is which, as in {flag} {pair}, or {alone}"

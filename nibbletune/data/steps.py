@@ -90,8 +90,7 @@ def _by_picture(groups: list[Group], ranks: int) -> list[list[Group]]:
     """Groups with the same pictures together, unless a rank would then be idle. Any other group is alone."""
     clusters: dict[object, list[Group]] = {}
     for place, group in enumerate(groups):
-        pictures = tuple(tokens.pictures_in(group.sequences[0].ids))
-        clusters.setdefault(pictures or place, []).append(group)
+        clusters.setdefault(group.picture_keys() or place, []).append(group)
     return list(clusters.values()) if len(clusters) >= ranks else [[group] for group in groups]
 
 

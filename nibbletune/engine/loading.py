@@ -1,5 +1,6 @@
 """From an empty model and a memory plan to an engine: the weights are read, and the fast path is checked."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.planner import Planner
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapter_files import SavedAdapter
+from nibbletune.pictures.gallery import Picture
 from nibbletune.vision.sight import Sight
 
 
@@ -34,10 +36,11 @@ def load_engine(
     initial_adapter: SavedAdapter | None,
     chat: ChatFormat,
     cached_weights: dict[str, Tensor | Quantized],
+    pictures: Sequence[Picture],
 ) -> Engine:
     """Load the planner's model. `plan` expects the whole fast path, so the engine gets another if a part of that fails.
 
-    `saved_plan` is that of the checkpoint which the job resumes.
+    `saved_plan` is that of the checkpoint which the job resumes. `pictures` are those that the job will meet.
     """
     world = planner.world
     tokenizer = chat.tokenizer
@@ -49,9 +52,8 @@ def load_engine(
         sharding.shard(unit)
         offloader.offload(unit, plan)
 
-    pictures = planner.workload.pictures
     sight = None
-    if chat.gallery and pictures:
+    if chat.gallery and planner.workload.pictures:
         sight = Sight(planner.model, chat.gallery, world.device)
         sight.prepare([*pictures, chat.gallery.built_in()], world.rank)
 

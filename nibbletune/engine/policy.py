@@ -170,9 +170,8 @@ class Policy:
         self.fast_path.recomputed_layers = plan.checkpointed_layers
         to_host = self.offloader.copier if plan.host_inputs else None
         recompute_first(self.model.layers, plan.checkpointed_layers, to_host)
-        tower_layers = (
-            self.model.tower_layers()
-        )  # They have many patches for each token, so none keeps its activations.
+        # A tower has many patches for each token, so none of its layers keeps its activations.
+        tower_layers = self.model.tower_layers()
         recompute_first(tower_layers, len(tower_layers), to_host=None)
 
     @contextmanager

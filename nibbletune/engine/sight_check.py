@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nibbletune.data.groups import Group, TokenSequence
+from nibbletune.engine.comparisons import FAILED_ELSEWHERE
 from nibbletune.engine.policy import Policy
 from nibbletune.io import bars, console
 from nibbletune.io.errors import UsageError, blaming_the_model, brief
@@ -42,7 +43,9 @@ def require_sight(
         except (NotImplementedError, TypeError, ValueError, IndexError) as raised:
             found = brief(raised).rstrip(".")
             recover()
-        return found or "it failed on another rank" if on_any_rank(found is not None) else None
+        if not on_any_rank(found is not None):
+            return None
+        return found or FAILED_ELSEWHERE
 
     found = fault()
     if found and Optimization.PACKING in policy.fast_path.enabled:

@@ -34,8 +34,15 @@ class Precision:
     def of(cls, config: TrainConfig, dtype: torch.dtype, quantizes_experts: bool) -> "Precision":
         model = config.model
         adapter = config.adapter
-        codec = (model.bits, model.quant_type, model.double_quant, adapter.qalora)
-        return cls(dtype, *codec, quantizes_experts, quantizes_towers=not adapter.train_vision)
+        return cls(
+            dtype,
+            model.bits,
+            model.quant_type,
+            model.double_quant,
+            adapter.qalora,
+            quantizes_experts,
+            quantizes_towers=not adapter.train_vision,
+        )
 
     @property
     def codec(self) -> Codec:

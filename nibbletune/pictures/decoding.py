@@ -9,7 +9,6 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from nibbletune.io.errors import BadRow, brief
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # For some others, Pillow would run a program.
 _MOST_PIXELS = 80_000_000
 _THUMBNAIL_SIZE = (256, 256)

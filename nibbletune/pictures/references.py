@@ -3,6 +3,7 @@
 import base64
 import binascii
 import http.client
+import os
 import re
 import urllib.request
 from pathlib import Path
@@ -14,10 +15,24 @@ from nibbletune.pictures.decoding import data_uri
 
 _MOST_BYTES = 256 << 20
 _TIMEOUT_SECONDS = 30
+_LONGEST_NAME = 2048
 # How APIs and `datasets` nest a picture. One that has both its bytes and a path is its bytes.
 _KEYS = ("bytes", "data", "base64", "source", "inlinedata", "imageurl", "image", "url", "path", "value")
 _BARE_BASE64 = re.compile("/9j/|iVBORw0KGgo|UklGR|R0lGOD")  # How a JPEG, a PNG, a WebP and a GIF begin.
 _URL = re.compile("https?://", re.IGNORECASE)
+# Some of these cannot be decoded. They count, so that the user hears of it.
+_NAME = re.compile(r".+\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jxl|jp2|svg)(\?\S*)?\s*", re.IGNORECASE)
+
+
+def names_a_picture(value: Any) -> bool:
+    """Whether it looks like a picture's path or URL, or a list of them."""
+    if isinstance(value, list):
+        return any(map(names_a_picture, value))
+    return isinstance(value, str) and len(value) < _LONGEST_NAME and bool(_NAME.fullmatch(value.rstrip("]'\"")))
+
+
+def is_url(reference: str) -> bool:
+    return bool(_URL.match(reference))
 
 
 def reference_in(value: Any) -> str:
@@ -36,18 +51,18 @@ def name_of(reference: str) -> str:
     """For a message. A URL's query and its user may hold a token."""
     if reference.startswith("data:"):
         return "in the row"
-    if _URL.match(reference):
+    if is_url(reference):
         return re.sub(r"(?<=//)[^/]*@|[?#].*", "", reference)
     return reference
 
 
 def path_of(reference: str) -> Path | None:
     """None if it is no file."""
-    if reference.startswith("data:") or _URL.match(reference):
+    if reference.startswith("data:") or is_url(reference):
         return None
     if reference.startswith("file://"):
         return Path(unquote(urlsplit(reference).path))
-    return Path(reference.replace("\\", "/")).expanduser()  # A table that was made on Windows has backslashes.
+    return Path(os.path.expanduser(reference.replace("\\", "/")))  # Windows has backslashes.
 
 
 def read_file(path: Path) -> bytes:

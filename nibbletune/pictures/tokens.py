@@ -30,7 +30,7 @@ def places(ids: np.ndarray) -> np.ndarray:
 
 def pictures_in(ids: np.ndarray) -> list[int]:
     """The keys of the pictures that any of these ids are of, each once, in their order."""
-    return list(dict.fromkeys(keys(ids[ids < 0]).tolist()))
+    return list(dict.fromkeys(keys(ids[ids < 0].astype(np.int64)).tolist()))
 
 
 def count_in(ids: np.ndarray | list[int]) -> int:

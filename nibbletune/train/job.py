@@ -23,6 +23,7 @@ from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.objectives.objective import Objective
 from nibbletune.objectives.registry import objective_class, settle_objective
+from nibbletune.pictures.gallery import Picture
 from nibbletune.runs.record import RunRecord
 from nibbletune.sampling.text import Detokenizer, stop_ids
 from nibbletune.scoring.chosen import ChosenMetrics
@@ -61,9 +62,23 @@ class Job:
         """Read the weights, or take them from the cache. All ranks must have the same."""
         cached = base_cache.take_for(self.model.weights) if base_cache else {}
         require_ranks_agree(self.record_with_base(), self.world)  # A sample, to fail early.
-        engine = load_engine(self.config, self.planner, plan, saved_plan, self.initial_adapter, self.data.chat, cached)
+        chat = self.data.chat
+        engine = load_engine(
+            self.config, self.planner, plan, saved_plan, self.initial_adapter, chat, cached, self._pictures_to_meet()
+        )
         require_ranks_agree(self.record_with_base(every_byte=True), self.world)
         return engine
+
+    def _pictures_to_meet(self) -> list[Picture]:
+        """A short run meets only some of the data's."""
+        steps = self.steps
+        step_count = steps.total if self.config.training.do_train else 0
+        if step_count >= steps.per_epoch or not self.data.pictures:
+            return self.data.pictures
+        keys = set(self.data.eval_set.picture_keys())
+        for step in range(1, step_count + 1):
+            keys.update(key for group in steps[step] for key in group.picture_keys())
+        return [picture for picture in self.data.pictures if picture.key in keys]
 
 
 def require_same_rows(jobs: dict[str, Job]) -> None:

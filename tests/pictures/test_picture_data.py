@@ -44,12 +44,12 @@ def load(source):
     """load(rows or a path) is the data, as a run would read it."""
     seeing.draw("data/a.png")
 
-    def loaded(rows, **options):
+    def loaded(rows, kind=RowKind.ANSWER, **options):
         path = tiny.write_rows("data/rows.jsonl", rows) if isinstance(rows, list) else rows
         config = flags.parse(TrainConfig, tiny.as_flags({"data_path": path, "val_set_size": 0} | options), "")
         gallery = open_gallery(source, None, config.data.fetch_images)
         chat = ChatFormat(load_tokenizer(source.repository), PromptFormat(), gallery)
-        return load_data(config, chat, RowKind.ANSWER, Conventions())
+        return load_data(config, chat, kind, Conventions())
 
     return loaded
 
@@ -105,7 +105,7 @@ def test_so_do_tables_folders_and_files_with_the_pictures_inside(load):
 
     seeing.draw("folder/train/b.png")
     tiny.write_rows("folder/train/metadata.jsonl", [{"file_name": "b.png", "question": "What?", "answer": "So."}])
-    assert ids_of(load("folder")) == expected
+    assert ids_of(load("folder")) == ids_of(load("folder", columns="image=file_name")) == expected
 
     inside = {"bytes": Path("data/a.png").read_bytes(), "path": "gone.png"}
     table = datasets.Dataset.from_list([PLAIN | {"image": inside}]).cast_column("image", datasets.Image())
@@ -125,8 +125,21 @@ def test_rows_from_python_may_hold_pillows_pictures(source):
 @pytest.mark.parametrize("column", ["text", "caption"])
 def test_a_picture_with_only_a_text_is_a_caption(load, column):
     asked = {"messages": [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}, ANSWER]}
-    first, second = ids_of(load([{"image": "a.png", column: "So."}, asked]))
+    first, second = ids_of(load([{"image": "a.png", column: "So.", "system": "Hi."}, asked | {"system": "Hi."}]))
     assert first == second
+
+
+def test_where_answers_are_sampled_a_lone_text_is_the_question(load):
+    first, second = ids_of(load([{"image": "a.png", "text": "What?"}, PLAIN], RowKind.PROMPT))
+    assert first == second
+
+
+def test_several_columns_may_hold_pictures(load):
+    seeing.draw("data/b.png", seed=1)
+    named = load(
+        [{"front": "a.png", "back": "b.png", "question": "What?", "answer": "So."}], columns="image=front,image=back"
+    )
+    assert ids_of(named) == ids_of(load([PLAIN | {"image": ["a.png", "b.png"]}]))
 
 
 def test_a_tag_in_a_row_with_no_picture_stays_text(load):
@@ -180,6 +193,15 @@ def test_a_bad_picture_is_named_with_its_row_or_skipped_until_it_is_mended(load,
         (PLAIN | {"video": "a.mp4"}, "only text and pictures"),
         (chat({"type": "input_audio", "input_audio": {"data": "AAAA"}}), "only text and pictures"),
         (PLAIN | {"image": 7}, "Give a path"),
+        (PLAIN | {"image": {"src": "a.png"}}, "Give a path"),
+        (PLAIN | {"image": "~scan.png"}, "is missing"),
+        (PLAIN | {"question": ""}, "its question is empty"),
+        (PLAIN | {"back": ["b.png"]}, "--columns image=back"),
+        ({"filename": "elsewhere.heic", "question": "What?", "answer": "So."}, "--columns image=filename"),
+        ({"image": "a.png", "text": "A meme", "label": 1}, "cannot tell"),
+        ({"image": "a.png", "caption": "A cat", "question": "What?", "label": "cat"}, "cannot tell"),
+        ({"image": "a.png", "caption": ["One", "Two"]}, "list of captions"),
+        ({"image": "a.png", "text": "User: <image>What? Assistant: So."}, "no caption"),
     ],
 )
 def test_a_row_whose_pictures_have_no_place_is_refused(load, row, cause):
@@ -204,6 +226,11 @@ def test_a_url_is_fetched_only_when_asked_and_its_token_is_never_shown(load):
             assert ids_of(load(rows, fetch_images=True)) == ids_of(load([PLAIN]))
             refusal = fault(load, [PLAIN | {"image": f"{address}/none.png?token=SECRET"}], fetch_images=True)
             assert "404" in refusal and "SECRET" not in refusal
+
+            late = [PLAIN, PLAIN | {"image": f"{address}/late.png"}]
+            assert len(load(late, fetch_images=True, skip_bad_rows=True).train_set) == 1
+            seeing.draw("data/late.png")
+            assert len(load(late, fetch_images=True, skip_bad_rows=True).train_set) == 2
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,15 @@ def test_a_frozen_tower_sees_each_picture_once_and_a_step_computes_its_tokens_on
     assert len(looks) == 6 and tiny.distance(tiny.adapter(), tiny.adapter("damaged")) == 0
 
 
+def test_a_short_run_and_an_evaluation_look_only_at_their_own_pictures(run, options, looks):
+    rows = [{"image": seeing.draw(f"data/{n}.png", n).name, "question": "What?", "answer": "So."} for n in range(12)]
+    tiny.write_rows(options["data_path"], rows)
+    run.finetune(**options, cache_dir="cache", max_steps=1, batch_size=2, val_set_size=3)
+    assert len(looks) == 2 + 3 + 1  # With the built-in picture.
+    run.finetune_as_typed("--do_train=False", "--lora_weights=run", "--cache_dir=another")
+    assert len(looks) == 6 + 3 + 1
+
+
 def test_a_disk_that_cannot_hold_the_features_is_found_before_the_tower_runs(run, options, looks, monkeypatch):
     usage = shutil.disk_usage(".")
     monkeypatch.setattr(
@@ -208,7 +217,10 @@ def test_a_killed_run_resumes_bit_for_bit_and_not_on_another_picture(run, option
         job.signal(0, signal.SIGKILL)
         job.end(-signal.SIGKILL)
     seeing.draw("data/1.png", seed=9)
-    assert "data" in run.finetune_as_typed(*tiny.as_flags(options), "--output_dir=run", status=2).err
+    assert (
+        "differs from it in the tokenized data"
+        in run.finetune_as_typed(*tiny.as_flags(options), "--output_dir=run", status=2).err
+    )
     seeing.write()
     assert "Resuming" in finish(1, options | {"output_dir": "run", "cache_dir": "another"})
     assert tiny.distance(tiny.adapter(), tiny.adapter("whole")) == 0
@@ -242,7 +254,8 @@ def test_one_prompt_and_the_chat_take_pictures(run, options, monkeypatch):
     assert run.generate(**asked, prompt=question, image="data/2.png").out == f"{expected}\n"
     assert "missing" in run.generate(**asked, prompt=question, image="none.png", status=2).err
     assert "cannot see" in run.generate(base_model=run.model, prompt=question, image="data/2.png", status=2).err
-    run.generate(**asked, prompt=question, image="data/2.png", repetition_penalty=1.3)
+    penalized = seeing.stock_answer(zoo.stock(base), base, row, repetition_penalty=3.0)
+    assert run.generate(**asked, prompt=question, image="data/2.png", repetition_penalty=3).out == f"{penalized}\n"
 
     typed = ["/image none.png", "/image 'data/2.png'", question, "/reset", question]
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
@@ -291,9 +304,11 @@ def test_what_cannot_work_with_pictures_is_refused_before_any_weight_loads(run, 
 
 
 @pytest.mark.exhaustive
-def test_w4a16_is_calibrated_and_measured_on_rows_with_pictures(run, options):
+def test_w4a16_is_calibrated_and_measured_on_rows_with_pictures(run, options, looks):
     run.finetune(**options, val_set_size=2)
-    run.export(compressed_tensors="w4a16")
+    looks.clear()
+    run.export(compressed_tensors="w4a16", cache_dir="empty")
+    assert {"0.png", "1.png", "2.png"} < set(looks)
     assert tiny.read_json("export/export.json")["compressed_tensors"]["eval_kl"] < 0.1
 
 

@@ -182,9 +182,9 @@ def stock_loss(model, base, asked):
     return -torch.cat(answers).mean()
 
 
-def stock_answer(model, base, row, tokens=6):
+def stock_answer(model, base, row, **settings):
     inputs = prompt_inputs(base, row)
-    ids = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    ids = model.generate(**inputs, max_new_tokens=6, do_sample=False, **settings)[0, inputs["input_ids"].shape[1] :]
     return transformers.AutoTokenizer.from_pretrained(base).decode(ids).removesuffix("<|im_end|>")
 
 

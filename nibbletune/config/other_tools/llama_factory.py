@@ -18,7 +18,7 @@ _PARTS = {
     "query": "input",
     "chosen": "response",
     "kto_tag": "label",
-    "images": "media",
+    "images": "image",
     "videos": "media",
     "audios": "media",
 }

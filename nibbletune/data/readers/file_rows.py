@@ -9,11 +9,12 @@ from nibbletune.data.readers import json_rows, tables
 from nibbletune.data.readers.text import Reading, RowWithPlace, lines, open_bytes, open_text
 from nibbletune.io import arrow_rows
 from nibbletune.io.errors import UsageError, brief
-from nibbletune.pictures.decoding import SUFFIXES
+from nibbletune.pictures.references import names_a_picture
 
 WORKBOOKS = (".xlsx", ".xlsm")
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", *WORKBOOKS)
 _BEGINS_AS_JSON = re.compile(r'[\s\[]*\{\s*"[^"]*"\s*:')
+_FILE_NAMES = {"file_name", "file_names"}
 ARROW_BATCH_ROWS = 128  # Rows may hold pictures.
 
 TextReader = Callable[[TextIO, Path, Reading], Iterator[RowWithPlace]]
@@ -27,15 +28,15 @@ def suffix_of(path: Path) -> str:
 def read(path: Path, reading: Reading, sheets: Sequence[str] = ()) -> Iterator[RowWithPlace]:
     """The file's rows. `sheets` limits a workbook to those."""
     rows = _read(path, reading, sheets)
-    if path.name.lower().startswith("metadata."):
+    if path.name.lower().startswith("metadata.") and _FILE_NAMES.isdisjoint(reading.known_columns):
         return ((place, _with_image_column(row) if isinstance(row, dict) else row) for place, row in rows)
     return rows
 
 
 def _with_image_column(row: dict[str, Any]) -> dict[str, Any]:
     """An image folder's metadata names each row's pictures in `file_name` or `file_names`."""
-    for column in row.keys() & {"file_name", "file_names"}:
-        if any(suffix in str(row[column]).lower() for suffix in SUFFIXES):
+    for column in row.keys() & _FILE_NAMES:
+        if names_a_picture(row[column]):
             return {"images" if name == column else name: cell for name, cell in row.items()}
     return row
 

@@ -8,7 +8,7 @@ from nibbletune.data.readers import file_rows
 from nibbletune.data.readers.splits import listed
 from nibbletune.data.readers.text import Reading
 from nibbletune.io import console
-from nibbletune.pictures import decoding
+from nibbletune.pictures.references import names_a_picture
 
 # Formats that we cannot read. They count as data, so that the user hears of it.
 _OTHER_DATA = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".feather", ".xml", ".zst", ".bz2", ".xz")
@@ -22,7 +22,7 @@ def data_files(path: Path, reading: Reading) -> list[Path]:
         return []
 
     data = [file for file in candidates if _is_data(file)]
-    others = [file for file in candidates if not _is_data(file) and file.suffix.lower() not in decoding.SUFFIXES]
+    others = [file for file in candidates if not _is_data(file) and not names_a_picture(file.name)]
     if others:
         console.notice(f"left out, as they are in no format for data: {listed(others)}.")
 
