@@ -58,7 +58,7 @@ def draw_receipt(chance: random.Random) -> tuple[Image.Image, dict[str, str]]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--receipts", type=int, default=100)
+    parser.add_argument("--receipts", type=int, default=80)
     parser.add_argument("--questions", type=int, choices=(1, 2, 3), default=3, help="about each receipt")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)

@@ -69,6 +69,7 @@ def load_engine(
         policy.own_loop = sampler_check.fastest_loop(policy, tokenizer, world.any, sharding.recover)
     if sight:
         sight_check.require_sight(policy, sight, world.any, sharding.recover)
+    allocator.return_freed_memory()  # The checks' tensors have other sizes than a step's, and would leave holes.
     console.say(console.table({"fast path": str(policy.fast_path)}))
     planner = planner.assuming(policy.fast_path.enabled)
     final_plan = planner.revise(plan, saved_plan)

@@ -184,7 +184,7 @@ The trained format is `{job.chat.settings.prompt_type}`:
     if run and run.never_thinks:
         usage += "\nIt was trained with thinking off. Start llama-server with `--reasoning off`.\n"
     if job.options.merges:
-        usage += _transformers_example(job)
+        usage += _picture_example(job) if run and run.picture_rows else _transformers_example(job)
     return usage
 
 
@@ -201,6 +201,9 @@ def _files_section(job: ExportJob, entries: list[FileEntry]) -> str:
         "\n".join([_markdown_row(headings), "|---" * len(headings) + "|", *map(_markdown_row, rows)])
         for headings, *rows in _tables(job, entries)
     ]
+    projector = entries[0].get("mmproj")
+    if projector:
+        tables.append(f"For pictures, give llama.cpp {model_cards.as_text(projector['file'])} with `--mmproj`.")
     return "\n## Files for servers\n\n" + "\n\n".join(tables) + "\n"
 
 
@@ -219,5 +222,28 @@ folder = {job.destination.folder.name!r}  # Or its name on the hub.
 tokenizer = AutoTokenizer.from_pretrained(folder{remote_code})
 model = {auto_class}.from_pretrained(folder{remote_code})
 {model_cards.asking_code(job.chat.is_served_as_chat, job.chat.bos)}
+```
+"""
+
+
+def _picture_example(job: ExportJob) -> str:
+    auto_class = job.source.auto_class()
+    return f"""
+```python
+from PIL import Image, ImageOps
+from transformers import {auto_class}, AutoProcessor
+
+folder = {job.destination.folder.name!r}  # Or its name on the hub.
+processor = AutoProcessor.from_pretrained(folder)
+model = {auto_class}.from_pretrained(folder)
+
+picture = ImageOps.exif_transpose(Image.open("picture.png"))
+content = [{{"type": "image", "image": picture}}, {{"type": "text", "text": "YOUR PROMPT"}}]
+messages = [{{"role": "user", "content": content}}]
+inputs = processor.apply_chat_template(
+    messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+)
+output = model.generate(**inputs, max_new_tokens=256)
+print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 ```
 """

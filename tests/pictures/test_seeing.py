@@ -265,6 +265,17 @@ def test_one_prompt_and_the_chat_take_pictures(run, options, monkeypatch):
     assert chat.out == f"{expected}\n{blind}\n" and expected != blind and "none.png is missing" in chat.err
 
 
+def test_the_code_in_the_exports_card_asks_about_a_picture(run, options, capsys):
+    run.finetune(**options)
+    run.export(dtype="float32")
+    shutil.copy("data/0.png", "picture.png")
+    (code,) = re.findall("```python\n(.*?)```", Path("export/README.md").read_text(), re.DOTALL)
+    exec(code.replace("=256", "=6"))
+    printed = capsys.readouterr().out
+    row = {"question": "<image>YOUR PROMPT", "images": ["0.png"]}
+    assert printed == seeing.stock_answer(zoo.stock("export"), "export", row) + "\n"
+
+
 def test_the_exports_check_fails_on_another_tower(run, options, monkeypatch):
     run.finetune(**options)
     passed_through = Merge._passed_through
