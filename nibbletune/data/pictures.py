@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nibbletune.data import bookkeeping
+from nibbletune.data import bookkeeping, vendors
 from nibbletune.data.messages import Conversation, Message
 from nibbletune.data.schema import Schema
 from nibbletune.io import console
@@ -118,10 +118,11 @@ def ask_about_unused(row: dict[str, Any], schema: Schema, has_pictures: bool) ->
 
     Beside a row's pictures, such a column may well say only where they came from.
     """
+    cells = vendors.flattened(row)
     for column in schema.unused:
         is_provenance = has_pictures and (bookkeeping.is_record(column) or bookkeeping.is_tag(column, ""))
         is_settled = is_provenance or column in schema.exempt or schema.may_leave_out(column)
-        if not is_settled and references.names_a_picture(row[column]):
+        if not is_settled and references.names_a_picture(cells[column]):
             flag_with = schema.asked.flag_with
             raise UnclearColumn(
                 f"the column {column!r} names a picture. Pass {flag_with(f'image={column}')} to show it to the model, "

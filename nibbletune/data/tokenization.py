@@ -155,7 +155,7 @@ class Tokenization:
         self, parsed: Conversation, raw: object, schema: Schema, finder: pictures.PictureFinder, folder: Path
     ) -> Conversation:
         if self.asks_about_rows and isinstance(raw, dict) and self.chat.gallery:
-            pictures.ask_about_unused(vendors.flattened(raw), schema, parsed.has_pictures)
+            pictures.ask_about_unused(raw, schema, parsed.has_pictures)
         return finder.resolved(parsed, folder)
 
     def _groups(self, parsed: Conversation, trace: _Trace) -> tuple[Conversation, list[Group]]:

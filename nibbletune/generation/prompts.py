@@ -120,6 +120,8 @@ class Prompter:
         for number, (where, raw) in enumerate(parser.read(source)):
             try:
                 schema, row = parser.parse(raw)
+                if self.chat.gallery and isinstance(raw, dict):
+                    pictures.ask_about_unused(raw, schema, row.has_pictures)
                 row = self._finder.resolved(row, source.folder_of(where))
             except BadRow as fault:
                 raise UsageError(f"{where}: {fault}.") from None

@@ -254,6 +254,8 @@ def test_one_prompt_and_the_chat_take_pictures(run, options, monkeypatch):
     assert run.generate(**asked, prompt=question, image="data/2.png").out == f"{expected}\n"
     assert "missing" in run.generate(**asked, prompt=question, image="none.png", status=2).err
     assert "cannot see" in run.generate(base_model=run.model, prompt=question, image="data/2.png", status=2).err
+    tiny.write_rows("scans.jsonl", [{"path": "data/2.png", "question": question}])
+    assert "--columns image=path" in run.generate(**asked, prompts_file="scans.jsonl", status=2).err
     penalized = seeing.stock_answer(zoo.stock(base), base, row, repetition_penalty=3.0)
     assert run.generate(**asked, prompt=question, image="data/2.png", repetition_penalty=3).out == f"{penalized}\n"
 
