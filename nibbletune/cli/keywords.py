@@ -97,7 +97,7 @@ def _as_text(value: Any) -> str:
     if isinstance(value, Image.Image):
         upright = ImageOps.exif_transpose(value)
         return decoding.data_uri(decoding.encode(upright.convert("RGB") if upright.mode == "CMYK" else upright))
-    if isinstance(value, bytes):
+    if isinstance(value, bytes) and decoding.is_picture(value):
         return decoding.data_uri(value)
     if not isinstance(value, Path | datetime.date | datetime.time | Decimal):
         raise TypeError(f"it holds a {type(value).__name__}")

@@ -33,6 +33,15 @@ def decode(content: bytes) -> Image.Image:
         raise BadRow(f"is damaged ({brief(error)})") from None
 
 
+def is_picture(content: bytes) -> bool:
+    """By its first bytes."""
+    try:
+        with Image.open(io.BytesIO(content), formats=_FORMATS):
+            return True
+    except (OSError, Image.DecompressionBombError):
+        return False
+
+
 def _in_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):  # Converted as it is, nearly all of it would be white.
         image = image.convert("I").point(lambda value: value / 257)

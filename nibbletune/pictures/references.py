@@ -25,10 +25,14 @@ _NAME = re.compile(r".+\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jxl|jp2
 
 
 def names_a_picture(value: Any) -> bool:
-    """Whether it looks like a picture's path or URL, or a list of them."""
+    """Whether it looks like a picture's path, URL or data URI, or a list of them."""
     if isinstance(value, list):
         return any(map(names_a_picture, value))
-    return isinstance(value, str) and len(value) < _LONGEST_NAME and bool(_NAME.fullmatch(value.rstrip("]'\"")))
+    if not isinstance(value, str):
+        return False
+    return value.startswith("data:image/") or (
+        len(value) < _LONGEST_NAME and bool(_NAME.fullmatch(value.rstrip("]'\"")))
+    )
 
 
 def is_url(reference: str) -> bool:

@@ -167,8 +167,13 @@ def gap(post, model, parts, lead=""):
 
 @grid(
     ("family", "longest_edge", "size"),
-    [("smolvlm", 64, (64, 64)), ("gemma3", 64, (64, 64)), ("qwen3_5", 64, (64, 64)), ("mistral3", 96, (96, 48))],
-    rest=[("qwen3_5_moe", 64, (64, 64)), ("qwen3_5", 128, (128, 96))],
+    [("smolvlm", 64, (64, 64)), ("qwen3_5", 64, (64, 64))],
+    rest=[
+        ("gemma3", 64, (64, 64)),
+        ("mistral3", 96, (96, 48)),
+        ("qwen3_5_moe", 64, (64, 64)),
+        ("qwen3_5", 128, (128, 96)),
+    ],
 )
 def test_llama_cpp_sees_as_transformers_does_with_an_adapted_tower(run, family, longest_edge, size):
     make_base(family, longest_edge)
@@ -231,8 +236,8 @@ def test_a_run_on_pictures_is_served_at_its_own_size_and_asked_about_one(run, fa
     assert "--mmproj export/mmproj-export.f16.gguf" in outcome.out and "try your own pictures" in outcome.err
     surplus = entry["llama_cpp"]["picture_prompt_tokens"] - entry["llama_cpp"]["trained_picture_prompt_tokens"]
     assert ("tokens of a question about a picture" in outcome.err) == (surplus != 0)
-    assert family == "mistral3" or surplus == (family == "smolvlm")
-    assert ("puts an empty line" in outcome.err) == (family == "smolvlm")
+    assert family == "mistral3" or surplus == 0
+    assert "puts an empty line" not in outcome.err
     assert ("Ollama serves text alone" in outcome.err) == ("mmproj" not in Path("export/Modelfile").read_text())
 
 
@@ -256,7 +261,9 @@ def test_a_slow_server_is_not_waited_for(run, monkeypatch):
     llama_cpp.require("llama-server")
     train_on_pictures(run, make_base("smolvlm"))
     monkeypatch.setattr(picture_check, "_MOST_SECONDS", 1e-3)
-    assert "its answer is not checked" in run.export(gguf="f16", dtype="float32").err
+    notices = run.export(gguf="f16", dtype="float32").err
+    assert "its answer is not checked" in notices
+    assert "puts an empty line" in notices  # This base has one tile with no --max_pixels, so its template stayed.
 
 
 def test_without_a_projector_file_text_gets_a_notice_and_pictures_a_refusal(run, monkeypatch):

@@ -116,7 +116,7 @@ def test_so_do_tables_folders_and_files_with_the_pictures_inside(load):
 
 def test_rows_from_python_may_hold_pillows_pictures(source):
     picture = Image.open(seeing.draw("a.png"))
-    rows = [PLAIN | {"image": picture}, PLAIN]
+    rows = [PLAIN | {"image": picture}, PLAIN | {"image": Path("a.png").read_bytes()}, PLAIN]
     finetune.finetune(base_model=source.name, data_path=rows, dry_run=True, dump_examples="dump.jsonl")
     for line in seeing.lines(Path("dump.jsonl").read_text()):
         assert decoding.decode(Path(line["images"][0]).read_bytes()).tobytes() == picture.tobytes()

@@ -60,7 +60,7 @@ def answers_of(run, **options):
 
 
 @pytest.mark.selfcheck
-@grid("family", ["smolvlm", "qwen3_5", "gemma3"], rest=seeing.FAMILIES)
+@grid("family", ["smolvlm", "gemma3"], rest=seeing.FAMILIES)
 def test_each_family_trains_answers_and_exports_as_its_own_class(run, seeing_models, family):
     base = seeing_models(family)
     trained = run.finetune(base_model=base, data_path=seeing.write(), **TWO_STEPS, **SHOWING_THE_GRADIENT)
@@ -78,8 +78,12 @@ def test_each_family_trains_answers_and_exports_as_its_own_class(run, seeing_mod
 
 @grid(
     ("family", "flags"),
-    [("qwen3_vl", {"fast": False}), ("qwen3_vl", {"bits": 4, "gradient_checkpointing": True})],
-    rest=[(family, flags) for family in seeing.FAMILIES for flags in ({"fast": False}, {"bits": 4})],
+    [("qwen3_vl", {"fast": False})],
+    rest=[
+        (family, flags)
+        for family in seeing.FAMILIES
+        for flags in ({"fast": False}, {"bits": 4, "gradient_checkpointing": True})
+    ],
 )
 def test_so_do_padded_batches_and_four_bits(run, seeing_models, family, flags):
     base = seeing_models(family)
