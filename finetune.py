@@ -62,17 +62,20 @@ def _train(job: Job, upload: Upload | None = None, base_cache: BaseWeightsCache 
         engine = job.load_engine(plan, claim.saved_plan, base_cache)
         run = RunDir(claim, job, engine)
         evaluator = Evaluator(engine, job.objective, job.data.eval_set, job.benchmarks)
-        drift = Drift(engine, job.benchmarks)
 
         with Trackers(job, run) as trackers:
-            # 3. Train.
-            report = Report(job, engine, run, evaluator, drift)
+            # 3. Ask the model as it starts, and train it.
+            with evaluator.answering_at_once(step=0, with_scores=not run.resumed):
+                drift = Drift(evaluator.answerer, job.benchmarks)
+                report = Report(job, engine, run, evaluator, drift)
             with Progress(job, run) as progress:
                 callbacks = (progress, trackers, report, RolloutDump(job, run))
                 trained = Trainer(job, engine, run, evaluator, callbacks).train()
 
             # 4. Score the adapter.
-            last_scores = evaluator.run_benchmarks(trained.adapter_step) | drift.measure()
+            with evaluator.answering_at_once(trained.adapter_step):
+                last_scores = evaluator.run_benchmarks(trained.adapter_step) | drift.measure()
+                report.add_last_answers(trained.adapter_step)
             trackers.on_log({"step": trained.state.step} | last_scores)
             scores = trained.scores | last_scores
 
@@ -106,7 +109,7 @@ def _evaluate(job: Job, base_cache: BaseWeightsCache | None = None) -> tuple[Res
         engine = job.load_engine(plan, base_cache=base_cache)
         evaluator = Evaluator(engine, job.objective, job.data.eval_set, job.benchmarks)
         with engine.policy.adapter_off():
-            drift = Drift(engine, job.benchmarks)
+            drift = Drift(evaluator.answerer, job.benchmarks)
         scores = evaluator.held_out_loss(step=0) | evaluator.run_benchmarks(step=0) | drift.measure()
         if not job.config.evaluation.compare:
             summary.show_scores(scores)

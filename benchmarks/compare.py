@@ -28,6 +28,7 @@ PEERS = {
     "trl_liger": "TRL, tuned, with Liger",
     "unsloth": "Unsloth",
 }
+DTYPE_FLAGS = {"auto": [], "float32": ["--bf16=False", "--fp16=False"], "bfloat16": ["--bf16"]}
 
 Result = dict[str, Any]  # One run's figures, by name.
 
@@ -43,11 +44,12 @@ class Job:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     bits: int = 4
     timed_steps: int = 5
+    dtype: str = "auto"
 
 
 JOBS = {
     "gsm8k": Job(Path("gsm8k_train.jsonl"), batch=8),
-    "banking77": Job(Path("banking77_qa.jsonl"), batch=4, system=Path("banking77_system.txt")),
+    "banking77": Job(Path("banking77_qa.jsonl"), batch=16, peer_micro_batches=4, system=Path("banking77_system.txt")),
     "chats": Job(Path("oasst1_messages.jsonl"), batch=4, peer_micro_batches=2),
 }
 
@@ -66,6 +68,7 @@ def run(script: Path, *arguments: object) -> str:
 
 def train(job: Job, scratch: Path, *more_flags: str, checkout: Path = HERE.parent) -> Result:
     """Train with nibbletune. It leaves the tokens that it trained on in `scratch`, for the peers."""
+    scratch.mkdir(exist_ok=True)
     folder = scratch / "run"
     rows = job.batch * (job.timed_steps + 1)
     flags = [f"--base_model={job.model}", f"--data_path={job.data}", f"--bits={job.bits}", f"--batch_size={job.batch}"]
@@ -75,7 +78,7 @@ def train(job: Job, scratch: Path, *more_flags: str, checkout: Path = HERE.paren
     if job.system:
         flags.append(f"--system_prompt=@{job.system}")
     flags += [f"--dump_examples={scratch / 'examples.jsonl'}", f"--output_dir={folder}", "--overwrite_output_dir"]
-    run(checkout / "finetune.py", *flags, *more_flags)
+    run(checkout / "finetune.py", *flags, *DTYPE_FLAGS[job.dtype], *more_flags)
     losses = [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
     record = json.loads((folder / "run.json").read_text())
     return record | record["results"] | {"loss": statistics.mean(losses)}
@@ -84,6 +87,11 @@ def train(job: Job, scratch: Path, *more_flags: str, checkout: Path = HERE.paren
 def train_peer(job: Job, scratch: Path, recipe: str) -> Result:
     sizes = [f"--batch={job.batch}", f"--accumulate={job.peer_micro_batches}", f"--bits={job.bits}"]
     return json.loads(run(HERE / "peer.py", recipe, job.model, scratch / "examples.jsonl", scratch / "run", *sizes))
+
+
+def product_limit(scratch: Path) -> float:
+    """In tokens a second, for the run that `train` has left there."""
+    return float(run(HERE / "product_limit.py", scratch / "run", scratch / "examples.jsonl"))
 
 
 def compare(
@@ -95,17 +103,18 @@ def compare(
     variants: Sequence[str] = (),
 ) -> list[Result]:
     """Print the table, and return our own runs."""
+    aside = scratch / "aside"  # The peers take their settings from the run in `scratch` itself.
     contenders: dict[str, Callable[[], Result]] = {OURS: partial(train, job, scratch)}
-    contenders |= {f"{OURS} --{flag}": partial(train, job, scratch, f"--{flag}") for flag in variants}
+    contenders |= {f"{OURS} --{flag}": partial(train, job, aside, f"--{flag}") for flag in variants}
     if baseline:
-        contenders[f"{OURS} in {baseline.name}"] = partial(train, job, scratch, checkout=baseline)
+        contenders[f"{OURS} in {baseline.name}"] = partial(train, job, aside, checkout=baseline)
     contenders |= {PEERS[recipe]: partial(train_peer, job, scratch, recipe) for recipe in peers}
     results, failures = _take_turns(contenders, rounds)
 
-    limit = float(run(HERE / "product_limit.py", job.model, scratch / "examples.jsonl"))
+    limit = product_limit(scratch)
     print(
-        f"\n{job.data.name}, {job.bits} bits, {job.timed_steps} timed steps of {job.batch}, median of {rounds}; "
-        f"products alone: {limit:,.0f} tokens/s\n"
+        f"\n{job.data.name}, {job.bits} bits, {results[OURS][0]['compute_dtype']}, "
+        f"{job.timed_steps} timed steps of {job.batch}, median of {rounds}; products alone: {limit:,.0f} tokens/s\n"
     )
     print_headings("", "Tokens/s (range)", "Peak GiB", "Mean loss", "Of the limit", "Our speed", "Our memory")
     for name, runs in results.items():
@@ -165,6 +174,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=Job.timed_steps, help="timed steps, after one that warms up")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--bits", type=int, default=4, choices=[4, 8, 16])
+    parser.add_argument("--dtype", choices=DTYPE_FLAGS, default="auto", help="the compute type of all contenders")
     parser.add_argument("--model", default=Job.model)
     parser.add_argument(
         "--random_model", metavar="CONFIG", help="random weights in this shape, with --model's tokenizer"
@@ -191,6 +201,7 @@ def main() -> None:
                 model=model,
                 bits=args.bits,
                 timed_steps=args.steps,
+                dtype=args.dtype,
             )
             compare(job, args.peers, args.rounds, Path(scratch), args.baseline, args.variants)
 

@@ -136,7 +136,7 @@ def loaded(
         with FakeTensorMode(allow_non_fake_inputs=True) as fake, tally:
             model.load([_CPU], after_unit=shard_and_offload)
         policy = Policy(model, _CPU, offloader)
-        policy.fast_path.use(list(Optimization))
+        policy.fast_path.use(set(Optimization) - {Optimization.CPU_ATTENTION})
         policy.apply_plan(plan)
         policy.module.train()
         with fake, tally:

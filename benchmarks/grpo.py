@@ -52,6 +52,7 @@ def train_trl(prompts: Path, args: argparse.Namespace) -> compare.Result:
     from transformers import AutoTokenizer
     from trl import GRPOConfig, GRPOTrainer
 
+    dtype = peer.dtype_of(prompts.with_name("run"))
     with tempfile.TemporaryDirectory() as scratch:
         config = GRPOConfig(
             per_device_train_batch_size=args.group,
@@ -62,17 +63,17 @@ def train_trl(prompts: Path, args: argparse.Namespace) -> compare.Result:
             lr_scheduler_type="constant",
             activation_checkpointing=False,
             logging_steps=1,
-            **peer.common_settings(scratch),
+            **peer.common_settings(scratch, dtype),
         )
         trainer = GRPOTrainer(
-            peer.load_base(args.model, bits=4),
+            peer.load_base(args.model, bits=4, dtype=dtype),
             reward_funcs=brevity,
             args=config,
             train_dataset=Dataset.from_list(list(map(json.loads, prompts.read_text().splitlines()))),
             processing_class=AutoTokenizer.from_pretrained(args.model),
             peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
         )
-        peer.train_in_float32_on_a_cpu(trainer)
+        peer.undo_unasked_bfloat16(trainer)
         result: dict[str, Any] = peer.timed(trainer)
     _, *lengths = (line["completions/mean_length"] for line in trainer.state.log_history if "reward" in line)
     tokens = sum(lengths) * args.batch * args.group

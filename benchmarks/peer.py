@@ -13,6 +13,7 @@ import os
 import resource
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 from compare import PEERS
@@ -34,14 +35,15 @@ def peft_model(name: str, bits: int, run: str) -> Any:
 
     config = LoraConfig.from_pretrained(run)
     config.inference_mode = False
-    return get_peft_model(load_base(name, bits), config)
+    return get_peft_model(load_base(name, bits, dtype_of(run)), config)
 
 
-def load_base(name: str, bits: int, auto_class: Any = None, unquantized: list[str] | None = None) -> Any:
+def load_base(name: str, bits: int, dtype: Any, auto_class: Any = None, unquantized: list[str] | None = None) -> Any:
     """The base as transformers and bitsandbytes load it."""
+    import torch
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-    device, dtype = _device_and_dtype()
+    device = "cuda:0" if torch.cuda.is_available() else "cpu"
     quantization = None
     if bits < 16:
         quantization = BitsAndBytesConfig(
@@ -57,20 +59,23 @@ def load_base(name: str, bits: int, auto_class: Any = None, unquantized: list[st
     )
 
 
-def common_settings(scratch: str) -> dict[str, Any]:
+def common_settings(scratch: str, dtype: Any) -> dict[str, Any]:
     """The training arguments that every peer gets."""
     import torch
 
-    device, dtype = _device_and_dtype()
-    precision = {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16, "use_cpu": device == "cpu"}
+    precision = {
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "use_cpu": not torch.cuda.is_available(),
+    }
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     return {"output_dir": scratch, "num_train_epochs": 1, **precision, **quiet}
 
 
-def train_in_float32_on_a_cpu(trainer: Any) -> None:
-    """TRL makes a new adapter bfloat16, which is very slow on most CPUs."""
+def undo_unasked_bfloat16(trainer: Any) -> None:
+    """TRL makes a new adapter bfloat16 even in a float32 run, and that is very slow on most CPUs."""
     for parameter in trainer.model.parameters():
-        if parameter.requires_grad and trainer.args.use_cpu:
+        if parameter.requires_grad and trainer.args.use_cpu and not trainer.args.bf16:
             parameter.data = parameter.data.float()
 
 
@@ -96,12 +101,11 @@ def timed(trainer: Any) -> dict[str, float]:
     return {"seconds": step_ends[-1] - step_ends[0], "peak_memory_bytes": peak, "loss": loss}
 
 
-def _device_and_dtype() -> tuple[str, Any]:
+def dtype_of(run: str | Path) -> Any:
+    """The compute type of our own run, which every peer gets too."""
     import torch
 
-    if not torch.cuda.is_available():
-        return "cpu", torch.float32
-    return "cuda:0", torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return getattr(torch, json.loads(Path(run, "run.json").read_text())["compute_dtype"])
 
 
 def train(model: Any, args: argparse.Namespace) -> dict[str, float]:
@@ -122,7 +126,7 @@ def train(model: Any, args: argparse.Namespace) -> dict[str, float]:
             activation_checkpointing=not is_tuned,
             train_sampling_strategy="group_by_length" if is_tuned else "random",
             use_liger_kernel=args.recipe == "trl_liger",
-            **common_settings(scratch),
+            **common_settings(scratch, dtype_of(args.run)),
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         trainer = SFTTrainer(model, args=config, train_dataset=data, processing_class=tokenizer)
@@ -143,7 +147,7 @@ def main() -> None:
     parser.add_argument("recipe", choices=PEERS)
     parser.add_argument("model")
     parser.add_argument("examples")
-    parser.add_argument("run", help="our own, whose adapter_config.json is used")
+    parser.add_argument("run", help="our own, whose adapter's settings and compute type are used")
     parser.add_argument("--batch", type=int, required=True)
     parser.add_argument("--accumulate", type=int, default=1)
     parser.add_argument("--bits", type=int, default=4)

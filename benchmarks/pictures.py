@@ -43,22 +43,23 @@ def train_trl(folder: Path, epochs: int, args: argparse.Namespace) -> compare.Re
     data = datasets.Dataset.from_list([_as_trl_has_it(row, folder / "data") for row in rows])
     lora_config = LoraConfig.from_pretrained(folder / "run")
     lora_config.inference_mode = False
+    dtype = peer.dtype_of(folder / "run")
     unquantized = ["model.vision_model", "model.connector", "lm_head"]
     config = SFTConfig(
         per_device_train_batch_size=_BATCH,
         learning_rate=_LEARNING_RATE,
         max_length=None,
         activation_checkpointing=False,
-        **peer.common_settings(str(folder / "trl")) | {"num_train_epochs": epochs},
+        **peer.common_settings(str(folder / "trl"), dtype) | {"num_train_epochs": epochs},
     )
     trainer = SFTTrainer(
-        peer.load_base(args.model, bits=4, auto_class=AutoModelForImageTextToText, unquantized=unquantized),
+        peer.load_base(args.model, 4, dtype, AutoModelForImageTextToText, unquantized),
         args=config,
         train_dataset=data.cast_column("images", datasets.List(datasets.Image())),
         processing_class=AutoProcessor.from_pretrained(args.model, size={"longest_edge": _EDGE}),
         peft_config=lora_config,
     )
-    peer.train_in_float32_on_a_cpu(trainer)
+    peer.undo_unasked_bfloat16(trainer)
     return peer.timed(trainer)
 
 

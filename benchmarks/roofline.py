@@ -54,15 +54,25 @@ EXAMPLE_TOKENS = 512
 KINDS = ("frozen products", "LoRA", "element-wise", "dequantizing", "attention")
 FORMATS = ("nf4", "int8", "gptq")
 MODEL = SHAPES["llama-3-8b"]
+_PRODUCTS = ("mm", "addmm", "addmm_")
 _NARROW = 3 * AdapterOptions.lora_r  # A product with a side this short is LoRA's.
+
+
+def kind_of(name: str, inputs: list[Tensor]) -> str:
+    """One of KINDS."""
+    if name in _PRODUCTS:
+        return "LoRA" if min(*inputs[-2].shape, *inputs[-1].shape) <= _NARROW else "frozen products"
+    if "attn" in name or "attention" in name:
+        return "attention"
+    return "dequantizing" if "dequantize" in name or "decode" in name else "element-wise"
 
 
 def kernel_of(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> Kernel:
     moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in inputs + outputs)
-    if name in ("mm", "addmm", "addmm_"):
+    kind = kind_of(name, inputs)
+    if name in _PRODUCTS:
         rows, inner = inputs[-2].shape
         columns = inputs[-1].shape[1]
-        kind = "LoRA" if min(rows, inner, columns) <= _NARROW else "frozen products"
         return Kernel(kind, 2 * rows * inner * columns, moved)
     if "attn" in name:  # Causal attention skips half of its scores, and runs at half the rate of a plain product.
         operations = 4 * inputs[0].numel() * EXAMPLE_TOKENS
@@ -71,7 +81,6 @@ def kernel_of(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> Kernel:
         moved = 2 * outputs[0].nbytes
     if name == "scatter_add_":
         moved = 0
-    kind = "dequantizing" if "dequantize" in name or "decode" in name else "element-wise"
     return Kernel(kind, 0, moved)
 
 
@@ -94,7 +103,7 @@ def _examples(tokens: int) -> list[Group]:
     return groups
 
 
-def count(layers: int, tokens: int, weight_format: str, recompute: bool) -> Counter[Any]:
+def count(layers: int, tokens: int, weight_format: str, recompute: bool, keeps_weights: bool) -> Counter[Any]:
     """A micro-batch's "kernels", its "peak" beside the weights, and its milliseconds by card and kind of kernel."""
     plan = MemoryPlan(tokens, checkpointed_layers=layers if recompute else 0)
     examples = _examples(tokens)
@@ -102,6 +111,9 @@ def count(layers: int, tokens: int, weight_format: str, recompute: bool) -> Coun
     with fake_gpu.loaded(empty_model(layers), plan, weight_format) as (policy, tally):
         (batch,) = policy.batches(examples, 2 * tokens)
         loaded_bytes = tally.held
+        if keeps_weights:  # The run's first micro-batch has dequantized them.
+            policy.keep_dequantized(layers)
+            policy.logprobs(batch).values.sum().backward()
         tally.peak = 0
         tally.watch = lambda name, inputs, outputs: kernels.append(kernel_of(name, inputs, outputs))
         policy.logprobs(batch).values.neg().sum().backward()
@@ -112,14 +124,16 @@ def count(layers: int, tokens: int, weight_format: str, recompute: bool) -> Coun
     return totals
 
 
-def micro_batch(tokens: int, weight_format: str, recompute: bool = False) -> dict[str, Any]:
+def micro_batch(
+    tokens: int, weight_format: str, recompute: bool = False, keeps_weights: bool = False
+) -> dict[str, Any]:
     """The figures of a micro-batch at the model's whole depth."""
-    # The first layer needs no input gradient and all later ones are alike, so two layers and three tell the rest.
-    two = count(2, tokens, weight_format, recompute)
-    three = count(3, tokens, weight_format, recompute)
+    # The first layer and the last do less, and all between them are alike, so two layers and three tell the rest.
+    two = count(2, tokens, weight_format, recompute, keeps_weights)
+    three = count(3, tokens, weight_format, recompute, keeps_weights)
     whole = {key: two[key] + (MODEL.num_hidden_layers - 2) * (three[key] - two[key]) for key in three}
     return {
-        "ms": {card: {kind: whole[card, kind] for kind in KINDS} for card in CARDS},
+        "ms": {card: {kind: whole.get((card, kind), 0) for kind in KINDS} for card in CARDS},
         "kernels_per_layer": three["kernels"] - two["kernels"],
         "peak_bytes": whole["peak"],
     }
@@ -132,11 +146,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--json", action="store_true", help="print the headline figures as one object")
     args = parser.parse_args(argv)
 
-    results = {name: micro_batch(args.tokens, name) for name in FORMATS}
+    results = {"kept": micro_batch(args.tokens, "nf4", keeps_weights=True)}
+    results |= {name: micro_batch(args.tokens, name) for name in FORMATS}
     if args.json:
         figures = {f"{name}_ms": round(sum(result["ms"][args.card].values()), 1) for name, result in results.items()}
         print(json.dumps(figures | {key: results["nf4"][key] for key in ("kernels_per_layer", "peak_bytes")}))
         return
+    results = {"any, kept dequantized": results.pop("kept")} | results
     results["nf4, all layers recomputed"] = micro_batch(args.tokens, "nf4", recompute=True)
     print(f"A model, not a measurement: milliseconds for a micro-batch of {args.tokens:,} tokens on the {args.card}\n")
     print_headings("Weights", "Micro-batch", *KINDS, "Kernels a layer", "GiB beside the weights")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "USE_HUB_KERNELS": "NO"}
+os.environ["ATEN_CPU_CAPABILITY"] = "avx2"  # With AVX-512, some CPUs would train in bfloat16 unasked.
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
 for prefix in (".llama", ".ollama"):  # Where .ci/run installs them.
     os.environ["PATH"] += f"{os.pathsep}{Path(__file__).parents[1] / prefix / 'bin'}"

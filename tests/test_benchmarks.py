@@ -24,7 +24,7 @@ def test_the_model_of_an_8b_pass_stays_within_its_budget():
     figures = json.loads(benchmark("roofline.py", "--json"))
     layers, head = 32 * 218_103_808, 128_256 * 4096
     products_alone = 4 * (4096 * layers + 2048 * head) / 650e12 * 1e3
-    assert products_alone < figures["nf4_ms"] <= 255
+    assert products_alone < figures["kept_ms"] <= 240 and figures["nf4_ms"] <= 252
     assert max(figures["int8_ms"], figures["gptq_ms"]) <= 1.1 * figures["nf4_ms"]
     assert figures["kernels_per_layer"] <= 130
 

@@ -14,6 +14,9 @@ from policies import EVERYTHING, compare_first_step
 from pretend_cuda import unless_real
 
 from nibbletune.devices import fusion
+from nibbletune.engine.policy import Policy
+from nibbletune.formats.nf4 import NF4
+from nibbletune.memory import planner
 from nibbletune.train import loop
 
 FORMATS = {"nf4": {}, "fp4": {"quant_type": "fp4"}, "int8": {"bits": 8}, "16": {"bits": 16}, "qalora": {"qalora": True}}
@@ -211,3 +214,30 @@ def test_preferences_in_other_formats_and_precisions(run, gpu, objective, option
     assert last["reward_margin"] > first["reward_margin"] + 0.01
     assert set(tiny.read_json("run/run.json")["fast_path"]) == tuned_path()
     assert any(tensor.any() for key, tensor in tiny.adapter().items() if "lora_B" in key)
+
+
+def test_spare_memory_keeps_weights_dequantized_until_it_runs_out(run, gpu, monkeypatch):
+    def train(folder, **options):
+        with mock.patch.object(NF4, "decode", autospec=True, side_effect=NF4.decode) as decode:
+            outcome = run.finetune(output_dir=folder, do_eval=False, val_set_size=None, **options)
+        return decode.call_count, outcome.err
+
+    kept_calls, kept = train("kept")
+    with mock.patch.object(planner, "_SHARE_FOR_COPIES", 0):
+        calls, not_kept = train("not_kept")
+    assert "keeps 2 of 2 layers dequantized" in kept and "dequantized" not in not_kept
+    assert calls - kept_calls == 3 * (14 + 11) - 14  # Each step's two passes, where the first needs no input gradient.
+    assert tiny.distance(tiny.adapter("kept"), tiny.adapter("not_kept")) == 0
+    assert "dequantized" not in run.finetune("--dry_run", output_dir="dry", gradient_checkpointing=True).out
+
+    logprobs = Policy.logprobs
+
+    def short_of_memory(policy, batch):
+        if policy.dequantized_layers:
+            raise torch.OutOfMemoryError
+        return logprobs(policy, batch)
+
+    monkeypatch.setattr(Policy, "logprobs", short_of_memory)
+    assert "step 1; repeating it with no weights kept" in train("short")[1]
+    assert tiny.read_json("short/checkpoint-3/state.json")["plan"] == tiny.read_json("kept/run.json")["plan"]
+    assert "evaluation; repeating it with no weights kept" in run.finetune(val_set_size=2).err

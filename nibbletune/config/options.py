@@ -90,10 +90,10 @@ class ModelOptions:
     bits: Literal[4, 8, 16] = defining(4, "How the frozen weights are held; 16 is unquantized.")
     quant_type: QuantType = defining("nf4", "The 4-bit code.")
     double_quant: bool = defining(True, "Quantize the 4-bit scales too.")
-    bf16: bool | None = option(None, "Compute in bfloat16 (default on GPUs that have it).")
-    fp16: bool | None = option(
-        None, "Compute in float16 (default on other GPUs, for most models). CPUs default to float32."
+    bf16: bool | None = option(
+        None, "Compute in bfloat16 (default where the device has it; on a CPU, for a base stored in it)."
     )
+    fp16: bool | None = option(None, "Compute in float16 (default on other GPUs, for most models).")
     tf32: bool = option(False, "Allow TensorFloat-32 in float32 products on a GPU.")
 
 

@@ -17,7 +17,7 @@ from nibbletune.devices.selection import default_device
 from nibbletune.distributed import network
 from nibbletune.distributed.peers import Peers
 from nibbletune.distributed.watchdog import Watchdog, deadline
-from nibbletune.formats.precision import default_dtype
+from nibbletune.formats.precision import native_dtype
 from nibbletune.io.errors import RESUMING, Failure, Stopped, UsageError, brief
 
 Key = TypeVar("Key")
@@ -109,7 +109,7 @@ class World:
             raise Failure(f"lost contact with another rank ({brief(fault)}); {RESUMING}") from None
 
     def native_dtype(self) -> torch.dtype:
-        return default_dtype(self.device)
+        return native_dtype(self.device)
 
     def free_memory(self) -> float:
         """The free bytes of the device that has the fewest, on any rank."""

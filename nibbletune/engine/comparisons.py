@@ -49,6 +49,7 @@ class Comparison(ABC):
         self.policy = policy
         self.groups = groups
         self.dtype = policy.model.precision.dtype
+        self.is_swamped = False  # By rounding, as far as that has been measured.
         for loss_scale in _LOSS_SCALES:
             self.loss_scale = loss_scale
             with policy.fast_path.using(()), blaming_the_model(f"{policy.model.source.name} does not run on text"):
@@ -89,7 +90,8 @@ class Comparison(ABC):
 
         with self.policy.fast_path.using(()), self.policy.module.get_input_embeddings().register_forward_hook(nudge):
             tries = [self.errors() for _ in range(_NOISE_TRIES)]
-        if all(errors.get(_GRADIENT, 0) > _SWAMPING_NOISE for errors in tries):
+        self.is_swamped = all(errors.get(_GRADIENT, 0) > _SWAMPING_NOISE for errors in tries)
+        if self.is_swamped:
             console.notice(f"rounding swamps this model's gradient in {self.dtype}. Try --bf16 False --fp16 False.")
         return {name: max(errors[name] for errors in tries) for name in self.reference}
 

@@ -80,7 +80,8 @@ class Engine:
             fitted = [add_gradient_of(term) for term in terms]  # Even after one has failed: FSDP's other ranks go on.
             reduction = optimizer.all_reduce_gradient(not all(fitted), self.world.watchdog.stop_signal)
             if reduction.out_of_memory:  # On any rank. All repeat the step with less memory.
-                self._lower_plan(step)
+                if not self._free_dequantized(f"step {step}"):
+                    self._lower_plan(step)
                 continue
             if reduction.needs_lower_loss_scale:  # float16 overflowed. The optimizer has lowered its scale.
                 continue
@@ -102,7 +103,8 @@ class Engine:
             if not failed_at:
                 return results
             results.clear()
-            self._lower_scoring_budget(failed_at, purpose)
+            if not self._free_dequantized(purpose):
+                self._lower_scoring_budget(failed_at, purpose)
 
     def pair_logprobs(self, groups: list[Group]) -> np.ndarray:
         """The log-probabilities of each group's chosen and rejected answer, with no gradient, on every rank."""
@@ -203,6 +205,16 @@ class Engine:
     @property
     def _scoring_budget(self) -> int:
         return min(self.planner.token_budget(self.plan), self._scoring_limit)
+
+    def _free_dequantized(self, purpose: str) -> bool:
+        """The first remedy when memory has run out. False if no weights are kept dequantized."""
+        if not self.policy.dequantized_layers:
+            return False
+        console.notice(f"out of memory in {purpose}; repeating it with no weights kept dequantized.")
+        self.policy.keep_dequantized(0)
+        self.policy.fast_path.reset()
+        allocator.return_freed_memory()
+        return True
 
     def _lower_plan(self, step: int) -> None:
         lower = self.planner.lower(self.plan)

@@ -78,6 +78,7 @@ def load_engine(
 
     if planner.workload.has_reference and config.training.do_train:  # An evaluation compares its adapter with the base.
         policy.freeze_reference()
+    policy.keep_dequantized(planner.dequantized_copies(final_plan).layers)
     teacher = planner.workload.teacher
     teachers_engine = _load_teacher(teacher, planner, final_plan, tokenizer) if teacher else None
     return Engine(policy, sharding, planner, final_plan, teachers_engine)

@@ -16,7 +16,8 @@ from nibbletune.data import packing
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.data.packing import Batch
 from nibbletune.devices.copies import on_device_of
-from nibbletune.kernels import attention, loss
+from nibbletune.formats.layers import QuantizedLinear
+from nibbletune.kernels import loss
 from nibbletune.kernels.divergence import LogitTiles, kl_divergence
 from nibbletune.kernels.fast_path import FastPath, Optimization
 from nibbletune.kernels.patching import forwards_replaced
@@ -65,6 +66,7 @@ class Policy:
         self.offloader = offloader or Offloader(model, device)
         self.fast_path = FastPath(model, device, self.offloader.copier)
         self.own_loop: OwnLoop | None = None  # The sampler's, once it has passed its check.
+        self.dequantized_layers = 0
         self._reference: dict[str, Tensor] = {}
 
     def logprobs(self, batch: Batch, temperature: float = 1.0) -> Logprobs:
@@ -174,13 +176,29 @@ class Policy:
         tower_layers = self.model.tower_layers()
         recompute_first(tower_layers, len(tower_layers), to_host=None)
 
+    def keep_dequantized(self, layers: int) -> None:
+        """Let the first so many layers keep dequantized copies of their weights, and free those that are kept now."""
+        self.dequantized_layers = layers
+        for index, layer in enumerate(self.model.layers):
+            for module in layer.modules():
+                if isinstance(module, QuantizedLinear):
+                    module.keep_dequantized(index < layers)
+
     @contextmanager
     def inference_mode(self) -> Iterator[None]:
-        """For inference that runs no pack. Of the fast path, only dequantizing and copying stay on."""
+        """For inference that runs no pack. Of the fast path, only dequantizing and copying stay on.
+
+        Training's dequantized weights make way, since the sampler has copies of its own.
+        """
         kept = self.fast_path.enabled & {Optimization.COMPILED, Optimization.STREAMS}
-        with self.fast_path.using(kept), torch.no_grad(), self.model.precision.autocast(self.device):
-            self.module.eval()
-            yield
+        dequantized_layers = self.dequantized_layers
+        self.keep_dequantized(0)
+        try:
+            with self.fast_path.using(kept), torch.no_grad(), self.model.precision.autocast(self.device):
+                self.module.eval()
+                yield
+        finally:
+            self.keep_dequantized(dequantized_layers)
 
     def adapter_off(self) -> AbstractContextManager[None]:
         """Run as the base, but for any of its own biases that have been trained."""
@@ -248,8 +266,7 @@ class Policy:
             inputs |= self.sight.inputs(ids, positions + batch.sums_before(self.sight.shifts(ids)))
         # Given no mask, transformers would guess a pack's boundaries from its positions.
         mask = np.ones_like(batch.input_ids) if batch.attention_mask is None else batch.attention_mask
-        self.fast_path.mixers.begin(batch)
-        attention.current.set((batch, self.fast_path.attention_kernels()))
+        self.fast_path.begin(batch)
         with self.model.precision.autocast(self.device):
             return self.module(**inputs, attention_mask=to_device(mask)).logits
 

@@ -1,7 +1,7 @@
 """Before step 1, the fast path is compared with transformers' own code on the real model and device.
 
 An optimization that disagrees or raises is turned off. That is how an architecture or a GPU that we never saw stays
-correct.
+correct. A verdict that finds no fault is kept, and a fault is looked for again in every run.
 """
 
 from collections.abc import Callable, Collection
@@ -17,11 +17,12 @@ from nibbletune.devices import fusion
 from nibbletune.devices.copies import FAULTY_COPIES
 from nibbletune.engine.comparisons import FAILED_ELSEWHERE, Comparison, ForwardOnly, LayerByLayer, WholeModel
 from nibbletune.engine.policy import Policy
+from nibbletune.engine.verdicts import KeptVerdict
 from nibbletune.formats.layers import QuantizedLinear, dequantize_with
 from nibbletune.io import bars, console
 from nibbletune.io.errors import Failure, brief
 from nibbletune.kernels import fused_norm, loss
-from nibbletune.kernels.fast_path import GPU_ONLY, NEED_PACKING, Optimization
+from nibbletune.kernels.fast_path import MAY_BE_IDLE, NEED_PACKING, Optimization
 from nibbletune.memory.plan import MemoryPlan
 
 _TEXT = (
@@ -51,10 +52,16 @@ def enable_what_passes(
     `recover` cleans up after a micro-batch that raised. `for_plan` are the optimizations that only some memory plans
     have a use for.
     """
-    short, long = _short_and_long_groups(policy, tokenizer)
-    comparisons = [_whole_model(policy, plan, short, on_any_rank), LayerByLayer(policy, long)]
-    check = _Check(policy, comparisons, short, on_any_rank, recover)
-    _enable(check, [*_candidates(policy, on_any_rank), *for_plan])
+
+    def prepare() -> _Check:
+        short, long = _short_and_long_groups(policy, tokenizer)
+        comparisons = [_whole_model(policy, plan, short, on_any_rank), LayerByLayer(policy, long)]
+        return _Check(policy, comparisons, short, on_any_rank, recover)
+
+    candidates = [*_candidates(policy, on_any_rank), *for_plan]
+    uses_host = plan != plan.resident()  # Its copies depend on the machine, and not only on its kind.
+    verdict = None if uses_host else KeptVerdict(policy, "training", candidates, bool(plan.checkpointed_layers))
+    _enable(policy, prepare, candidates, verdict, on_any_rank)
 
 
 @bars.phase("Checking the teacher's fast path")
@@ -62,9 +69,13 @@ def enable_for_teacher(
     policy: Policy, tokenizer: Any, on_any_rank: Callable[[bool], bool], recover: Callable[[], None]
 ) -> None:
     """The same for a model that only runs forwards."""
-    short, long = _short_and_long_groups(policy, tokenizer)
-    check = _Check(policy, [ForwardOnly(policy, long)], short, on_any_rank, recover)
-    _enable(check, _candidates(policy, on_any_rank))
+
+    def prepare() -> _Check:
+        short, long = _short_and_long_groups(policy, tokenizer)
+        return _Check(policy, [ForwardOnly(policy, long)], short, on_any_rank, recover)
+
+    candidates = _candidates(policy, on_any_rank)
+    _enable(policy, prepare, candidates, KeptVerdict(policy, "teaching", candidates), on_any_rank)
 
 
 def _short_and_long_groups(policy: Policy, tokenizer: Any) -> tuple[list[Group], list[Group]]:
@@ -73,8 +84,21 @@ def _short_and_long_groups(policy: Policy, tokenizer: Any) -> tuple[list[Group],
     return _groups(text_ids, min(_SHORT_LENGTH, context)), _groups(text_ids, min(_LONG_LENGTH, context))
 
 
-def _enable(check: "_Check", candidates: list[Optimization]) -> None:
-    fast_path = check.policy.fast_path
+def _enable(
+    policy: Policy,
+    prepare: Callable[[], "_Check"],
+    candidates: list[Optimization],
+    verdict: KeptVerdict | None,
+    on_any_rank: Callable[[bool], bool],
+) -> None:
+    """`prepare` measures the references, which a kept verdict spares."""
+    fast_path = policy.fast_path
+    kept: Any = verdict.read() if verdict else None
+    if not on_any_rank(kept is None):
+        fast_path.use([optimization for optimization in candidates if optimization in kept])
+        return
+
+    check = prepare()
     usual_tile_tokens = fast_path.tile_tokens
     fast_path.tile_tokens = _TILE_TOKENS
     passed = candidates
@@ -85,9 +109,11 @@ def _enable(check: "_Check", candidates: list[Optimization]) -> None:
     useful = [
         optimization
         for optimization in passed
-        if optimization not in GPU_ONLY or check.on_any_rank(optimization in fast_path.ran)
+        if optimization not in MAY_BE_IDLE or on_any_rank(optimization in fast_path.ran)
     ]
     fast_path.use(useful)
+    if verdict and passed == candidates and not any(comparison.is_swamped for comparison in check.comparisons):
+        verdict.keep(useful)
 
 
 @dataclass

@@ -1,16 +1,17 @@
 """What a check has found, kept in the cache for as long as the model, the device, our code and the libraries stay."""
 
+import functools
 import json
-import platform
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from nibbletune.engine.policy import Policy
 from nibbletune.io import files
-from nibbletune.runs.record import installed_versions
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -25,8 +26,10 @@ class KeptVerdict:
         adapter = model.lora_config.to_dict() if model.lora_config else {}
         adapter = {name: sorted(value) if isinstance(value, set) else value for name, value in adapter.items()}
         code = [files.checksum(path) for path in sorted(_PACKAGE.rglob("*.py"))]
-        the_model = [model.source.name, model.source.settings, model.precision, adapter]
-        self._name = files.digest(question, the_model, _device(policy.device), code, installed_versions())
+        the_model = [model.source.name, model.weights.identity(), model.precision, adapter]
+        device_count = len({parameter.device for parameter in model.module.parameters()})
+        placement = [_device(policy.device), device_count, isinstance(model.module, FSDPModule)]
+        self._name = files.digest(question, the_model, placement, code, _libraries())
 
     def read(self) -> Any:
         """None if there is none. A repository's own code may have changed, so its model has none."""
@@ -41,7 +44,13 @@ class KeptVerdict:
         return files.cache_folder(self._hub.cache_dir) / f"{self._name}.verdict"
 
 
+@functools.cache
+def _libraries() -> list[str]:
+    """All that is installed, since a package's mere presence can change which kernel runs."""
+    return sorted(f"{package.name} {package.version}" for package in metadata.distributions())
+
+
 def _device(device: torch.device) -> list[str]:
     if device.type == "cuda":
-        return [torch.cuda.get_device_name(device), str(torch.version.cuda)]
-    return [platform.machine(), torch.backends.cpu.get_cpu_capability()]
+        return [torch.cuda.get_device_name(device), str(torch.version.cuda), torch.get_float32_matmul_precision()]
+    return [str(torch.cpu.get_capabilities()), torch.backends.cpu.get_cpu_capability()]

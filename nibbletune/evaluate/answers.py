@@ -1,6 +1,5 @@
-"""Held-out prompts, and the model's greedy answers to them."""
+"""Held-out prompts, as questions to the model."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +7,7 @@ import numpy as np
 from nibbletune.data.dataset import Dataset
 from nibbletune.data.groups import TokenSequence
 from nibbletune.data.origin import Origin
-from nibbletune.engine.engine import Engine
-from nibbletune.sampling.requests import Request, SamplingSettings
+from nibbletune.sampling.requests import Completion
 from nibbletune.sampling.text import Detokenizer
 from nibbletune.scoring.scores import Answer, Case
 
@@ -67,25 +65,12 @@ class Question(NamedTuple):
             origin = origin._replace(question=beginning, content=origin.content._replace(prompt=beginning))
         return cls.of(prompt, origin, detokenizer)
 
+    def answered_by(self, completion: Completion, detokenizer: Detokenizer) -> Answer:
+        text = detokenizer.answer(self.prompt.ids, completion.ids)
+        return Answer(self.case, text, completion.ids, is_cut=completion.finish_reason == "length")
+
     def answered_by_reference(self) -> Answer:
         """Where there is none, the question stands in for it."""
         if self.case.reference is None:
             return Answer(self.case, self.case.origin.question, self.prompt.ids)
         return Answer(self.case, self.case.reference, self.prompt.reference)
-
-
-def ask(
-    engine: Engine, detokenizer: Detokenizer, questions: Sequence[Question], lengths: Sequence[int]
-) -> list[Answer] | None:
-    """The model's answers, each of at most its length. None if the memory cannot hold one of them."""
-    requests = [Request(question.prompt.ids, length) for question, length in zip(questions, lengths, strict=True)]
-    settings = SamplingSettings(detokenizer.stop_ids, detokenizer.has_stop_string)
-    completions = engine.sample(requests, settings, "Answering held-out prompts")
-    if completions is None:
-        return None
-    return [
-        Answer(
-            case, detokenizer.answer(prompt.ids, completion.ids), completion.ids, completion.finish_reason == "length"
-        )
-        for (prompt, case), completion in zip(questions, completions, strict=True)
-    ]

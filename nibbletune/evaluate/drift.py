@@ -15,18 +15,19 @@ from torch import Tensor
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.data.packing import Batch
 from nibbletune.devices.copies import on_device_of
-from nibbletune.engine.engine import Engine
 from nibbletune.engine.policy import Policy
+from nibbletune.evaluate.answerer import Answerer
 from nibbletune.evaluate.benchmarks import Benchmarks
 from nibbletune.evaluate.general_prompts import GeneralPrompt
 from nibbletune.io import console
 from nibbletune.runs.state import LogLine
-from nibbletune.sampling.requests import Completion, Request, SamplingSettings
+from nibbletune.sampling.requests import Request
 
 ANSWER_TOKENS = 32
 _CANDIDATES = 32
 _LEAST_REST = 1e-6  # Of probability. Below it, float32 cannot tell what the candidates leave.
 _NO_TOKEN = -1
+_LABEL = "Answering general prompts"
 
 
 class GeneralAnswer(NamedTuple):
@@ -50,9 +51,9 @@ class StartingAnswers:
         ]
 
     @classmethod
-    def ask(cls, engine: Engine, prompts: Sequence[GeneralPrompt], stop_ids: Sequence[int]) -> "StartingAnswers | None":
+    def ask(cls, answerer: Answerer, prompts: Sequence[GeneralPrompt]) -> "StartingAnswers | None":
         """Those of the model as it is now. None if the memory cannot hold one."""
-        completions = _complete(engine, prompts, SamplingSettings(stop_ids, top_logprobs=_CANDIDATES))
+        completions = answerer.complete(requests_for(prompts), _LABEL)
         if completions is None:
             return None
         arrays = {
@@ -75,13 +76,14 @@ class StartingAnswers:
 class Drift:
     """Measures `general_kl`. Making one asks the model that the engine holds, which is taken as the start."""
 
-    def __init__(self, engine: Engine, benchmarks: Benchmarks) -> None:
-        self.engine = engine
+    def __init__(self, answerer: Answerer, benchmarks: Benchmarks) -> None:
+        self.answerer = answerer
+        self.engine = answerer.engine
         self.prompts = benchmarks.general_prompts.measured
         self.detokenizer = benchmarks.detokenizer
         self.start = None
-        if self.prompts and engine.sharding.can_hold_model:
-            self.start = StartingAnswers.ask(engine, self.prompts, self.detokenizer.stop_ids)
+        if self.prompts and self.engine.sharding.can_hold_model:
+            self.start = StartingAnswers.ask(answerer, self.prompts)
         if self.prompts and not self.start:
             console.notice("general_kl is not measured: one rank lacks the memory to answer the general prompts.")
 
@@ -98,8 +100,7 @@ class Drift:
 
     def answers(self) -> list[GeneralAnswer]:
         """The model is asked again for these."""
-        settings = SamplingSettings(self.detokenizer.stop_ids)
-        completions = _complete(self.engine, self.prompts, settings) if self.start else None
+        completions = self.answerer.complete(requests_for(self.prompts), _LABEL) if self.start else None
         if not self.start or not completions:
             return []
         prompts = [prompt.text for prompt in self.prompts]
@@ -114,9 +115,8 @@ class Drift:
         return texts
 
 
-def _complete(engine: Engine, prompts: Sequence[GeneralPrompt], settings: SamplingSettings) -> list[Completion] | None:
-    requests = [Request(prompt.ids, ANSWER_TOKENS) for prompt in prompts]
-    return engine.sample(requests, settings, "Answering general prompts")
+def requests_for(prompts: Sequence[GeneralPrompt]) -> list[Request]:
+    return [Request(prompt.ids, ANSWER_TOKENS, top_logprobs=_CANDIDATES) for prompt in prompts]
 
 
 def _stacked(rows: list[np.ndarray]) -> np.ndarray:

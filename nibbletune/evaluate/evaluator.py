@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from nibbletune.data.dataset import Dataset
 from nibbletune.data.packing import Batch
 from nibbletune.engine.engine import Engine
+from nibbletune.evaluate import drift
+from nibbletune.evaluate.answerer import Answerer
 from nibbletune.evaluate.benchmarks import Benchmarks
 from nibbletune.evaluate.examiner import Examiner
 from nibbletune.evaluate.mmlu import MMLU
@@ -28,8 +31,15 @@ class Evaluator:
         self.objective = objective
         self.eval_set = eval_set
         self.mmlu = benchmarks.mmlu
-        self.examiner = Examiner(engine, benchmarks)
+        self.general_prompts = benchmarks.general_prompts.measured
+        self.answerer = Answerer(engine, benchmarks.detokenizer)
+        self.examiner = Examiner(self.answerer, eval_set, benchmarks)
         self._row_scores: dict[int, list[RowScore]] = {}  # Of the last evaluation, under its step.
+
+    def answering_at_once(self, step: int, with_scores: bool = True) -> AbstractContextManager[None]:
+        """For a block that asks the exams, the report's samples and the general prompts of the adapter of `step`."""
+        general = drift.requests_for(self.general_prompts) if self.engine.sharding.can_hold_model else []
+        return self.answerer.in_advance(self.examiner.requests(step, with_scores) + general)
 
     def held_out_loss(self, step: int) -> LogLine:
         """`eval_loss` and the objective's metrics, if there are any. The adapter is that of `step`."""

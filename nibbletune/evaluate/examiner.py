@@ -1,31 +1,40 @@
 """The model sits the exams: it answers on all ranks, and the first rank scores the answers."""
 
-from collections.abc import Sequence
+from functools import cached_property
 
-from nibbletune.engine.engine import Engine
-from nibbletune.evaluate.answers import Question, ask
+import numpy as np
+
+from nibbletune.data.dataset import Dataset
+from nibbletune.data.groups import CHOSEN
+from nibbletune.evaluate.answerer import Answerer
+from nibbletune.evaluate.answers import Question
 from nibbletune.evaluate.benchmarks import Benchmarks
 from nibbletune.evaluate.exams import Exam
 from nibbletune.io import console
 from nibbletune.io.errors import Failure
 from nibbletune.runs.state import LogLine
+from nibbletune.sampling.requests import Request
 from nibbletune.scoring.scores import Answer, Score
 from nibbletune.scoring.user_metric import MetricFault
+
+SAMPLE_TOKENS = 128
+_SAMPLES = 3
 
 
 class Examiner:
     """Scores the answers of the model that the engine holds. A `step` says whose adapter that is."""
 
-    def __init__(self, engine: Engine, benchmarks: Benchmarks) -> None:
-        self.engine = engine
-        self.detokenizer = benchmarks.detokenizer
+    def __init__(self, answerer: Answerer, eval_set: Dataset, benchmarks: Benchmarks) -> None:
+        self.answerer = answerer
+        self.engine = answerer.engine
+        self.eval_set = eval_set
         self.exams = benchmarks.exams
         self.steps = benchmarks.steps
         self.row_count = len(benchmarks.rows_asked)
         self.is_optional = benchmarks.are_exams_default
         self._scores: dict[int, list[Score]] = {}  # Of the last sitting, under its step.
-        self._answers: dict[int, Answer] = {}  # Of that sitting, by the identity of their cases.
-        if self.exams and self.is_optional and not engine.sharding.can_hold_model:
+        self._answers: list[Answer] = []  # To the last exam of that sitting.
+        if self.exams and self.is_optional and not self.engine.sharding.can_hold_model:
             console.notice(
                 "answers are not scored: no rank can hold the whole model, so that is slow. --val_metrics asks for it."
             )
@@ -33,7 +42,6 @@ class Examiner:
 
     def scores(self, step: int) -> list[Score]:
         if step not in self._scores:
-            self._answers.clear()
             self._scores = {step: [score for exam in self.exams for score in self._sit(exam, step)]}
         return self._scores[step]
 
@@ -47,19 +55,48 @@ class Examiner:
             results |= score.as_results()
         return results
 
-    def answers(self, questions: Sequence[Question], lengths: Sequence[int], step: int) -> list[Answer] | None:
-        """As `ask` gives them. Questions that this adapter has just answered in an exam are not asked again."""
-        keys = [id(question.case) for question in questions]
-        known = self._answers if step in self._scores else {}
-        if all(key in known for key in keys):
-            return [known[key] for key in keys]
-        return ask(self.engine, self.detokenizer, questions, lengths)
+    @cached_property
+    def samples(self) -> list[Question]:
+        """A few for the report, from all over the set. If answers are scored, they are of those, and cost nothing."""
+        if not self.engine.sharding.can_hold_model:  # They are not worth gathering every layer for every token.
+            console.notice(
+                "the report has no sample answers: no rank can hold the whole model, which each token needs."
+            )
+            return []
+        if self.exams:
+            scored = self.exams[-1].questions
+            return [scored[place] for place in _spread_over(len(scored))]
+        answered = self.eval_set.with_side(CHOSEN)
+        detokenizer = self.answerer.detokenizer
+        return [Question.last_of(self.eval_set, answered[place], detokenizer) for place in _spread_over(len(answered))]
+
+    def sample_answers(self, step: int) -> list[Answer] | None:
+        """None if the memory cannot hold one of them."""
+        if self.samples and self._answers and step in self._scores:
+            return [self._answers[place] for place in _spread_over(len(self._answers))]
+        return self._ask(self.samples, self._sample_requests())
+
+    def requests(self, step: int, with_scores: bool = True) -> list[Request]:
+        """What `scores` and then `sample_answers` have yet to ask."""
+        if not self.exams or not with_scores:
+            return self._sample_requests()
+        return [] if step in self._scores else [request for exam in self.exams for request in exam.requests()]
+
+    def _sample_requests(self) -> list[Request]:
+        return [Request(prompt.ids, min(SAMPLE_TOKENS, prompt.room)) for prompt, _ in self.samples]
+
+    def _ask(self, questions: list[Question], requests: list[Request]) -> list[Answer] | None:
+        completions = self.answerer.complete(requests, "Answering held-out prompts")
+        if completions is None:
+            return None
+        pairs = zip(questions, completions, strict=True)
+        return [question.answered_by(completion, self.answerer.detokenizer) for question, completion in pairs]
 
     def _sit(self, exam: Exam, step: int) -> list[Score]:
-        answers = ask(self.engine, self.detokenizer, exam.questions, exam.answer_lengths())
+        answers = self._ask(exam.questions, exam.requests())
+        self._answers = answers or []
         if answers is not None:
             answers = [answer._replace(trainer_state=self.steps.state_after(step)) for answer in answers]
-            self._answers |= {id(answer.case): answer for answer in answers}
             return self.engine.world.from_main(lambda: _scored(exam, answers, step))
         if not self.is_optional:
             raise Failure(
@@ -67,6 +104,10 @@ class Examiner:
             )
         console.notice("there is no memory to answer the held-out prompts, so answers are not scored.")
         return []
+
+
+def _spread_over(count: int) -> list[int]:
+    return np.linspace(0, count - 1, min(count, _SAMPLES)).astype(int).tolist()
 
 
 def _scored(exam: Exam, answers: list[Answer], step: int) -> list[Score]:

@@ -19,6 +19,7 @@ from nibbletune.evaluate.answers import Prompt, Question
 from nibbletune.io import console
 from nibbletune.io.errors import BadRow, UsageError
 from nibbletune.memory.workload import Sampling
+from nibbletune.sampling.requests import Request
 from nibbletune.sampling.text import Detokenizer
 from nibbletune.scoring import builtin
 from nibbletune.scoring.chosen import ChosenMetrics
@@ -50,6 +51,10 @@ class Exam(NamedTuple):
         least = _ROOM_FOR_FREE_FORM if any(metric.is_free_form for metric in self.metrics) else 0
         lengths = [max(least, question.prompt.room) for question in self.questions]
         return [min(length, self.cutoff_len or length) for length in lengths]
+
+    def requests(self) -> list[Request]:
+        lengths = self.answer_lengths()
+        return [Request(question.prompt.ids, length) for question, length in zip(self.questions, lengths, strict=True)]
 
 
 class _Calls(NamedTuple):

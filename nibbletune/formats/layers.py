@@ -96,13 +96,25 @@ class QuantizedLinear(Quantized, nn.Linear):
         super().__init__(dtype)
         self.out_features, self.in_features = dense_weight(layer).shape
         self.bias = layer.bias  # type: ignore[assignment]
+        self._keeps_weight = False
+        self._kept_weight: Tensor | None = None
+
+    def keep_dequantized(self, keeps: bool) -> None:
+        """Whether to hold on to the weight from its next use on. Any that is held now is freed."""
+        self._keeps_weight = keeps
+        self._kept_weight = None
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         shape = (self.out_features, self.in_features)
         if self.qweight.is_meta:
             return self.qweight.new_empty(shape, dtype=self.compute_dtype)
-        return self.codec.decode(self.encoded(), shape, self.compute_dtype, self.fuse)
+        if self._kept_weight is not None:
+            return self._kept_weight
+        weight = self.codec.decode(self.encoded(), shape, self.compute_dtype, self.fuse)
+        if self._keeps_weight:
+            self._kept_weight = weight
+        return weight
 
     def forward(self, input: Tensor) -> Tensor:
         x = input.to(self.compute_dtype)

@@ -12,7 +12,7 @@ from nibbletune.devices.fusion import Fuse, eager
 from nibbletune.formats.codec import Codec, Encoded, Shape, count_stacked
 
 _SCALES_PER_BLOCK = 256  # Double quantization's blocks.
-_BLOCKS_AT_ONCE = 4096  # As many as a CPU's cache holds.
+_BLOCKS_AT_ONCE = 16384  # As many as a CPU's cache holds.
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ Everything that is trained, with its gradient and optimizer state, is float32. P
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -55,14 +56,25 @@ class Precision:
         return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
 
 
+class BaseKind(NamedTuple):
+    """What the choice of a compute type needs to know of a model."""
+
+    model_type: str
+    stored_dtype: torch.dtype
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def default_dtype(device: torch.device) -> torch.dtype:
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+def native_dtype(device: torch.device) -> torch.dtype:
+    """The type that the device multiplies fastest."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    features = torch.cpu.get_capabilities()
+    has_instructions = features.get("amx_bf16") or features.get("avx512_bf16")
+    torch_uses_them = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return torch.bfloat16 if has_instructions and torch_uses_them else torch.float32
 
 
 def overflows(dtype: torch.dtype, model_type: str) -> bool:
@@ -77,24 +89,37 @@ def wide_enough(dtype: torch.dtype, model_type: str) -> torch.dtype:
     return torch.float32
 
 
-def compute_dtype(options: ModelOptions, native: torch.dtype, model_type: str) -> torch.dtype:
-    """The type that the flags ask for, or else the best for the model on a device whose default is `native`."""
-    if options.bf16 or options.fp16:
-        asked = torch.bfloat16 if options.bf16 else torch.float16
-        _warn_if_unsuited(asked, native, model_type)
-        return asked
+def compute_dtype(
+    options: ModelOptions, device: torch.device, native: torch.dtype, base: BaseKind, resumed: torch.dtype | None = None
+) -> torch.dtype:
+    """The type that the flags ask for, or else that of the run which is resumed, or else the best that they allow."""
     # A flag that is False rules its type out, where None leaves the choice to us.
-    dtype = native
-    if dtype == torch.bfloat16 and options.bf16 is False:
-        dtype = torch.float16
-    if dtype == torch.float16 and options.fp16 is False:
-        return torch.float32
-    return wide_enough(dtype, model_type)
+    flags = {torch.bfloat16: options.bf16, torch.float16: options.fp16}
+    for dtype, flag in flags.items():
+        if flag:
+            _warn_if_unsuited(dtype, device, native, base.model_type)
+            return dtype
+
+    suitable = _suitable_half_types(device, native, base)
+    best = next((dtype for dtype in suitable if flags[dtype] is None), torch.float32)
+    if not resumed or flags.get(resumed) is False:
+        return wide_enough(best, base.model_type)
+    if resumed != best and not overflows(best, base.model_type):
+        console.notice(f"the run goes on in {dtype_name(resumed)}. A new one would compute in {dtype_name(best)} here.")
+    return resumed
 
 
-def _warn_if_unsuited(asked: torch.dtype, native: torch.dtype, model_type: str) -> None:
-    if native == torch.float32:
-        console.notice("half-precision products are very slow on many CPUs; without --bf16 or --fp16 it is float32.")
+def _suitable_half_types(device: torch.device, native: torch.dtype, base: BaseKind) -> list[torch.dtype]:
+    """The best is first."""
+    if device.type == "cuda":
+        return [native, torch.float16]
+    # A CPU gains too little to risk a model that may not bear bfloat16. Rounding swamps a small Pythia's gradient.
+    return [native] if native == base.stored_dtype == torch.bfloat16 else []
+
+
+def _warn_if_unsuited(asked: torch.dtype, device: torch.device, native: torch.dtype, model_type: str) -> None:
+    if device.type != "cuda" and asked != native:
+        console.notice(f"{dtype_name(asked)} is likely to be very slow on this CPU; leave out --bf16 and --fp16.")
     elif asked == torch.bfloat16 and native != torch.bfloat16:
         console.notice("this GPU only emulates bfloat16, which is very slow; leave out --bf16.")
     if overflows(asked, model_type):

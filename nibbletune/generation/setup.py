@@ -19,7 +19,7 @@ from nibbletune.data.readers.text import text_or_file
 from nibbletune.devices import allocator
 from nibbletune.engine import sampler_check, selfcheck
 from nibbletune.engine.policy import Policy
-from nibbletune.formats.precision import Precision, default_dtype, wide_enough
+from nibbletune.formats.precision import Precision, native_dtype, wide_enough
 from nibbletune.generation.prompts import Prompt
 from nibbletune.io import console, files
 from nibbletune.io.errors import UsageError
@@ -94,9 +94,10 @@ def _choose_precision(
 ) -> Precision:
     """That of the adapter's run, but for what the device or --bits changes."""
     precision = adapter.precision() if adapter else Precision(quantizes_experts=True)
-    keeps_float16 = precision.dtype == torch.float16 and device.type != "cpu"
-    if not keeps_float16:
-        native = wide_enough(default_dtype(device), source.text_config.model_type)
+    if device.type == "cpu":  # Decoding there has kernels of its own, which are for float32.
+        precision = replace(precision, dtype=torch.float32)
+    elif precision.dtype != torch.float16:
+        native = wide_enough(native_dtype(device), source.text_config.model_type)
         if precision.dtype == torch.bfloat16 and native == torch.float16:
             console.notice("the run was trained in bfloat16, which this GPU lacks, so it answers in float16.")
         precision = replace(precision, dtype=native)

@@ -154,7 +154,7 @@ def _looks_ahead(rule: Callable[..., Tensor], batch: Batch, device: torch.device
 def _blocks(layout: Layout, like: Tensor) -> Blocks:
     spans = layout.block_spans()
     keys_by_block = [layout.visible_from(start, end) for start, end in spans]
-    masks = [_mask(layout, start, end, keys, like) for (start, end), keys in zip(spans, keys_by_block, strict=True)]
+    masks = [block_mask(layout, *span, keys, like) for span, keys in zip(spans, keys_by_block, strict=True)]
     all_keys = np.concatenate(keys_by_block)
     return Blocks(
         query_sizes=[end - start for start, end in spans],
@@ -164,7 +164,7 @@ def _blocks(layout: Layout, like: Tensor) -> Blocks:
     )
 
 
-def _mask(layout: Layout, start: int, end: int, keys: np.ndarray, like: Tensor) -> Tensor | None:
+def block_mask(layout: Layout, start: int, end: int, keys: np.ndarray, like: Tensor) -> Tensor | None:
     """The mask of the queries in start..end against these keys. None if it is plain causal."""
     if layout.is_one_example(start, end, len(keys)) and layout.rule is None:
         return None

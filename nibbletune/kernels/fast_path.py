@@ -9,10 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nibbletune.data.packing import Batch
 from nibbletune.devices import fusion
 from nibbletune.devices.copies import Copier
 from nibbletune.formats.layers import dequantize_with
-from nibbletune.kernels import attention, attention_kernels, fused_lora, fused_mlp, fused_norm, fused_rotary, tiles
+from nibbletune.kernels import (
+    attention,
+    attention_kernels,
+    cpu_attention,
+    fused_lora,
+    fused_mlp,
+    fused_norm,
+    fused_rotary,
+    last_layer,
+    tiles,
+)
 from nibbletune.kernels.mixers import Mixers
 from nibbletune.kernels.patching import set_text_attention
 from nibbletune.model.adapted import AdaptedModel
@@ -28,6 +39,8 @@ class Optimization(StrEnum):
     MLP = "fused MLP"
     NORMS = "fused norms"
     ROTARY = "fused rotary"
+    LAST_LAYER = "trimmed last layer"
+    CPU_ATTENTION = "tiled attention"
     VARLEN = "varlen attention"
     FLEX = "flex attention"
     EXPERTS = "grouped experts"
@@ -36,9 +49,10 @@ class Optimization(StrEnum):
     STREAMS = "overlapped copies"
 
 
-NEED_PACKING = {Optimization.PREFIXES, Optimization.ROTARY, Optimization.VARLEN, Optimization.FLEX}
-# Whether a model and a card have a use for these shows only when a micro-batch runs.
-GPU_ONLY = (Optimization.VARLEN, Optimization.FLEX, Optimization.COMPILED)
+_ATTENTION_KERNELS = (Optimization.CPU_ATTENTION, Optimization.VARLEN, Optimization.FLEX)
+NEED_PACKING = {Optimization.PREFIXES, Optimization.ROTARY, *_ATTENTION_KERNELS}
+# Whether a model and a device have a use for these shows only when a micro-batch runs.
+MAY_BE_IDLE = (*_ATTENTION_KERNELS, Optimization.COMPILED)
 _FUSED_LAYERS = (Optimization.LORA, Optimization.MLP, Optimization.NORMS, Optimization.ROTARY)
 _AMPERE = (8, 0)
 
@@ -66,11 +80,15 @@ class FastPath:
             self.model.get_submodule(name): anatomy.layers.index(name.rpartition(".")[0])
             for name in anatomy.feed_forwards + anatomy.norms
         }
+        last_layer_name = anatomy.layers[-1]
+        self._last_feed_forwards = [
+            self.model.get_submodule(name) for name in anatomy.feed_forwards if name.startswith(f"{last_layer_name}.")
+        ]
         self.tile_tokens = tiles.TILE_TOKENS[device.type]
         self.recomputed_layers = 0
 
         self.enabled: frozenset[Optimization] = frozenset()
-        self.ran: set[Optimization] = set()  # Those of GPU_ONLY that some micro-batch has used.
+        self.ran: set[Optimization] = set()  # Those of MAY_BE_IDLE that some micro-batch has used.
         self._original_attention = self.model.config._attn_implementation
         self._patched: list[nn.Module] = []
         attention.register()
@@ -83,8 +101,10 @@ class FastPath:
         """The optimizations that this model and device may have a use for, whatever the memory plan."""
         candidates = [Optimization.PACKING, Optimization.PREFIXES, Optimization.LOSS]
         candidates += [optimization for optimization in _FUSED_LAYERS if self._fused_forwards(optimization)]
+        if self._last_feed_forwards:
+            candidates.append(Optimization.LAST_LAYER)
         if self.device.type != "cuda":
-            return candidates
+            return candidates if self._has_attention_dropout() else [*candidates, Optimization.CPU_ATTENTION]
         if self.experts and self.dtype == torch.bfloat16 and torch.cuda.get_device_capability(self.device) >= _AMPERE:
             candidates.append(Optimization.EXPERTS)
         if not self._has_attention_dropout():
@@ -123,9 +143,12 @@ class FastPath:
         finally:
             self.use(before)
 
-    def attention_kernels(self) -> list[attention.Kernel]:
-        kernels = (Optimization.VARLEN, Optimization.FLEX)
-        return [partial(self._attend, optimization) for optimization in kernels if optimization in self.enabled]
+    def begin(self, batch: Batch) -> None:
+        """Take up a micro-batch. It holds until the next, since recomputed layers need it in the backward pass."""
+        self._batch = batch
+        self.mixers.begin(batch)
+        kernels = [partial(self._attend, kernel) for kernel in _ATTENTION_KERNELS if kernel in self.enabled]
+        attention.current.set((batch, kernels))
 
     def _has_attention_dropout(self) -> bool:
         config = self.model.config.get_text_config()
@@ -142,6 +165,10 @@ class FastPath:
                 untiled = forwards.get(module, partial(type(module).forward, module))
                 work = tiles.TokenWise(module, untiled, self.dtype, self._autocast)
                 forwards[module] = partial(self._in_tiles, work, layer)
+        if Optimization.LAST_LAYER in self.enabled:
+            for module in self._last_feed_forwards:
+                whole = forwards.get(module, partial(type(module).forward, module))
+                forwards[module] = partial(self._at_labels, whole)
         if Optimization.PACKING in self.enabled:
             forwards |= self.mixers.forwards()
         return forwards
@@ -173,6 +200,11 @@ class FastPath:
                 return tiles.tiled(work, x, count)
         return work.forward(*arguments, **named)
 
+    def _at_labels(self, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        if len(arguments) == 1 and not named:
+            return last_layer.at_labels(forward, *arguments, batch=self._batch)
+        return forward(*arguments, **named)
+
     def _fuse(self, function: fusion.Function) -> fusion.Function:
         if Optimization.COMPILED not in self.enabled:
             return function
@@ -180,7 +212,11 @@ class FastPath:
         return fusion.compiled(function)
 
     def _attend(self, optimization: Optimization, *arguments: Any) -> Tensor | None:
-        kernel = attention_kernels.varlen if optimization == Optimization.VARLEN else attention_kernels.flex
+        kernel = {
+            Optimization.CPU_ATTENTION: cpu_attention.tiled,
+            Optimization.VARLEN: attention_kernels.varlen,
+            Optimization.FLEX: attention_kernels.flex,
+        }[optimization]
         output = kernel(*arguments)
         if output is not None:
             self.ran.add(optimization)

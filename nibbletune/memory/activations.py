@@ -101,14 +101,17 @@ class ActivationCounter:
         return masks + max(making_a_mask, score_count * _CAPPED_SCORE_COPIES * itemsize)
 
     def _copied_keys(self, size: MicroBatchSize, optimizations: Collection[Optimization]) -> float:
-        """The keys and values that attention without a GPU's kernels saves, beyond those that it is given."""
-        if _has_attention_kernel(optimizations):
+        """The keys and values that attention by blocks saves, beyond those that it is given."""
+        if _has_attention_kernel(optimizations) or self._is_tiled(optimizations):
             return 0
         anatomy = self.anatomy
         saved_heads = anatomy.query_heads if self.device_type == "cuda" or self._caps_scores else anatomy.key_heads
         copies = max(size.blocks.gathered_keys, size.tokens) / size.tokens
         head_size = anatomy.head_size or anatomy.hidden_size // anatomy.query_heads
         return 2 * head_size * (saved_heads * copies - anatomy.key_heads)
+
+    def _is_tiled(self, optimizations: Collection[Optimization]) -> bool:
+        return Optimization.CPU_ATTENTION in optimizations and not self._caps_scores
 
     def _average_over_layers(self, optimizations: Collection[Optimization]) -> _Saved:
         by_layer = [self._saved_by_layer(name, optimizations) for name in self.anatomy.layers]
@@ -123,7 +126,9 @@ class ActivationCounter:
         mlp = {name: shape for name, shape in linears.items() if not _ATTENTION.search(name)}
         stacks = _within(layer, anatomy.stacks)
 
-        untiled: float = self._saved_by_norms(layer, optimizations) + self._saved_by_attention(layer, attention)
+        untiled: float = self._saved_by_norms(layer, optimizations) + self._saved_by_attention(
+            layer, attention, optimizations
+        )
         untiled += self._saved_by_lora(layer, optimizations)
         in_feed_forward = self._saved_by_mlp(mlp, optimizations)
         # Each active expert keeps the outputs of its two projections.
@@ -142,7 +147,9 @@ class ActivationCounter:
         copies = 2 if Optimization.NORMS in optimizations else 3
         return norms * copies * hidden
 
-    def _saved_by_attention(self, layer: str, projections: list[torch.Size]) -> int:
+    def _saved_by_attention(
+        self, layer: str, projections: list[torch.Size], optimizations: Collection[Optimization]
+    ) -> int:
         """`projections` are the shapes of its linear layers, with the output's last."""
         if not projections:
             return 0
@@ -150,7 +157,8 @@ class ActivationCounter:
         _, query_width = projections[-1]
         has_head_norms = any(".q_norm." in name for name in _within(layer, self.anatomy.shapes))
         copies = 2 if has_head_norms else 1
-        return queries_keys_values * copies + 2 * query_width
+        outputs = 1 if self._is_tiled(optimizations) else 2  # The kernel's, and the next projection's input.
+        return queries_keys_values * copies + outputs * query_width
 
     def _saved_by_mlp(self, linears: dict[str, torch.Size], optimizations: Collection[Optimization]) -> float:
         """What its first projections give; and as much again for the activation, unless that is fused."""

@@ -13,13 +13,18 @@ _SHORTEST_SUGGESTED_CUTOFF = 32
 
 
 def describe(planner: Planner, plan: MemoryPlan) -> dict[str, str]:
-    """The rows `plan`, `memory`, and perhaps `sampling` and `host memory`, for a table."""
+    """The rows `plan`, `memory`, and perhaps `spare memory`, `sampling` and `host memory`, for a table."""
     estimate = planner.estimate(plan)
     by_category = ", ".join(f"{category} {console.size(size)}" for category, size in estimate.items())
     rows = {
         "plan": _plan_in_words(planner, plan),
         "memory": f"about {console.size(sum(estimate.values()))} of {console.size(planner.limit)}: {by_category}",
     }
+    copies = planner.dequantized_copies(plan)
+    if copies.layers:
+        rows["spare memory"] = (
+            f"{console.size(copies.bytes)} more keeps {copies.layers} of {planner.layers} layers dequantized, for speed"
+        )
     completions, cache_bytes = planner.keys_and_values(plan)
     if completions:
         rows["sampling"] = (

@@ -24,6 +24,7 @@ from nibbletune.memory.estimate import MemoryEstimator
 from nibbletune.memory.offload import FETCHED_LAYERS
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.towers import TowerSizes
+from nibbletune.memory.weights import DequantizedCopies
 from nibbletune.memory.workload import KeysAndValues, TeacherSizes, Workload
 from nibbletune.model.adapted import AdaptedModel
 
@@ -32,7 +33,7 @@ from nibbletune.model.adapted import AdaptedModel
 _FULL_SPEED_TOKENS = {"cpu": 2048, "cuda": 4096}
 _SMALLEST_BUDGET = 64
 _SAMPLED_STEPS = 16
-_ATTENTION_KERNELS = (Optimization.VARLEN, Optimization.FLEX)
+_SHARE_FOR_COPIES = 0.5  # Of the spare memory, the most that dequantized weights take.
 
 
 class Planner:
@@ -120,6 +121,13 @@ class Planner:
     def can_hold_model(self) -> bool:
         """Whether a rank has room for all the layers beside its own shard, which it keeps."""
         return self._least_needed(self.shards) + sum(self.estimator.weights.layer_bytes) <= self.limit
+
+    def dequantized_copies(self, plan: MemoryPlan) -> DequantizedCopies:
+        """What a GPU does with memory to spare. On a CPU, dequantizing is only a hundredth or two of a step."""
+        saves_memory = plan != MemoryPlan(plan.token_budget) or self.options.fsdp or len(self.world.devices) > 1
+        if self.world.device.type != "cuda" or saves_memory or Optimization.LORA not in self.optimizations:
+            return DequantizedCopies()
+        return self.estimator.weights.copies_within(_SHARE_FOR_COPIES * (self.limit - self.needed(plan)))
 
     def room_for_sampling(self, plan: MemoryPlan) -> tuple[float, float]:
         """The bytes that are free between steps, and those of them that a step will use and its samples do not."""
@@ -365,10 +373,15 @@ def _device_limit(world: World, max_memory: str | None) -> int:
 
 
 def _expected_optimizations(model: AdaptedModel, world: World) -> list[Optimization]:
-    """All of the fast path, but for attention kernels where they cannot run: they need Ampere and half precision."""
-    if world.native_dtype() == torch.bfloat16 and model.precision.dtype != torch.float32:
-        return list(Optimization)
-    return [optimization for optimization in Optimization if optimization not in _ATTENTION_KERNELS]
+    """All of the fast path, but for attention kernels that cannot run. A GPU's need Ampere and half precision."""
+    is_gpu = world.device.type == "cuda"
+    has_gpu_kernels = is_gpu and world.native_dtype() == torch.bfloat16 and model.precision.dtype != torch.float32
+    can_run = {
+        Optimization.CPU_ATTENTION: not is_gpu,
+        Optimization.VARLEN: has_gpu_kernels,
+        Optimization.FLEX: has_gpu_kernels,
+    }
+    return [optimization for optimization in Optimization if can_run.get(optimization, True)]
 
 
 def _largest_reused_bytes(anatomy: Anatomy) -> int:

@@ -1,6 +1,7 @@
 """The bytes of a model's weights on a device and in host memory, for training and generation alike."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +12,13 @@ from nibbletune.model.adapted import AdaptedModel
 
 _HOST_RUNTIME_BYTES = 3 << 30  # Beside a GPU: the libraries, CUDA's, and a tensor on its way from the disk.
 _GATHERED_LAYERS = 3  # FSDP holds the layer in use, and the next one both in its buffer and copied out of that.
+
+
+class DequantizedCopies(NamedTuple):
+    """The first so many layers keep their weights in the compute type too, and are not dequantized for every use."""
+
+    layers: int = 0
+    bytes: int = 0
 
 
 class WeightSizes:
@@ -50,6 +58,19 @@ class WeightSizes:
         if plan.host_embedding:
             needed += int(self._embedding_bytes)
         return needed
+
+    def copies_within(self, room: float) -> DequantizedCopies:
+        """Of as many layers as `room` holds. Stacks of experts are left out: a token uses few of them."""
+        weights = self.model.weights
+        linears = weights.quantized - self.anatomy.stacks.keys()
+        copies = DequantizedCopies()
+        for layer in self.anatomy.layers if linears else ():
+            count = sum(self.anatomy.shapes[name].numel() for name in self.anatomy.units[layer] if name in linears)
+            size = copies.bytes + count * self.model.precision.dtype.itemsize
+            if size > room:
+                break
+            copies = DequantizedCopies(copies.layers + 1, size)
+        return copies
 
     def extra_for_eight_bits(self) -> float:
         """The bytes that the quantized weights would take in 8 bits, beyond what they take in 4."""

@@ -4,12 +4,9 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
-
 from nibbletune.data.dataset import Dataset
-from nibbletune.data.groups import CHOSEN
 from nibbletune.data.origin import Origin
-from nibbletune.evaluate.answers import Prompt, Question
+from nibbletune.evaluate.answers import Prompt
 from nibbletune.evaluate.examiner import Examiner
 from nibbletune.evaluate.row_scores import RowScore
 from nibbletune.io import console
@@ -19,8 +16,7 @@ from nibbletune.sampling.text import Detokenizer
 from nibbletune.scoring.builtin import after_reasoning
 from nibbletune.scoring.scores import Answer, Score
 
-SAMPLE_TOKENS = 128
-_SAMPLES = 3
+_GROUPS_SHOWN = 3
 _WORST_SHOWN = 5
 _CONFUSIONS_SHOWN = 12
 _THUMBNAILS_SHOWN = 4  # Of one row.
@@ -42,29 +38,12 @@ class Illustrated(str):
         return question
 
 
-def sample_questions(eval_set: Dataset, examiner: Examiner) -> list[Question]:
-    """A few from all over the set. Where answers are scored, they are of those, so that they cost nothing more."""
-    if not examiner.engine.sharding.can_hold_model:  # They are not worth gathering every layer for every token.
-        console.notice("the report has no sample answers: no rank can hold the whole model, which each token needs.")
-        return []
-    if examiner.exams:
-        scored = examiner.exams[-1].questions
-        return [scored[place] for place in _spread_over(len(scored))]
-    answered = eval_set.with_side(CHOSEN)
-    return [Question.last_of(eval_set, answered[place], examiner.detokenizer) for place in _spread_over(len(answered))]
-
-
-def _spread_over(count: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, _SAMPLES)).astype(int).tolist()
-
-
-def sample_answers(questions: list[Question], examiner: Examiner, step: int) -> list[str]:
+def sample_answers(examiner: Examiner, step: int) -> list[str]:
     """What the adapter of `step` answers."""
-    lengths = [min(SAMPLE_TOKENS, question.prompt.room) for question in questions]
-    answers = examiner.answers(questions, lengths, step)
+    answers = examiner.sample_answers(step)
     if answers is None:
         console.notice("there was no memory to answer the report's prompts.")
-        return ["(out of memory)"] * len(questions)
+        return ["(out of memory)"] * len(examiner.samples)
     return [f"{answer.text} (...)" if answer.is_cut else answer.text for answer in answers]
 
 
@@ -137,7 +116,7 @@ def extremes(samples: Sequence[Sample]) -> list[tuple[Sample, Sample]]:
 def best_and_worst(samples: Sequence[Sample]) -> Rows:
     return [
         {"Question": Illustrated.of(best.answer.case.origin), "Best": with_reward(best), "Worst": with_reward(worst)}
-        for best, worst in extremes(samples)[:_SAMPLES]
+        for best, worst in extremes(samples)[:_GROUPS_SHOWN]
     ]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nibbletune import runs
 from nibbletune.engine.engine import Engine
-from nibbletune.evaluate.drift import Drift
+from nibbletune.evaluate.drift import Drift, GeneralAnswer
 from nibbletune.evaluate.evaluator import Evaluator
 from nibbletune.io import console
 from nibbletune.memory import advice
@@ -32,12 +32,12 @@ class Report(Callback):
         self.drift = drift
         self.overview = summary.describe(job) | advice.describe(engine.planner, engine.plan)
         self.held_out_in_training = job.data.held_out_in_training()
-        self.questions = examples.sample_questions(job.data.eval_set, evaluator.examiner)
         self.samples = [
             {"Question": examples.Illustrated.of(case.origin), "Reference": case.reference or ""}
-            for _, case in self.questions
+            for _, case in evaluator.examiner.samples
         ]
         self.completions: dict[str, examples.Rows] = {}  # A table, under its title.
+        self.general_answers: list[GeneralAnswer] = []
         if not run.resumed:
             evaluator.examiner.scores(step=0)  # The run needs them next, and the samples are among their answers.
         self._add_sample_answers("Before" if job.initial_adapter else "Before (the base)", step=0)
@@ -55,20 +55,23 @@ class Report(Callback):
                 state, f"Step {state.step:,} of {total:,}", latest, self._warnings(state), {_SAMPLES: self.samples}
             )
 
+    def add_last_answers(self, step: int) -> None:
+        """Ask the trained model, whose adapter is that of `step`."""
+        self._add_sample_answers("After", step)
+        self.general_answers = self.drift.answers()
+
     def finish(self, trained: Trained, scores: LogLine) -> None:
-        """Write the last page, with the trained model's answers, and repeat its warnings on the terminal."""
+        """Write the last page, and repeat its warnings on the terminal."""
         job = self.job
         state = trained.state
         answer_scores = self.evaluator.examiner.scores(trained.adapter_step)
-        self._add_sample_answers("After", trained.adapter_step)
         counted_score = headline(answer_scores)
-        general_answers = self.drift.answers()
         row_scores = self.evaluator.row_scores(trained.adapter_step)
 
         tables = examples.mistakes(counted_score) if counted_score else {}
         tables[_SAMPLES] = self.samples
         tables["General prompts, far from the task"] = [
-            {"Prompt": prompt, "Before": before, "After": after} for prompt, before, after in general_answers
+            {"Prompt": prompt, "Before": before, "After": after} for prompt, before, after in self.general_answers
         ]
         tables["Held-out rows with the highest loss"] = examples.worst_rows(
             row_scores, job.data.eval_set, job.benchmarks.detokenizer
@@ -77,14 +80,14 @@ class Report(Callback):
         warnings = [
             *answer_findings.warnings(state.before, answer_scores),
             *self._warnings(state),
-            *answer_findings.forgetting(scores.get("general_kl"), general_answers, has_remedy),
+            *answer_findings.forgetting(scores.get("general_kl"), self.general_answers, has_remedy),
         ]
         self._write(state, f"Finished at step {state.step:,}", scores, warnings, tables)
         for warning in warnings:
             console.notice(warning)
 
     def _add_sample_answers(self, heading: str, step: int) -> None:
-        answers = examples.sample_answers(self.questions, self.evaluator.examiner, step)
+        answers = examples.sample_answers(self.evaluator.examiner, step)
         for row, answer in zip(self.samples, answers, strict=True):
             row[heading] = answer
 

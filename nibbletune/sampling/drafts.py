@@ -59,11 +59,13 @@ def extend(drafts: list[Draft], logits: Tensor, settings: SamplingSettings) -> T
     if settings.measures_entropy:
         for draft, entropy in zip(drafts, _entropies(logprobs).tolist(), strict=True):
             draft.entropies.append(entropy)
-    top = logprobs.topk(min(settings.top_logprobs, logprobs.shape[1]))
+    most_listed = max(draft.request.top_logprobs for draft in drafts)
+    top = logprobs.topk(min(most_listed, logprobs.shape[1]))
     all_ids = torch.cat([tokens[:, None], top.indices], dim=1)
     all_logprobs = logprobs.gather(1, all_ids)
     for draft, ids, values in zip(drafts, all_ids.cpu().numpy(), all_logprobs.cpu().numpy(), strict=True):
-        draft.add(int(ids[0]), float(values[0]), Likeliest(ids[1:], values[1:]), settings)
+        listed = slice(1, 1 + draft.request.top_logprobs)
+        draft.add(int(ids[0]), float(values[0]), Likeliest(ids[listed], values[listed]), settings)
     return tokens
 
 

@@ -15,6 +15,7 @@ class Request(NamedTuple):
     ids: list[int]  # Fewer than the model's context.
     max_new_tokens: int
     seed: int = 0
+    top_logprobs: int = 0  # How many tokens each place of `Completion.likeliest` has.
 
 
 class Likeliest(NamedTuple):
@@ -50,7 +51,6 @@ class SamplingSettings:
     top_k: int = 0  # 0 is all.
     top_p: float = 1.0
     repetition_penalty: float = 1.0
-    top_logprobs: int = 0  # How many tokens each place of `Completion.likeliest` has.
     measures_entropy: bool = False
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nibbletune.data.packing import Batch
 from nibbletune.engine.engine import Engine, LossTerm
+from nibbletune.evaluate.answerer import Answerer
 from nibbletune.evaluate.drift import StartingAnswers
 from nibbletune.io.errors import Failure
 from nibbletune.train.job import Job
@@ -31,8 +32,8 @@ class KLPenalty:
 
         prompts = job.benchmarks.general_prompts.trained
         saved = {name.removeprefix(_PREFIX): array for name, array in checkpointed.items() if name.startswith(_PREFIX)}
-        stop_ids = job.benchmarks.detokenizer.stop_ids
-        start = StartingAnswers(prompts, saved) if saved else StartingAnswers.ask(engine, prompts, stop_ids)
+        answerer = Answerer(engine, job.benchmarks.detokenizer)
+        start = StartingAnswers(prompts, saved) if saved else StartingAnswers.ask(answerer, prompts)
         if not start:
             raise Failure("there is no memory to answer the general prompts. Leave out --general_kl_weight.")
         self.start = start

@@ -16,7 +16,7 @@ from nibbletune.base.tokenizer import load_tokenizer
 from nibbletune.config.options import TrainConfig
 from nibbletune.data.chat.format import ChatFormat
 from nibbletune.distributed.world import World
-from nibbletune.formats.precision import Precision, compute_dtype
+from nibbletune.formats.precision import BaseKind, Precision, compute_dtype
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError
 from nibbletune.model import adapter_files, targets
@@ -109,12 +109,9 @@ def _special_token_ids(config: TrainConfig, chat: ChatFormat) -> list[int]:
 
 
 def _compute_dtype(config: TrainConfig, source: ModelSource, earlier: EarlierRun, world: World) -> torch.dtype:
-    """A run that has got as far as a checkpoint in float16 goes on in it, whatever is said of its family."""
-    native = world.native_dtype()
-    is_unasked = config.model.bf16 is None and config.model.fp16 is None
-    if is_unasked and native == torch.float16 and earlier.record and earlier.record.compute_dtype == "float16":
-        return native
-    return compute_dtype(config.model, native, source.text_config.model_type)
+    base = BaseKind(source.text_config.model_type, source.dtype)
+    resumed = getattr(torch, earlier.record.compute_dtype) if earlier.record else None
+    return compute_dtype(config.model, world.device, world.native_dtype(), base, resumed)
 
 
 def _unlearnt_tokens(chat: ChatFormat, source: ModelSource) -> list[int]:

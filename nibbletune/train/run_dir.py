@@ -50,7 +50,7 @@ class RunDir:
             job.record_with_base(every_byte=True),
             fast_path=tuple(sorted(engine.policy.fast_path.enabled)),
             plan=asdict(engine.plan),
-            estimated_memory_bytes=engine.planner.estimate(engine.plan),
+            estimated_memory_bytes=_estimated_memory(engine),
             finished_steps=claim.finished_steps,
         )
         self._job = job
@@ -171,6 +171,12 @@ def save_evaluation(claim: Claim, job: Job, scores: LogLine) -> None:
     folders.clear(folder)
     files.write_text(folder / runs.METRICS, json.dumps({"step": 0} | scores) + "\n")
     files.write_json(folder / runs.RUN, replace(record, status="evaluated", results={"steps": 0} | scores).as_json())
+
+
+def _estimated_memory(engine: Engine) -> dict[str, int]:
+    estimate = engine.planner.estimate(engine.plan)
+    copies = engine.planner.dequantized_copies(engine.plan)
+    return estimate | {"dequantized weights": copies.bytes} if copies.layers else estimate
 
 
 def _tokenizer_files(job: Job, scratch_in: Path) -> dict[Path, bytes]:

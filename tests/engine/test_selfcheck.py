@@ -1,7 +1,9 @@
 """The self-check catches planted faults in every precision, and passes the real fast path."""
 
 import re
+from dataclasses import replace
 from itertools import product
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -19,7 +21,7 @@ from nibbletune.devices.selection import default_device
 from nibbletune.engine import selfcheck
 from nibbletune.engine.policy import Policy
 from nibbletune.formats.precision import Precision
-from nibbletune.kernels import attention, attention_kernels, fused_mlp, fused_rotary
+from nibbletune.kernels import attention, attention_kernels, cpu_attention, fused_mlp, fused_rotary, last_layer
 from nibbletune.kernels.fast_path import Optimization
 from nibbletune.kernels.fused_lora import Projections
 from nibbletune.memory.plan import MemoryPlan
@@ -53,6 +55,14 @@ def without_rule(real, layout, like):
     return real(attention.Layout(layout.reach, layout.positions, layout.starts), like)
 
 
+def without_masks(real, start, end, *more):
+    return [tile._replace(mask=torch.zeros_like(tile.mask)) for tile in real(start, end, *more)]
+
+
+def without_some_labels(real, forward, x, batch):
+    return real(forward, x, batch=replace(batch, label_at=batch.label_at[::2]))
+
+
 # What is replaced, by what, and the part that must be turned off. A fault gets the real function first.
 FAULTS = {
     "dA is zero": (Projections, "accumulate", with_gradients(torch.zeros_like), Optimization.LORA),
@@ -72,6 +82,8 @@ FAULTS = {
     ),
     "later blocks have no mask": (attention, "_blocks", later_blocks_see_nothing, Optimization.PACKING),
     "the window is ignored": (attention, "_blocks", without_rule, Optimization.PACKING),
+    "a tile sees its later keys": (cpu_attention, "_tiles", without_masks, Optimization.CPU_ATTENTION),
+    "the last layer skips labels": (last_layer, "at_labels", without_some_labels, Optimization.LAST_LAYER),
     "rotary's gradient turns forward": (fused_rotary, "rotate", lambda real, *a: real(*a[:3], 1), Optimization.ROTARY),
     "the gate's gradient is swapped": (
         fused_mlp,
@@ -100,7 +112,7 @@ def checked(base, dtype, device):
 
 def plant(monkeypatch, owner, name, fault):
     real = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: fault(real, *arguments))
+    monkeypatch.setattr(owner, name, lambda *arguments, **named: fault(real, *arguments, **named))
 
 
 @grid(
@@ -112,6 +124,8 @@ def plant(monkeypatch, owner, name, fault):
 def test_a_planted_fault_turns_its_part_off(base, monkeypatch, capsys, fault, dtype):
     *planted, part = FAULTS[fault]
     plant(monkeypatch, *planted)
+    if part == Optimization.PACKING:  # These faults are in attention by blocks, which serves where no kernel does.
+        monkeypatch.setattr(cpu_attention, "tiled", lambda *arguments: None)
     parts = checked(base, dtype, torch.device("cpu")).fast_path.enabled
     assert part not in parts and Optimization.NORMS in parts
     assert f"runs without {part}" in capsys.readouterr().err
@@ -159,3 +173,22 @@ def test_with_no_fault_all_passes_and_the_model_is_left_as_it_was(base, capsys, 
     assert policy.module.config.sliding_window == 4096
     for key, parameter in adapters.parameters(policy.module).items():
         assert parameter.grad is None and bool(parameter.any()) == ("lora_A" in key)
+
+
+@pytest.mark.kept_verdicts
+def test_a_clean_verdict_is_kept_until_the_model_changes_and_a_fault_is_not(monkeypatch):
+    def references_measured(dtype=torch.float32):
+        with mock.patch.object(selfcheck, "LayerByLayer", wraps=selfcheck.LayerByLayer) as comparison:
+            parts = checked("base", dtype, torch.device("cpu")).fast_path.enabled
+        return comparison.call_count, parts
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").resolve()))
+    tiny.save_model("base")
+    measured, everything = references_measured()
+    assert measured == 1 and Optimization.CPU_ATTENTION in everything
+    assert references_measured() == (0, everything)
+    assert references_measured(torch.bfloat16) == (1, everything)
+
+    tiny.save_model("base", seed=1)
+    plant(monkeypatch, *FAULTS["the gate's gradient is swapped"][:3])
+    assert references_measured() == references_measured() == (1, everything - {Optimization.MLP})

@@ -1,7 +1,10 @@
 """general_kl and --general_kl_weight, against the same sums under stock transformers and PEFT."""
 
+import contextlib
 import html
+import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tiny
@@ -10,7 +13,9 @@ from grids import grid
 from policies import first_gradient
 from processes import finish
 
+from nibbletune.engine.engine import Engine
 from nibbletune.evaluate import drift, general_prompts
+from nibbletune.evaluate.answerer import Answerer
 from nibbletune.model import adapters
 
 PROMPTS = {"measured": ["Why is it so?", "Add them, please."], "trained": ["What is a fox?", "Jump over it."]}
@@ -120,3 +125,24 @@ def test_ranks_agree_even_where_one_has_no_prompt(run, few_prompts, ranks, fsdp)
     run.finetune(**options | {"output_dir": "alone"})
     assert tiny.distance(tiny.adapter(), tiny.adapter("alone")) < 1e-3
     assert results()["general_kl"] == pytest.approx(results("alone")["general_kl"], rel=1e-3)
+
+
+@pytest.mark.parametrize(("metric", "held_out_prompts"), [("exact_match", 5), ("none", 3)])
+def test_held_out_and_general_prompts_share_a_batch_and_get_the_answers_of_their_own(
+    run, few_prompts, monkeypatch, metric, held_out_prompts
+):
+    def train(folder):
+        with mock.patch.object(Engine, "sample", autospec=True, side_effect=Engine.sample) as sample:
+            run.finetune(output_dir=folder, data_path=data, val_set_size=5, val_metrics=metric, **tiny.FLOAT32)
+        tables = re.findall("<table.*?</table>", Path(folder, "report.html").read_text(), re.DOTALL)
+        answers = [table for table in tables if "Before" in table and "loss" not in table]
+        return [len(call.args[1]) for call in sample.call_args_list], answers
+
+    data = tiny.write_rows("short.jsonl", tiny.short_sums(40))
+    batches, together = train("together")
+    assert batches == [held_out_prompts + 2] * 2
+    monkeypatch.setattr(Answerer, "in_advance", lambda self, requests: contextlib.nullcontext())
+    batches, apart = train("apart")
+    assert batches == [2, held_out_prompts, held_out_prompts, 2]
+    assert len(together) == 2 and together == apart
+    assert results("together")["general_kl"] == pytest.approx(results("apart")["general_kl"], rel=1e-4)

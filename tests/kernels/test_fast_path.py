@@ -13,10 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nibbletune.data import packing
 from nibbletune.data.groups import Group, TokenSequence
-from nibbletune.kernels import attention, fused_lora, fused_norm, loss
+from nibbletune.kernels import attention, cpu_attention, fused_lora, fused_norm, loss
+from nibbletune.kernels.fast_path import Optimization
 from nibbletune.memory.plan import MemoryPlan
 
-UNPACKED = {"tiled loss", "fused LoRA"}
+UNPACKED = PACKED - {"packing", "shared prefixes"}
 PATHS = {
     **dict.fromkeys(("llama", "llama_tied", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "granite"), EVERYTHING),
     **dict.fromkeys(("phi3", "mixtral"), PACKED | {"fused norms", "fused rotary"}),
@@ -224,6 +225,7 @@ def test_trained_tokens_match_peft_and_copy_no_table(models, family):
 def test_recomputing_a_layer_skips_the_last_product_unless_a_norm_needs_it(models, monkeypatch, family, skipped):
     policy, add, calls = policy_for(models(family)), fused_lora.Projections.add_frozen_products, []
     monkeypatch.setattr(fused_lora.Projections, "add_frozen_products", lambda *both: calls.append(add(*both)))
+    policy.fast_path.use(policy.fast_path.enabled - {Optimization.LAST_LAYER})
     policy.apply_plan(MemoryPlan(0, 2))
     total = policy.logprobs(policy.batches(random_groups(2), 4096)[0]).values.sum()
     assert len(calls) == 2 * 4  # Queries, keys and values go together, and so do the gate and its partner.
@@ -236,3 +238,28 @@ def test_siblings_that_get_different_inputs_each_use_their_own(models):
     for layer in (attention.q_proj, attention.k_proj, attention.k_proj, attention.v_proj):
         x = torch.randn(1, 5, 64)
         torch.testing.assert_close(layer(x), type(layer).forward(layer, x))
+
+
+@pytest.mark.parametrize(("prefix", "lengths"), [(0, [1100, 300, 7]), (150, [230, 20, 20, 97])])
+def test_tiled_attention_is_each_examples_own(prefix, lengths):
+    rows = [np.r_[np.zeros(prefix), np.full(length, number)] for number, length in enumerate(lengths, 1)]
+    (batch,) = packing.pack([Group(TokenSequence(ids.astype(np.int32), ids > 0)) for ids in rows], 10**6)
+    (ids,) = torch.from_numpy(batch.input_ids)
+    inputs = [torch.randn(1, heads, len(ids), 8, requires_grad=True) for heads in (4, 2, 2)]
+    layout = attention.Layout(batch.reach, batch.positions, batch.starts)
+    ours = cpu_attention.tiled(layout, *inputs, attention.Scoring(0.3, None, None))
+
+    visible = ((ids[:, None] == ids) | (ids == 0)).tril()
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, visible, scale=0.3, enable_gqa=True)
+    torch.testing.assert_close(ours, expected.transpose(1, 2))
+    gradients = [torch.autograd.grad(output.sin().sum(), inputs) for output in (ours, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+def test_the_last_feed_forward_sees_only_the_tokens_that_predict_a_label(models):
+    policy, tokens = policy_for(models()), []
+    for layer in policy.model.layers:
+        layer.mlp.up_proj.register_forward_pre_hook(lambda _, inputs: tokens.append(len(inputs[0])))
+    (batch,) = policy.batches(random_groups(1, prefix=30), 4096)
+    policy.logprobs(batch)
+    assert tokens == [batch.input_ids.size, batch.input_ids.size - 30]

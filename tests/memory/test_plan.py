@@ -19,6 +19,7 @@ from nibbletune.devices import allocator
 from nibbletune.distributed.planned import PlannedWorld
 from nibbletune.engine.policy import Policy
 from nibbletune.kernels import fused_mlp
+from nibbletune.kernels.fast_path import Optimization
 from nibbletune.memory.activations import ActivationCounter, MicroBatchSize
 from nibbletune.train.job import prepare_job
 
@@ -166,6 +167,7 @@ def test_the_estimate_is_near_what_autograd_saves(family, sizes):
     sizes = {"hidden_size": 512, "intermediate_size": 1024} | sizes
     base = zoo.save(family, Path("base"), tiny.chat_tokenizer(), **sizes)
     policy = policy_for(base, 16, target_modules=r".*\.([qkvo]_proj|in_proj\w*|(gate|up|down)_proj|w\d)")
+    policy.fast_path.use(policy.fast_path.enabled - {Optimization.LAST_LAYER})  # The estimate takes no credit for it.
     rows = np.random.default_rng(0).integers(3, 250, (2, 256), dtype=np.int32)
     (batch,) = policy.batches([Group(TokenSequence(ids, np.arange(256) > 250)) for ids in rows], 512)
     saved = {}

@@ -152,8 +152,9 @@ def test_a_cache_grows_with_its_answers_and_holds_no_more_rows_than_fit(models, 
 
 @pytest.mark.parametrize("settings", [{}, {"top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3}])
 def test_a_sample_is_fixed_by_its_seed_whatever_the_batch_and_the_loop(models, settings):
-    policy, requests = checked(policy_for(models())), tree_of_requests()
-    settings = settings | {"temperature": 0.7, "top_logprobs": 3}
+    policy = checked(policy_for(models()))
+    requests = [request._replace(top_logprobs=request.seed % 4) for request in tree_of_requests()]
+    settings = settings | {"temperature": 0.7}
     together = sample(policy, requests, **settings)
     alone = [sample(policy, [request], TIGHT, **settings)[0] for request in requests]
     policy.own_loop = None
@@ -167,7 +168,7 @@ def test_a_sample_is_fixed_by_its_seed_whatever_the_batch_and_the_loop(models, s
         expected = stock_logprobs(model, request, completion, temperature=0.7)
         of_sampled = expected.gather(1, torch.tensor(completion.ids)[:, None])[:, 0]
         assert completion.logprobs == pytest.approx(of_sampled.tolist(), abs=2e-4)
-        assert completion.likeliest.ids.tolist() == expected.topk(3).indices.tolist()
+        assert completion.likeliest.ids.tolist() == expected.topk(request.top_logprobs).indices.tolist()
 
 
 @pytest.mark.parametrize(("settings", "kept"), [({}, 6), ({"top_k": 3}, 3), ({"top_p": 0.5}, 2)])
@@ -200,7 +201,7 @@ def test_the_check_finds_a_planted_fault(models, monkeypatch, capsys, dtype):
     by_row = decode._by_row
     monkeypatch.setattr(decode, "_by_row", lambda x, rows: by_row(x, rows).flip(1))  # Mixes up the key heads.
     assert checked(policy).own_loop  # The verdict was kept,
-    monkeypatch.setattr(verdicts, "installed_versions", lambda: {"torch": "newer"})
+    monkeypatch.setattr(verdicts, "_libraries", lambda: ["torch 99"])
     assert checked(policy).own_loop is None  # until something changed.
     assert "our log-probabilities differ from the model's own" in capsys.readouterr().err
 

@@ -16,13 +16,13 @@ from nibbletune.config.options import HubOptions
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.engine.policy import Policy
 from nibbletune.formats.precision import Precision
-from nibbletune.kernels.fast_path import GPU_ONLY
+from nibbletune.kernels.fast_path import MAY_BE_IDLE
 from nibbletune.model import adapter_files, adapters
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapter_files import SavedAdapter
 
 CPU = torch.device("cpu")
-PACKED = {"packing", "shared prefixes", "tiled loss", "fused LoRA"}
+PACKED = {"packing", "shared prefixes", "tiled loss", "fused LoRA", "trimmed last layer"}
 EVERYTHING = PACKED | {"fused MLP", "fused norms", "fused rotary"}
 
 
@@ -80,4 +80,4 @@ def compare_first_step(
     theirs = {key: p.grad for key, p in adapters.parameters(reference.base_model.model).items()}
     assert tiny.metrics()[0]["loss"] == pytest.approx(expected.item(), rel=tolerance / 10)
     assert tiny.distance(first_gradient(), theirs) < tolerance
-    return set(tiny.read_json("run/run.json")["fast_path"]) - set(GPU_ONLY), outcome
+    return set(tiny.read_json("run/run.json")["fast_path"]) - set(MAY_BE_IDLE), outcome

@@ -5,8 +5,8 @@ must ask for the self-check. Processes that a launcher or a shell starts take no
 """
 
 from nibbletune.engine import selfcheck
-from nibbletune.evaluate import drift
-from nibbletune.report import charts, examples
+from nibbletune.evaluate import drift, examiner
+from nibbletune.report import charts
 
 
 def trust_the_fast_path(patch):
@@ -19,11 +19,16 @@ def trust_the_fast_path(patch):
 def shorten_the_report(patch):
     patch.setattr(charts, "of_a_run", lambda history, panels: "")
     patch.setattr(charts, "overlaid", lambda histories, judged_by: "")
-    patch.setattr(examples, "SAMPLE_TOKENS", 2)
+    patch.setattr(examiner, "SAMPLE_TOKENS", 2)
     patch.setattr(drift, "ANSWER_TOKENS", 2)
 
 
-BY_MARKER = {"selfcheck": trust_the_fast_path, "report": shorten_the_report}
+def forget_verdicts(patch):
+    """No shortcut, but tests plant faults, which a verdict of an earlier test would hide."""
+    patch.setattr(selfcheck, "KeptVerdict", lambda *question: None)
+
+
+BY_MARKER = {"selfcheck": trust_the_fast_path, "kept_verdicts": forget_verdicts, "report": shorten_the_report}
 taken = []  # By the test that is running. The ranks that it forks take them too.
 
 

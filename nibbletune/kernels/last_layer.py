@@ -1,0 +1,23 @@
+"""The last layer's feed-forward, only where its output is read: at the tokens that predict a label."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from nibbletune.data.packing import Batch
+from nibbletune.devices.copies import on_device_of
+from nibbletune.kernels.outputs import in_form_of, main_output
+
+
+def at_labels(forward: Callable[[Tensor], Any], x: Tensor, *, batch: Batch) -> Any:
+    """`forward` of a token-wise module. The output is zero at all other tokens."""
+    read = np.unique(batch.label_at)
+    if len(read) in (0, batch.input_ids.size) or x.shape[:-1] != batch.input_ids.shape:
+        return forward(x)
+    places = on_device_of(x, read)
+    output = forward(x.flatten(0, 1).index_select(0, places)[None])
+    (rows,) = main_output(output)
+    spread = rows.new_zeros(batch.input_ids.size, rows.shape[1]).index_copy_(0, places, rows)
+    return in_form_of(output, spread.view(x.shape))
