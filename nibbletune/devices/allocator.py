@@ -6,9 +6,10 @@ import re
 import resource
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -24,6 +25,19 @@ _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_FILES = (("memory.max", "memory.stat"), ("memory/memory.limit_in_bytes", "memory/memory.stat"))
 # Only torch's own allocator raises OutOfMemoryError. cuBLAS says NOT_INITIALIZED when it has no room for its handle.
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|STATUS_ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED")
+
+
+class _Thresholds(NamedTuple):
+    """glibc's, in bytes."""
+
+    mmap: int  # A larger block gets fresh pages, which go back to the system when it is freed.
+    trim: int  # So much may lie unused at the end of the heap.
+
+
+_NEVER = 2**31 - 1
+_NO_REUSE = _Thresholds(mmap=1 << 20, trim=64 << 20)
+_GLIBCS_OWN = _Thresholds(mmap=32 << 20, trim=64 << 20)  # They cannot be read. This is where its own tuning ends.
+_thresholds = ContextVar("thresholds", default=_GLIBCS_OWN)
 
 
 def parse_size(text: str) -> int:
@@ -94,22 +108,32 @@ def fits(function: Callable[..., object], *arguments: Any) -> bool:
 @contextmanager
 def tuned_allocator(largest_reused_bytes: int = 32 << 20) -> Iterator[None]:
     """Have glibc keep freed tensors up to this size for reuse, which saves page faults and leaves holes in the heap."""
-    if largest_reused_bytes:
-        _set_malloc_thresholds(mmap=largest_reused_bytes, trim=2**31 - 1)
-    else:
-        _set_malloc_thresholds(mmap=1 << 20, trim=64 << 20)
+    with _malloc_thresholds(_Thresholds(largest_reused_bytes, _NEVER) if largest_reused_bytes else _NO_REUSE):
+        yield
+
+
+def reusing_at_least(size: int) -> AbstractContextManager[None]:
+    """Within `tuned_allocator`, for a block that makes and frees many tensors of up to this size."""
+    thresholds = _thresholds.get()
+    return _malloc_thresholds(thresholds._replace(mmap=max(thresholds.mmap, 2 * size)))
+
+
+@contextmanager
+def _malloc_thresholds(thresholds: _Thresholds) -> Iterator[None]:
+    token = _thresholds.set(thresholds)
+    _apply_thresholds()
     try:
         yield
     finally:
-        # They cannot be read. These are where glibc's own tuning ends.
-        _set_malloc_thresholds(mmap=32 << 20, trim=64 << 20)
+        _thresholds.reset(token)
+        _apply_thresholds()
 
 
-def _set_malloc_thresholds(mmap: int, trim: int) -> None:
+def _apply_thresholds() -> None:
     libc = ctypes.CDLL(None)
     if hasattr(libc, "mallopt"):
-        libc.mallopt(_MMAP_THRESHOLD, mmap)
-        libc.mallopt(_TRIM_THRESHOLD, trim)
+        libc.mallopt(_MMAP_THRESHOLD, _thresholds.get().mmap)
+        libc.mallopt(_TRIM_THRESHOLD, _thresholds.get().trim)
 
 
 def return_freed_memory() -> None:

@@ -14,7 +14,7 @@ from nibbletune.distributed.sharding import FullSharding, Sharding
 from nibbletune.engine import sampler_check, selfcheck, sight_check
 from nibbletune.engine.engine import Engine
 from nibbletune.engine.policy import Policy
-from nibbletune.formats.layers import Quantized
+from nibbletune.formats.layers import PIECE_BYTES, Quantized
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError
 from nibbletune.kernels.fast_path import Optimization
@@ -57,7 +57,8 @@ def load_engine(
         sight = Sight(planner.model, chat.gallery, world.device)
         sight.prepare([*pictures, chat.gallery.built_in()], world.rank)
 
-    planner.model.load(world.devices, config.training.seed, shard_and_offload, cached_weights)
+    with allocator.reusing_at_least(PIECE_BYTES):  # Quantizing works in pieces.
+        planner.model.load(world.devices, config.training.seed, shard_and_offload, cached_weights)
     if initial_adapter:
         initial_adapter.load_into(planner.model)
     allocator.return_freed_memory()

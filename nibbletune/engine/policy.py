@@ -15,8 +15,9 @@ from transformers import PreTrainedConfig
 from nibbletune.data import packing
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.data.packing import Batch
+from nibbletune.devices import allocator
 from nibbletune.devices.copies import on_device_of
-from nibbletune.formats.layers import QuantizedLinear
+from nibbletune.formats.layers import PIECE_BYTES, QuantizedLinear
 from nibbletune.kernels import loss
 from nibbletune.kernels.divergence import LogitTiles, kl_divergence
 from nibbletune.kernels.fast_path import FastPath, Optimization
@@ -147,7 +148,7 @@ class Policy:
     def sample(
         self, requests: list[Request], settings: SamplingSettings, capacity: Capacity, on_completion: OnCompletion
     ) -> list[Completion]:
-        with self.inference_mode():
+        with self.inference_mode(), allocator.reusing_at_least(PIECE_BYTES):
             own_loop = self.own_loop
             if own_loop and self.offloader.holds_weights:  # A plan may have offloaded them since the check.
                 own_loop = own_loop._replace(replays=False)

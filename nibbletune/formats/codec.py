@@ -8,7 +8,7 @@ To add one, write `formats/NAME.py` with a subclass of `Codec` and the line `COD
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -61,6 +61,10 @@ class Codec(ABC):
         ]
         return torch.cat(matrices) if len(matrices) > 1 else matrices[0]
 
+    def decode_in_pieces(self, encoded: Encoded, shape: Shape, dtype: torch.dtype, rows: int) -> Iterator[Tensor]:
+        """The matrix, so many rows at a time. Unless this is overridden, it comes whole."""
+        yield self.decode(encoded, shape, dtype)
+
     def linear(self, x: Tensor, encoded: Encoded, shape: Shape) -> Tensor | None:
         """x W^T, if the format has a kernel of its own for that. Otherwise the layer decodes W."""
         return None
@@ -74,6 +78,12 @@ class RowWiseCodec(Codec):
         outputs, inputs = shape
         tall = {name: tensor.flatten(0, 1) for name, tensor in stacked.items()}
         return self.decode(tall, (count_stacked(stacked) * outputs, inputs), dtype, fuse)
+
+    def decode_in_pieces(self, encoded: Encoded, shape: Shape, dtype: torch.dtype, rows: int) -> Iterator[Tensor]:
+        outputs, inputs = shape
+        for start in range(0, outputs, rows):
+            piece = {name: tensor[start : start + rows] for name, tensor in encoded.items()}
+            yield self.decode(piece, (min(rows, outputs - start), inputs), dtype)
 
 
 def stack(matrices: list[tuple[Codec, Encoded]]) -> tuple[Codec, Encoded]:

@@ -1,5 +1,6 @@
 """Integers with a scale and a zero point for each group of a row's inputs: --qalora's format, and many checkpoints'."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -43,6 +44,11 @@ class Grouped(RowWiseCodec):
         if "group_of_input" in stacked:  # Each matrix has an order of its own.
             return Codec.decode_stack(self, stacked, shape, dtype, fuse)
         return super().decode_stack(stacked, shape, dtype, fuse)
+
+    def decode_in_pieces(self, encoded: Encoded, shape: Shape, dtype: torch.dtype, rows: int) -> Iterator[Tensor]:
+        if "group_of_input" in encoded:  # It has no entry for each row.
+            return Codec.decode_in_pieces(self, encoded, shape, dtype, rows)
+        return super().decode_in_pieces(encoded, shape, dtype, rows)
 
 
 def pack(codes: Tensor) -> Tensor:

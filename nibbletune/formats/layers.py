@@ -1,5 +1,6 @@
 """Frozen layers whose weights stay quantized."""
 
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
@@ -12,6 +13,7 @@ from nibbletune.devices.fusion import Fuse, eager
 from nibbletune.formats.codec import Codec, Encoded, count_stacked
 from nibbletune.formats.dense import Dense
 
+PIECE_BYTES = 4 << 20
 _ALIGNMENT = 256  # Of each tensor in the buffer, in bytes.
 
 
@@ -149,6 +151,21 @@ def dequantize_with(model: nn.Module, fuse: Fuse) -> None:
 def dense_weight(layer: Any) -> Tensor:
     """A linear layer's weight as (outputs, inputs)."""
     return layer.weight.T if is_transposed(layer) else layer.weight
+
+
+def weight_in_pieces(layer: Any, dtype: torch.dtype) -> Iterator[Tensor]:
+    """`dense_weight` in `dtype`, a run of rows at a time. A piece stays in a CPU's cache, and needs no fresh pages."""
+    if isinstance(layer, QuantizedLinear):
+        shape = (layer.out_features, layer.in_features)
+        return layer.codec.decode_in_pieces(layer.encoded(), shape, dtype, _rows_in_a_piece(shape[1], dtype))
+    weight = dense_weight(layer)
+    if weight.dtype == dtype:  # There is nothing to make.
+        return iter([weight])
+    return (piece.to(dtype) for piece in weight.split(_rows_in_a_piece(weight.shape[1], dtype)))
+
+
+def _rows_in_a_piece(inputs: int, dtype: torch.dtype) -> int:
+    return max(2, PIECE_BYTES // (inputs * dtype.itemsize))
 
 
 def is_transposed(layer: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """--quant_type nf4, the default: bitsandbytes' 4-bit blocks, with 16 levels that suit normally distributed weights."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -12,7 +13,7 @@ from nibbletune.devices.fusion import Fuse, eager
 from nibbletune.formats.codec import Codec, Encoded, Shape, count_stacked
 
 _SCALES_PER_BLOCK = 256  # Double quantization's blocks.
-_BLOCKS_AT_ONCE = 16384  # As many as a CPU's cache holds.
+_BLOCKS_AT_ONCE = 16384  # 4 MiB in float32, which a CPU's cache holds.
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,18 @@ class NF4(Codec):
             absmax = stacked["code2"][0][absmax.int()] * scales + stacked["offset"][:, None]
         tall = {"codes": stacked["codes"].view(-1, 1), "absmax": absmax.flatten(), "code": stacked["code"][0]}
         return self.decode(tall, (count * outputs, inputs), dtype)
+
+    def decode_in_pieces(self, encoded: Encoded, shape: Shape, dtype: torch.dtype, rows: int) -> Iterator[Tensor]:
+        outputs, inputs = shape
+        if rows >= outputs or not self._has_whole_blocks_in_a_row(shape):
+            yield self.decode(encoded, shape, dtype)
+            return
+        state = self._quant_state(encoded, shape, dtype)
+        absmax = bnb.dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+        by_row = encoded["codes"].view(outputs, -1), absmax.view(outputs, -1)
+        for codes, scales in zip(*(tensor.split(rows) for tensor in by_row), strict=True):
+            piece = {"codes": codes.view(-1, 1), "absmax": scales.flatten(), "code": encoded["code"]}
+            yield self.decode(piece, (len(codes), inputs), dtype)
 
     def linear(self, x: Tensor, encoded: Encoded, shape: Shape) -> Tensor | None:
         if not self._has_whole_blocks_in_a_row(shape):

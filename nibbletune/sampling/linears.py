@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nibbletune.formats.layers import QuantizedLinear, dense_weight, is_plain_linear
+from nibbletune.formats.layers import QuantizedLinear, dense_weight, is_plain_linear, weight_in_pieces
 from nibbletune.kernels.fused_lora import SIBLINGS, is_fusable
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapters import NAME, LoraLayer, qalora_group
@@ -72,9 +72,9 @@ class _Linear:
     @cached_property
     def _product(self) -> Product:
         """Made at the first call. Only then is the weight of an offloaded or a sharded layer at hand."""
-        if self.is_copied and self.dtype == torch.float32:  # In half precision, merging would round the adapter away.
+        if self.is_copied and self.lora and self.dtype == torch.float32:  # Half precision would round the adapter away.
             return self._with_copy(self.merged_weight())
-        frozen = self._with_copy(self._weight()) if self.is_copied else self._with_held_weight
+        frozen = self._with_copied_weight() if self.is_copied else self._with_held_weight
         return partial(_Adapter.of(self.lora, self.dtype).beside, frozen) if self.lora else frozen
 
     def merged_weight(self) -> Tensor:
@@ -85,10 +85,18 @@ class _Linear:
 
     def _with_held_weight(self, x: Tensor) -> Tensor:
         if self.uses_cpu_products:
-            return cpu_products.linear(x, self._weight())
+            pieces = weight_in_pieces(self.frozen, self.dtype)
+            return _side_by_side([cpu_products.linear(x, piece) for piece in pieces])
         if isinstance(self.frozen, QuantizedLinear):
             return self.frozen.product(x)
         return F.linear(x, self._weight())
+
+    def _with_copied_weight(self) -> Product:
+        if not self.uses_cpu_products:
+            return self._with_copy(self._weight())
+        # Prepared whole, a head would be held twice for a moment.
+        products = list(map(cpu_products.prepared, weight_in_pieces(self.frozen, self.dtype)))
+        return lambda x: _side_by_side([product(x) for product in products])
 
     def _with_copy(self, weight: Tensor) -> Product:
         if self.uses_cpu_products:
@@ -117,6 +125,10 @@ class _Siblings:
     @cached_property
     def _product(self) -> Product:
         return cpu_products.prepared(torch.cat([layer.merged_weight() for layer in self.layers]))
+
+
+def _side_by_side(outputs: list[Tensor]) -> Tensor:
+    return torch.cat(outputs, dim=-1) if len(outputs) > 1 else outputs[0]
 
 
 def forwards(model: AdaptedModel, device: torch.device, rows: int, room: float) -> dict[nn.Module, Product]:
