@@ -33,6 +33,7 @@ from nibbletune.model.adapted import AdaptedModel
 _FULL_SPEED_TOKENS = {"cpu": 2048, "cuda": 4096}
 _SMALLEST_BUDGET = 64
 _SAMPLED_STEPS = 16
+_MATRICES_WHILE_COPYING = 4  # The sampler merges two that share an input, and then stacks them.
 _SHARE_FOR_COPIES = 0.5  # Of the spare memory, the most that dequantized weights take.
 
 
@@ -136,7 +137,8 @@ class Planner:
         free: float = self.limit - sum(estimate.values()) + in_a_step
         if self.options.fsdp and self.can_hold_model():
             free -= sum(self.estimator.weights.layer_bytes)
-        return free, max(0, in_a_step - self.keys_and_values(plan).bytes)
+        while_copying = _MATRICES_WHILE_COPYING * self.estimator.weights.dequantizing_bytes
+        return free, max(0, in_a_step - self.keys_and_values(plan).bytes - while_copying)
 
     def keys_and_values(self, plan: MemoryPlan, shards: int | None = None) -> KeysAndValues:
         """Those of a step's samples. Where memory is short, fewer completions are sampled at once."""

@@ -39,6 +39,13 @@ def test_a_stack_decodes_as_its_matrices_do(codec):
     torch.testing.assert_close(codec.decode_stack(stacked, SHAPE, torch.float32), one_by_one)
 
 
+def test_a_matrix_decodes_in_pieces_as_it_does_whole(codec):
+    encoded = codec.encode(*weights(1))
+    pieces = list(codec.decode_in_pieces(encoded, SHAPE, torch.float32, rows=20))
+    assert [len(piece) for piece in pieces] == [20, 20, 8]
+    assert torch.equal(torch.cat(pieces), codec.decode(encoded, SHAPE, torch.float32))
+
+
 def test_the_plan_knows_its_size(codec):
     weight = torch.randn(512, 1024)
     size = sum(tensor.nbytes for tensor in codec.encode(weight).values())
@@ -47,7 +54,7 @@ def test_the_plan_knows_its_size(codec):
 
 @pytest.mark.parametrize(("dtype", "double_quant"), [(torch.float32, True), (torch.bfloat16, False)])
 def test_nf4_has_the_bytes_that_bitsandbytes_gives(dtype, double_quant):
-    weight = torch.randn(1100, 512, generator=torch.Generator().manual_seed(0))
+    weight = torch.randn(2200, 512, generator=torch.Generator().manual_seed(0))
     levels = bnb.get_4bit_type("nf4", device="cpu")
     weight[0] = 0
     weight[1, :64] = torch.cat([levels, (levels[:-1] + levels[1:]) / 2, torch.zeros(33)])  # Ties.
