@@ -23,7 +23,7 @@ from nibbletune.memory.activations import MicroBatchSize
 from nibbletune.memory.estimate import MemoryEstimator
 from nibbletune.memory.offload import FETCHED_LAYERS
 from nibbletune.memory.plan import MemoryPlan
-from nibbletune.memory.towers import TowerSizes
+from nibbletune.memory.towers import PROCESSOR_BYTES, TowerSizes
 from nibbletune.memory.weights import DequantizedCopies
 from nibbletune.memory.workload import KeysAndValues, TeacherSizes, Workload
 from nibbletune.model.adapted import AdaptedModel
@@ -209,6 +209,8 @@ class Planner:
     def _estimate_for_training(self, plan: MemoryPlan, shards: int) -> dict[str, int]:
         size = self._micro_batch_size(plan)
         estimate = self.estimator.estimate(plan, size, self.optimizations, shards)
+        if self._tower and self.world.device.type == "cpu":
+            estimate["runtime"] += PROCESSOR_BYTES
         if self._tower and self._tower.is_adapted:
             estimate["activations"] += self._tower.in_a_step(size.tokens)
         if self._teacher:

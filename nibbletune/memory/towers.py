@@ -9,6 +9,7 @@ from nibbletune.pictures.gallery import Picture
 _HIDDEN_COPIES = 8
 _INTERMEDIATE_COPIES = 2
 _BACKWARD_FACTOR = 3
+PROCESSOR_BYTES = 160 << 20  # In host memory: its libraries, its own tokenizer, and a picture on its way.
 
 
 class TowerSizes:

@@ -13,9 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nibbletune.data import packing
 from nibbletune.data.groups import Group, TokenSequence
+from nibbletune.formats import layers
 from nibbletune.kernels import attention, cpu_attention, fused_lora, fused_norm, loss
 from nibbletune.kernels.fast_path import Optimization
 from nibbletune.memory.plan import MemoryPlan
+from nibbletune.model.tables import NarrowHead
 
 UNPACKED = PACKED - {"packing", "shared prefixes"}
 PATHS = {
@@ -169,6 +171,19 @@ def test_the_loss_never_holds_a_tokens_by_vocabulary_tensor():
     assert torch.equal(correct, head(hidden).argmax(1) == labels)
     torch.testing.assert_close(logprobs, expected)
     torch.testing.assert_close(gradient, torch.autograd.grad(expected.sum(), hidden)[0])
+
+
+def test_a_narrow_head_is_never_widened_whole(monkeypatch):
+    monkeypatch.setattr(layers, "PIECE_BYTES", 100 * 16 * 4)
+    head = NarrowHead(16, 950, dtype=torch.bfloat16).requires_grad_(False)
+    hidden = torch.randn(2, 3, 16, requires_grad=True)
+    with Sizes() as sizes:
+        logits = head(hidden)
+        gradient = torch.autograd.grad(logits.sin().sum(), hidden)
+    expected = torch.nn.functional.linear(hidden, head.weight.float(), head.bias.float())
+    assert sizes.largest == logits.numel()
+    torch.testing.assert_close(logits, expected)
+    torch.testing.assert_close(gradient, torch.autograd.grad(expected.sin().sum(), hidden), rtol=1e-4, atol=1e-4)
 
 
 class FixedDropout(torch.nn.Module):

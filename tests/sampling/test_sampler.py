@@ -12,6 +12,7 @@ from grids import grid
 from policies import base_policy, policy_for
 
 from nibbletune.engine import sampler_check, verdicts
+from nibbletune.formats import layers
 from nibbletune.sampling import batching, cpu_products, decode, drafts, linears, spans
 from nibbletune.sampling.requests import Capacity, Request, SamplingSettings
 
@@ -95,7 +96,8 @@ def test_so_are_those_of_hybrids_mixtures_and_models_with_towers(family):
     [{}, {"use_dora": True, "bias": "all"}, {"trainable_token_indices": list(range(3, 300))}],
     rest=[{"use_rslora": True}, {"target_modules": ["q_proj", "lm_head"]}],
 )
-def test_every_kind_of_adapter_counts_with_copies_of_the_weights_and_without(models, settings):
+def test_every_kind_of_adapter_counts_with_copies_of_the_weights_and_without(models, monkeypatch, settings):
+    monkeypatch.setattr(layers, "PIECE_BYTES", 10_000)  # So that a tiny weight has several.
     policy = policy_for(models("qwen2"), **settings)
     policy.fast_path.use(())  # As in generate.py.
     checked(policy)
