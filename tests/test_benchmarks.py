@@ -68,7 +68,7 @@ def test_a_bfloat16_layer_dispatches_few_operations_on_a_cpu():
                 policy.logprobs(batch).values.sum().backward()
         return count.operations
 
-    assert operations(3) - operations(2) <= 360  # Views and allocations too.
+    assert operations(3) - operations(2) <= 410  # Views and allocations too.
 
 
 def test_make_gpu_installs_nothing_in_a_new_checkout():

@@ -14,6 +14,7 @@ from policies import EVERYTHING, compare_first_step
 from pretend_cuda import unless_real
 
 from nibbletune.devices import fusion
+from nibbletune.engine import sampler_check
 from nibbletune.engine.policy import Policy
 from nibbletune.formats.nf4 import NF4
 from nibbletune.memory import planner
@@ -222,11 +223,14 @@ def test_spare_memory_keeps_weights_dequantized_until_it_runs_out(run, gpu, monk
             outcome = run.finetune(output_dir=folder, do_eval=False, val_set_size=None, **options)
         return decode.call_count, outcome.err
 
+    monkeypatch.setattr(
+        sampler_check, "fastest_loop", lambda *arguments: None
+    )  # It decodes, unless its verdict is kept.
     kept_calls, kept = train("kept")
     with mock.patch.object(planner, "_SHARE_FOR_COPIES", 0):
         calls, not_kept = train("not_kept")
     assert "keeps 2 of 2 layers dequantized" in kept and "dequantized" not in not_kept
-    assert calls - kept_calls == 3 * (14 + 11) - 14  # Each step's two passes, where the first needs no input gradient.
+    assert (kept_calls, calls) == (14, 3 * (14 + 11))  # The first q, k and v need no input gradient.
     assert tiny.distance(tiny.adapter("kept"), tiny.adapter("not_kept")) == 0
     assert "dequantized" not in run.finetune("--dry_run", output_dir="dry", gradient_checkpointing=True).out
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 
@@ -27,6 +28,7 @@ class PlannedWorld(World):
     def __exit__(self, *error: object) -> None:
         pass
 
+    @cached_property
     def native_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.machine.card.is_ampere_or_later else torch.float16
 

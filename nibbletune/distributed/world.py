@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -108,8 +109,11 @@ class World:
         if _is_lost_contact(fault):
             raise Failure(f"lost contact with another rank ({brief(fault)}); {RESUMING}") from None
 
+    @cached_property
     def native_dtype(self) -> torch.dtype:
-        return native_dtype(self.device)
+        """The fastest type that every rank's device has."""
+        natives = set(self.all_gather(native_dtype(self.device)))
+        return next(dtype for dtype in (torch.float32, torch.float16, torch.bfloat16) if dtype in natives)
 
     def free_memory(self) -> float:
         """The free bytes of the device that has the fewest, on any rank."""

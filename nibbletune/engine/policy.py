@@ -267,8 +267,7 @@ class Policy:
             inputs |= self.sight.inputs(ids, positions + batch.sums_before(self.sight.shifts(ids)))
         # Given no mask, transformers would guess a pack's boundaries from its positions.
         mask = np.ones_like(batch.input_ids) if batch.attention_mask is None else batch.attention_mask
-        self.fast_path.begin(batch)
-        with self.model.precision.autocast(self.device):
+        with self.fast_path.running(batch), self.model.precision.autocast(self.device):
             return self.module(**inputs, attention_mask=to_device(mask)).logits
 
 

@@ -5,6 +5,7 @@ correct. A verdict that finds no fault is kept, and a fault is looked for again 
 """
 
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from nibbletune.io import bars, console
 from nibbletune.io.errors import Failure, brief
 from nibbletune.kernels import fused_norm, loss
 from nibbletune.kernels.fast_path import MAY_BE_IDLE, NEED_PACKING, Optimization
+from nibbletune.kernels.outputs import in_form_of, main_output
 from nibbletune.memory.plan import MemoryPlan
 
 _TEXT = (
@@ -122,7 +124,7 @@ class _Check:
 
     policy: Policy
     comparisons: list[Comparison]
-    leak_groups: list[Group]
+    short_groups: list[Group]
     on_any_rank: Callable[[bool], bool]
     recover: Callable[[], None]
 
@@ -132,9 +134,10 @@ class _Check:
         try:
             policy.fast_path.use(optimizations)
             all_errors = [comparison.errors() for comparison in self.comparisons]
-            leak = _leak(policy, self.leak_groups) if Optimization.PACKING in optimizations else None
+            leak = _leak(policy, self.short_groups) if Optimization.PACKING in optimizations else None
             transform = unknown_transform(policy) if Optimization.LOSS in optimizations else None
-            fault = leak or transform
+            loop = _loop(policy, self.short_groups) if Optimization.LAST_LAYER in optimizations else None
+            fault = leak or transform or loop
         except Exception as error:  # Whatever an unknown model raises, the answer is to do without the optimization.
             fault = brief(error)
             self.recover()
@@ -251,6 +254,25 @@ def unknown_transform(policy: Policy) -> str | None:
     expected = policy.logit_transform(torch.tensor(loss.TRIAL_LOGITS))
     is_known = torch.allclose(returned.float().cpu(), expected, rtol=1e-2)
     return None if is_known else "the model changes its logits in a way that we do not know"
+
+
+@torch.no_grad()
+def _loop(policy: Policy, groups: list[Group]) -> str | None:
+    """A fault if what the trimmed layer leaves out is read after all, as in a model that runs its layers in cycles.
+
+    Its zeros are turned into NaN, which shows in any precision.
+    """
+
+    def poison(module: nn.Module, inputs: object, output: Any) -> Any:
+        values = main_output(output)
+        return in_form_of(output, values.masked_fill(~values.any(-1, keepdim=True), torch.nan))
+
+    batch = policy.batches(groups, PACK_TOKENS)[0]
+    with ExitStack() as undo:
+        for module in policy.fast_path.last_feed_forwards:
+            undo.enter_context(module.register_forward_hook(poison))
+        is_unread = policy.logprobs(batch).values.isfinite().all()
+    return None if is_unread else "other layers run after it"
 
 
 def _leak(policy: Policy, groups: list[Group]) -> str | None:

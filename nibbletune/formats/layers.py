@@ -125,7 +125,8 @@ class QuantizedLinear(Quantized, nn.Linear):
 
     def product(self, x: Tensor) -> Tensor:
         """x W^T, without the bias."""
-        output = self.codec.linear(x, self.encoded(), (self.out_features, self.in_features))
+        shape = (self.out_features, self.in_features)
+        output = None if self._keeps_weight else self.codec.linear(x, self.encoded(), shape)
         return FrozenProduct.apply(x, self) if output is None else output
 
 

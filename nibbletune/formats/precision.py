@@ -104,8 +104,10 @@ def compute_dtype(
     best = next((dtype for dtype in suitable if flags[dtype] is None), torch.float32)
     if not resumed or flags.get(resumed) is False:
         return wide_enough(best, base.model_type)
-    if resumed != best and not overflows(best, base.model_type):
-        console.notice(f"the run goes on in {dtype_name(resumed)}. A new one would compute in {dtype_name(best)} here.")
+    if resumed != (torch.float32 if overflows(best, base.model_type) else best):
+        console.notice(
+            f"the run goes on in {dtype_name(resumed)}, which is not the default here and may be far slower."
+        )
     return resumed
 
 

@@ -81,7 +81,7 @@ class FastPath:
             for name in anatomy.feed_forwards + anatomy.norms
         }
         last_layer_name = anatomy.layers[-1]
-        self._last_feed_forwards = [
+        self.last_feed_forwards = [
             self.model.get_submodule(name) for name in anatomy.feed_forwards if name.startswith(f"{last_layer_name}.")
         ]
         self.tile_tokens = tiles.TILE_TOKENS[device.type]
@@ -91,6 +91,7 @@ class FastPath:
         self.ran: set[Optimization] = set()  # Those of MAY_BE_IDLE that some micro-batch has used.
         self._original_attention = self.model.config._attn_implementation
         self._patched: list[nn.Module] = []
+        self._batch: Batch | None = None
         attention.register()
         dequantize_with(self.model, self._fuse)
 
@@ -101,7 +102,7 @@ class FastPath:
         """The optimizations that this model and device may have a use for, whatever the memory plan."""
         candidates = [Optimization.PACKING, Optimization.PREFIXES, Optimization.LOSS]
         candidates += [optimization for optimization in _FUSED_LAYERS if self._fused_forwards(optimization)]
-        if self._last_feed_forwards:
+        if self.last_feed_forwards:
             candidates.append(Optimization.LAST_LAYER)
         if self.device.type != "cuda":
             return candidates if self._has_attention_dropout() else [*candidates, Optimization.CPU_ATTENTION]
@@ -143,12 +144,17 @@ class FastPath:
         finally:
             self.use(before)
 
-    def begin(self, batch: Batch) -> None:
-        """Take up a micro-batch. It holds until the next, since recomputed layers need it in the backward pass."""
+    @contextmanager
+    def running(self, batch: Batch) -> Iterator[None]:
+        """For a micro-batch's forward pass. Layers know it until the next, since recomputing them needs it."""
         self._batch = batch
         self.mixers.begin(batch)
         kernels = [partial(self._attend, kernel) for kernel in _ATTENTION_KERNELS if kernel in self.enabled]
-        attention.current.set((batch, kernels))
+        token = attention.current.set((batch, kernels))
+        try:
+            yield
+        finally:
+            attention.current.reset(token)  # It would keep the model alive.
 
     def _has_attention_dropout(self) -> bool:
         config = self.model.config.get_text_config()
@@ -166,7 +172,7 @@ class FastPath:
                 work = tiles.TokenWise(module, untiled, self.dtype, self._autocast)
                 forwards[module] = partial(self._in_tiles, work, layer)
         if Optimization.LAST_LAYER in self.enabled:
-            for module in self._last_feed_forwards:
+            for module in self.last_feed_forwards:
                 whole = forwards.get(module, partial(type(module).forward, module))
                 forwards[module] = partial(self._at_labels, whole)
         if Optimization.PACKING in self.enabled:
@@ -201,7 +207,7 @@ class FastPath:
         return work.forward(*arguments, **named)
 
     def _at_labels(self, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        if len(arguments) == 1 and not named:
+        if self._batch and len(arguments) == 1 and not named:
             return last_layer.at_labels(forward, *arguments, batch=self._batch)
         return forward(*arguments, **named)
 

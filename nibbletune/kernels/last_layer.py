@@ -18,6 +18,6 @@ def at_labels(forward: Callable[[Tensor], Any], x: Tensor, *, batch: Batch) -> A
         return forward(x)
     places = on_device_of(x, read)
     output = forward(x.flatten(0, 1).index_select(0, places)[None])
-    (rows,) = main_output(output)
-    spread = rows.new_zeros(batch.input_ids.size, rows.shape[1]).index_copy_(0, places, rows)
-    return in_form_of(output, spread.view(x.shape))
+    own = main_output(output)
+    spread = own.new_zeros(batch.input_ids.size, own.shape[-1]).index_copy_(0, places, own.flatten(0, -2))
+    return in_form_of(output, spread if own.ndim == 2 else spread.view(x.shape))  # Llama 4's returns its tokens flat.

@@ -128,6 +128,8 @@ class Planner:
         saves_memory = plan != MemoryPlan(plan.token_budget) or self.options.fsdp or len(self.world.devices) > 1
         if self.world.device.type != "cuda" or saves_memory or Optimization.LORA not in self.optimizations:
             return DequantizedCopies()
+        if self._teacher:  # It could not free them, should it run out of memory.
+            return DequantizedCopies()
         return self.estimator.weights.copies_within(_SHARE_FOR_COPIES * (self.limit - self.needed(plan)))
 
     def room_for_sampling(self, plan: MemoryPlan) -> tuple[float, float]:
@@ -379,7 +381,7 @@ def _device_limit(world: World, max_memory: str | None) -> int:
 def _expected_optimizations(model: AdaptedModel, world: World) -> list[Optimization]:
     """All of the fast path, but for attention kernels that cannot run. A GPU's need Ampere and half precision."""
     is_gpu = world.device.type == "cuda"
-    has_gpu_kernels = is_gpu and world.native_dtype() == torch.bfloat16 and model.precision.dtype != torch.float32
+    has_gpu_kernels = is_gpu and world.native_dtype == torch.bfloat16 and model.precision.dtype != torch.float32
     can_run = {
         Optimization.CPU_ATTENTION: not is_gpu,
         Optimization.VARLEN: has_gpu_kernels,

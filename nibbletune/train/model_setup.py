@@ -111,7 +111,7 @@ def _special_token_ids(config: TrainConfig, chat: ChatFormat) -> list[int]:
 def _compute_dtype(config: TrainConfig, source: ModelSource, earlier: EarlierRun, world: World) -> torch.dtype:
     base = BaseKind(source.text_config.model_type, source.dtype)
     resumed = getattr(torch, earlier.record.compute_dtype) if earlier.record else None
-    return compute_dtype(config.model, world.device, world.native_dtype(), base, resumed)
+    return compute_dtype(config.model, world.device, world.native_dtype, base, resumed)
 
 
 def _unlearnt_tokens(chat: ChatFormat, source: ModelSource) -> list[int]:

@@ -175,6 +175,20 @@ def test_with_no_fault_all_passes_and_the_model_is_left_as_it_was(base, capsys, 
         assert parameter.grad is None and bool(parameter.any()) == ("lora_A" in key)
 
 
+@pytest.mark.parametrize(("kind", "is_trimmed"), [("hrm_text", False), ("llama4_text", True)])
+def test_the_last_layer_is_trimmed_only_if_no_other_runs_after_it(capsys, kind, is_trimmed):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "head_dim": 16, "vocab_size": 400}
+    if kind == "hrm_text":
+        sizes |= {"num_hidden_layers": 2, "H_cycles": 1, "L_cycles": 1}
+    else:
+        sizes |= {"num_hidden_layers": 2, "num_key_value_heads": 2, "num_local_experts": 2, "pad_token_id": None}
+    config = tiny.transformers.AutoConfig.for_model(kind, **sizes)
+    tiny.transformers.AutoModelForCausalLM.from_config(config).save_pretrained("base")
+    parts = checked("base", torch.bfloat16, torch.device("cpu")).fast_path.enabled
+    assert (Optimization.LAST_LAYER in parts) == is_trimmed
+    assert ("other layers run after it" in capsys.readouterr().err) != is_trimmed
+
+
 @pytest.mark.kept_verdicts
 def test_a_clean_verdict_is_kept_until_the_model_changes_and_a_fault_is_not(monkeypatch):
     def references_measured(dtype=torch.float32):

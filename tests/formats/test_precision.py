@@ -3,6 +3,7 @@
 import pytest
 import tiny
 import torch
+from processes import finish
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has its own types")
 
@@ -56,3 +57,13 @@ def test_a_resumed_run_keeps_its_type_on_another_cpu(run, cpu_with, first, then,
     assert tiny.distance(tiny.adapter("resumed"), tiny.adapter()) == 0
     other = run.finetune(output_dir="other", bf16=dtype != "bfloat16", status=2, **options)
     assert "the compute type" in other.err
+
+
+def with_amx_on_the_first(rank):
+    torch.cpu.get_capabilities = lambda: {"amx_bf16": rank == 0}
+    torch.backends.cpu.get_cpu_capability = lambda: "AVX512"
+
+
+def test_ranks_whose_cpus_differ_take_the_type_that_all_have(data):
+    options = {"base_model": tiny.save_model("base", dtype=torch.bfloat16), "data_path": data, "dry_run": True}
+    assert "compute in float32" in finish(2, options, with_amx_on_the_first)
