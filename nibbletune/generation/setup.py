@@ -85,8 +85,8 @@ def empty_model(
     """The model with no weights yet, in the precision that it will answer in."""
     precision = _choose_precision(bits, source, adapter, device)
     if adapter:
-        return adapter.attach_to(source, precision)
-    return AdaptedModel(FrozenWeights(source, precision))
+        return adapter.attach_to(source, precision, narrow_tables=True)
+    return AdaptedModel(FrozenWeights(source, precision), narrow_tables=True)
 
 
 def _choose_precision(
