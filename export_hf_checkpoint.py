@@ -84,7 +84,7 @@ def export(argv: Sequence[str] = (), **options: Any) -> dict[str, Any]:
     Returns what export.json holds, with `output_dir`. Bad input raises `utils.UsageError`.
     """
     with program.environment_restored():
-        config = flags.parse(ExportConfig, argv, __doc__, keywords=keywords.as_flags(options))
+        config = flags.parse(ExportConfig, argv, program.as_started(__doc__), keywords=keywords.as_flags(options))
         config = preflight.check_export(config)
         with libraries.prepared(config.hub.verbose):
             return _push_only(config) if config.export.push_only else _export(config)

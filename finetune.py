@@ -222,7 +222,9 @@ def finetune(argv: Sequence[str] = (), **options: Any) -> Results:
     """
     with program.environment_restored():
         as_flags = keywords.as_flags(options)
-        config = flags.parse(TrainConfig, argv, __doc__, OtherTools(), as_flags, preflight.find_conflicts)
+        config = flags.parse(
+            TrainConfig, argv, program.as_started(__doc__), OtherTools(), as_flags, preflight.find_conflicts
+        )
         if config.training.sweep:
             sweep = Sweep(config)
             with libraries.prepared(config.hub.verbose):

@@ -94,7 +94,7 @@ def generate(argv: Sequence[str] | None = None, **options: Any) -> Results:
     is_command = argv is not None
     with program.environment_restored():
         as_flags = keywords.as_flags(options)
-        config = flags.parse(GenerateConfig, argv or (), __doc__, keywords=as_flags)
+        config = flags.parse(GenerateConfig, argv or (), program.as_started(__doc__), keywords=as_flags)
         config = preflight.check_generation(config, reads_stdin=is_command)
         with libraries.prepared(config.hub.verbose):
             from nibbletune.devices.allocator import tuned_allocator

@@ -63,10 +63,12 @@ def test_the_wheel_holds_one_package_and_runs_beside_a_users_utils(run):
         ("nibbletune-generate", ["--prompt=Hi", "--max_new_tokens=2"]),
     ):
         code += f"from {dict(entries)[command]} import main; assert main({arguments}) == 0\n"
+    code += "main(['--help'])"
     environment = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "nibbletune-export --lora_weights" in done.stdout and "Warning" not in done.stderr
+    assert "nibbletune-generate --prompt " in done.stdout and "python generate.py" not in done.stdout
 
 
 def imported_names(path):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import signal
 import sys
 import time
@@ -53,6 +54,12 @@ def _status_of(script: Callable[[Sequence[str]], object], argv: Sequence[str]) -
         console.error(f"cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
         return UsageError.status
     return 0
+
+
+def as_started(help_text: str | None) -> str:
+    """A script's docstring, with its examples in the form that works where it is installed."""
+    text = re.sub(r"python (\w+)\.py", lambda match: command(match[1]), help_text or "")
+    return re.sub(r"torchrun --nproc_per_node (\d+) (\w+)\.py", lambda match: command(match[2], int(match[1])), text)
 
 
 def command(script: str, ranks: int = 1) -> str:

@@ -268,7 +268,9 @@ class EvaluationOptions:
     valid_path: str | None = option(None, "Evaluate on this data instead of a held-out split.")
     max_eval_samples: int | None = defining(None, "Evaluate on a seeded sample of this many rows.", minimum=1)
     do_eval: bool = defining(True, "False holds nothing out and evaluates nothing.")
-    eval_steps: int | None = option(None, "Steps between evaluations (default: a quarter of the run).", minimum=0)
+    eval_steps: int | None = option(
+        None, "Steps between evaluations (default: a quarter of the run, or up to 10 in a short one).", minimum=0
+    )
     eval_epochs: float | None = option(None, "Epochs between evaluations.", above=0)
     val_metrics: tuple[str, ...] = option(
         (), f"Score generated answers by {_METRICS_HELP} (default: short answers and tool calls are scored)."

@@ -33,7 +33,7 @@ class Answerer:
     def in_advance(self, requests: Sequence[Request]) -> Iterator[None]:
         """Complete these at once, for the calls of `complete` in this block. The model must not change in it."""
         distinct = {_key(request): request for request in requests}
-        completions = self.complete(list(distinct.values()), "Answering prompts")
+        completions = self.complete(list(distinct.values()), "Answering held-out and general prompts")
         self._ready = dict(zip(distinct, completions, strict=True)) if completions else {}
         try:
             yield

@@ -114,7 +114,7 @@ def default_exams(config: TrainConfig, data: Data, steps: DatasetSteps, detokeni
     if count < len(shuffled):
         names = ",".join(metric.name for metric in [tool_calls, *on_text] if metric)
         console.notice(
-            f"to keep the run short, the answers to {count:,} of the {len(shuffled):,} held-out rows are scored. "
+            f"to save time, the answers to {count:,} of the {len(shuffled):,} held-out rows are scored. "
             f"--val_metrics {names} scores all."
         )
     calls, texts = questions_of(sorted(shuffled[:count]))

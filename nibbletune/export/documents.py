@@ -105,15 +105,16 @@ def _held_out_table(entries: list[FileEntry], trained: dict[str, Any]) -> list[l
     keys = [key for entry in entries for key in entry if key.startswith("eval_") and key not in _DISTANCES]
     names = [key.removeprefix("eval_") for key in keys[:1]]
 
-    def scores(results: dict[str, Any]) -> list[str]:
-        return [_score(name, results) for name in names]
+    def scores(results: dict[str, Any], answered_by: str) -> list[str]:
+        return [_score(names[0], results), answered_by] if names else []
 
     rows = [
-        [f"on {entries[0]['measured_on']}", "KL", "top-1", *names],
-        ["the trained model", "0", "100.0%", *scores(trained)],
+        [f"on {entries[0]['measured_on']}", "KL", "top-1", *names, *(["answered by"] if names else [])],
+        ["the trained model", "0", "100.0%", *scores(trained, "the run")],
     ]
     for entry in entries:
-        rows.append([entry["file"], f"{entry['eval_kl']:.2g}", f"{entry['eval_top1_agreement']:.1%}", *scores(entry)])
+        distances = f"{entry['eval_kl']:.2g}", f"{entry['eval_top1_agreement']:.1%}"
+        rows.append([entry["file"], *distances, *scores(entry, entry.get("answered_by", "-"))])
     return rows
 
 

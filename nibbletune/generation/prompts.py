@@ -58,6 +58,18 @@ def read_tools(location: str | None) -> list[Any] | None:
     return tools
 
 
+def _parser_for(source: sources.Source, options: InputOptions, run: RunRecord | None) -> RowParser:
+    """Without --columns, a file that has the columns which the run named is read as the run's data was."""
+    # Columns that only the run's rewards saw stay out of the prompt here too.
+    reward_funcs = run.config.objective.reward_funcs if run else ()
+    kind = kind_rewarded_by(reward_funcs) if reward_funcs else None
+    if run and run.config.data.columns and not options.columns:
+        as_in_the_run = RowParser(run.config.data.columns, options.encoding, kind)
+        if as_in_the_run.fits(source):
+            return as_in_the_run
+    return RowParser(options.columns, options.encoding, kind)
+
+
 class Prompter:
     """Turns conversations into prompts in the model's format. `tools` go to those that have none of their own."""
 
@@ -109,13 +121,11 @@ class Prompter:
 
     def _read_file(self, options: InputOptions, hub: HubOptions, run: RunRecord | None) -> list[Prompt]:
         location = str(options.prompts_file)
-        # Columns that only the run's rewards saw stay out of the prompt here too.
-        reward_funcs = run.config.objective.reward_funcs if run else ()
-        parser = RowParser(options.columns, options.encoding, kind_rewarded_by(reward_funcs) if reward_funcs else None)
         splits = sources.find_splits(location, hub)
         source = sources.pick_noting_others(splits, location, "test", "validation", "train")
         if options.output_file and any(split.holds(options.output_file) for split in splits.values()):
             raise UsageError("--output_file would overwrite --prompts_file. Choose another.")
+        parser = _parser_for(source, options, run)
         prompts = []
         for number, (where, raw) in enumerate(parser.read(source)):
             try:

@@ -69,7 +69,8 @@ def error(text: str) -> None:
 
 def table(rows: dict[str, str]) -> str:
     """A line for each name and its value."""
-    return "\n".join(f"{name:<{_NAME_WIDTH}} {value}" for name, value in rows.items())
+    width = max([_NAME_WIDTH, *map(len, rows)])
+    return "\n".join(f"{name:<{width}} {value}" for name, value in rows.items())
 
 
 def columns(rows: list[list[str]]) -> str:

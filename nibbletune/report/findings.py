@@ -19,13 +19,13 @@ def good_news(state: TrainState, judged_by: str) -> list[str]:
     return [f"Held-out {judged_by} {'fell' if has_fallen else 'rose'} from {values[0]:.3f} to {values[-1]:.3f}."]
 
 
-def warnings(state: TrainState, history: list[LogLine], judged_by: str) -> list[str]:
+def warnings(state: TrainState, history: list[LogLine], judged_by: str, steps_per_epoch: int) -> list[str]:
     """What the user may want to act on."""
     found = (
         [] if state.evaluations else [f"{_UNMEASURED[judged_by]}, so this run cannot tell learning from memorizing."]
     )
     if judged_by == "loss":
-        found += _of_held_out_loss(state) + _of_training_loss(history)
+        found += _of_held_out_loss(state, steps_per_epoch) + _of_training_loss(history)
     else:
         found += _of_held_out_reward(state)
     skipped = state.step - state.updates - state.idle_steps
@@ -51,7 +51,7 @@ def _of_held_out_reward(state: TrainState) -> list[str]:
     return ["Held-out reward is no higher than before training. Read the completions, and check the learning rate."]
 
 
-def _of_held_out_loss(state: TrainState) -> list[str]:
+def _of_held_out_loss(state: TrainState, steps_per_epoch: int) -> list[str]:
     evaluations = _finite_evaluations(state)
     if len(evaluations) < 2:
         return []
@@ -62,10 +62,11 @@ def _of_held_out_loss(state: TrainState) -> list[str]:
     if last >= losses[0]:
         found.append("Held-out loss is no lower than before training. Check the data and the learning rate.")
     if best and last > max(losses[best] * 1.01, _LEARNT_LOSS):
-        found.append(
-            f"Held-out loss has risen since step {evaluations[best]['step']}, a sign of overfitting. "
-            "Train for fewer steps, or use --load_best_model_at_end."
-        )
+        advice = "a sign of overfitting. Train for fewer steps"
+        if evaluations[-1]["step"] <= steps_per_epoch:
+            advice = "though no row was seen twice. Hold out more rows, lower --learning_rate"
+        since = evaluations[best]["step"]
+        found.append(f"Held-out loss has risen since step {since}, {advice}, or use --load_best_model_at_end.")
     elif len(losses) > 2 and _LEARNT_LOSS < last < losses[-2] * 0.98:
         found.append("Held-out loss was still falling at the last evaluation, so more steps may help.")
     return found

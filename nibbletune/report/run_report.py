@@ -93,7 +93,8 @@ class Report(Callback):
 
     def _warnings(self, state: TrainState) -> list[str]:
         objective = self.job.objective
-        found = findings.warnings(state, self.run.history, objective.judged_by) + objective.warnings(self.run.history)
+        found = findings.warnings(state, self.run.history, objective.judged_by, self.job.steps.per_epoch)
+        found += objective.warnings(self.run.history)
         if self.held_out_in_training:
             found.append(
                 f"The training data also has {console.counted(self.held_out_in_training, 'held-out row')}, so the "

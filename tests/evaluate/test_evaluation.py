@@ -167,15 +167,16 @@ def test_the_report_is_self_contained_escaped_and_reproduces_the_run(run):
 
 
 def test_findings_name_the_step_where_overfitting_began():
-    def found(*losses):
+    def found(*losses, steps_per_epoch=100):
         scores = [{"step": 60 * i, "eval_loss": loss} for i, loss in enumerate(losses)]
-        return " ".join(findings.warnings(TrainState(0, eval_history=scores), scores, "loss"))
+        return " ".join(findings.warnings(TrainState(0, eval_history=scores), scores, "loss", steps_per_epoch))
 
-    assert "has risen since step 120" in found(3, 2, 1, 1.5)
+    assert "has risen since step 120, a sign of overfitting" in found(3, 2, 1, 1.5)
+    assert "step 120, though no row was seen twice" in found(3, 2, 1, 1.5, steps_per_epoch=180)
     assert "still falling" in found(3, 2, 1) and "risen" not in found(3, 2, 1)
     assert "no lower than before" in found(3, 4)
     history = [{"step": step, "loss": loss} for step, loss in enumerate((2.6, 17, 24, 18), 1)]
-    assert "ruined" in " ".join(findings.warnings(TrainState(0), history, "loss"))
+    assert "ruined" in " ".join(findings.warnings(TrainState(0), history, "loss", 1))
 
 
 def test_tensorboard_events_read_back(run):

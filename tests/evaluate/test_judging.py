@@ -139,4 +139,4 @@ def test_the_report_shows_questions_and_whole_steps_and_owns_up_to_leaks(run):
 )
 def test_a_task_that_is_learnt_gets_no_advice(losses, advises):
     state = TrainState(0, eval_history=[{"step": step, "eval_loss": loss} for step, loss in enumerate(losses)])
-    assert len(findings.good_news(state, "loss")) == 1 and len(findings.warnings(state, [], "loss")) == advises
+    assert len(findings.good_news(state, "loss")) == 1 and len(findings.warnings(state, [], "loss", 1)) == advises

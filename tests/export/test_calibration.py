@@ -163,7 +163,7 @@ def test_the_last_table_has_the_runs_own_score_for_each_file(run, learnt, monkey
         monkeypatch.setattr("nibbletune.export.llama_cpp.server_check.time", clock)
     outcome = run.export(lora_weights=learnt, gguf="q4_k_m")
     assert "Quantizing with 3 rows of the run, and general text" in outcome.err
-    assert re.search(r"the trained model .* 2 of 3\nexport.q4_k_m.gguf .* 2 of 3\n$", outcome.out)
+    assert re.search(r"the trained model .* 2 of 3 +the run\nexport.q4_k_m.gguf .* 2 of 3 +\S+\n$", outcome.out)
     (entry,) = tiny.read_json("export/export.json")["gguf"]
     assert entry["answered_by"] == ("llama-server" if llama_cpp_is == "quick" else "nibbletune")
     assert ("would need 5 minutes" in outcome.err) == (llama_cpp_is == "slow")

@@ -150,6 +150,19 @@ def test_a_file_of_answers_goes_on_after_a_kill_and_is_scored_whole(run):
     assert "starts again" in run.generate(**options | {"seed": 6}, output_file="other.jsonl").err
 
 
+def test_a_file_with_the_runs_columns_is_read_as_its_data_was(run):
+    Path("train.csv").write_text("text,category\n" + "".join(f"Card {number},lost\n" for number in range(8)))
+    run.finetune(data_path="train.csv", columns="prompt=text,response=category", max_steps=1)
+
+    def first_answer(content, **options):
+        Path("test.csv").write_text(content)
+        return json.loads(run.generate(lora_weights="run", prompts_file="test.csv", max_new_tokens=1, **options).out)
+
+    assert first_answer("text,category\nHi,found\n")["reference"] == "found"
+    assert "reference" not in first_answer("text,category\nHi,found\n", columns="prompt=text")
+    assert first_answer("question\nHi\n")["prompt"] == "Hi"
+
+
 LONG_ROPE = {"rope_type": "longrope", "original_max_position_embeddings": 48, "short_factor": [1] * 8}
 
 
