@@ -12,7 +12,7 @@ from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.weights import WeightSizes
 from nibbletune.model.adapted import AdaptedModel
 
-_RUNTIME_BYTES = {"cpu": 720 << 20, "cuda": 512 << 20}  # Python and the libraries; on a GPU, kernels' workspaces.
+_RUNTIME_BYTES = {"cpu": 760 << 20, "cuda": 512 << 20}  # Python and the libraries; on a GPU, kernels' workspaces.
 _FLOAT32_BYTES = 4
 _LOGIT_BYTES = 3 * _FLOAT32_BYTES  # Three copies.
 _TENSORS_AT_THE_HEAD = 6  # As wide as the hidden states.

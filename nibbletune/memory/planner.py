@@ -211,6 +211,8 @@ class Planner:
     def _estimate_for_training(self, plan: MemoryPlan, shards: int) -> dict[str, int]:
         size = self._micro_batch_size(plan)
         estimate = self.estimator.estimate(plan, size, self.optimizations, shards)
+        if self.workload.sampling and self.largest_reused_bytes:  # The sampler's copies leave holes in the heap.
+            estimate["workspace"] += self.estimator.weights.copies_within(estimate["activations"]).bytes
         if self._tower and self.world.device.type == "cpu":
             estimate["runtime"] += PROCESSOR_BYTES
         if self._tower and self._tower.is_adapted:

@@ -290,8 +290,8 @@ def test_the_plan_counts_keys_and_values_at_full_length(run):
 
     count, size, total, _ = planned("80GiB")
     assert count == 16 and 16 < size < 16.1 and total > size + 3.6
-    count, size, total, _ = planned("12.2GiB")
-    assert count == 7 and 7 < size < 7.1 and 11 < total <= 12.2
+    count, size, total, _ = planned("12.3GiB")
+    assert count == 7 and 7 < size < 7.1 and 11 < total <= 12.3
     assert "--max_completion_length" in planned("5.5GiB", status=2)[-1]
 
 
