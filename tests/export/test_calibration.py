@@ -262,7 +262,7 @@ def as_the_library_reads(folder):
 def test_w4a16_is_the_trained_model_in_the_compressed_tensors_library_and_in_ours(run, learnt):
     out = run.export(lora_weights=learnt, compressed_tensors="w4a16").out
     assert "vllm serve export" in out
-    assert re.search(r"w4a16 safetensors .* 2 of 3\n$", out)
+    assert re.search(r"w4a16 safetensors .* 2 of 3 +nibbletune\n$", out)
     record = tiny.read_json("export/export.json")
     assert sorted(os.listdir("export")) == sorted([*record["files"], "export.json"])
     assert record["kl"] == record["compressed_tensors"]["kl"] > 1e-5

@@ -274,7 +274,7 @@ def test_it_learns_and_the_terminal_and_the_report_say_so(run):
     )
     functions = f"--reward_funcs={options['reward_funcs']}"
     evaluation = run.finetune_as_typed("--do_train=False", "--lora_weights=run", functions)
-    assert f"held-out reward {results['eval_reward']:.4f}" in evaluation.out
+    assert f"held-out reward  {results['eval_reward']:.4f}" in evaluation.out
 
 
 @pytest.mark.report

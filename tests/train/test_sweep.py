@@ -190,7 +190,7 @@ def test_a_run_is_evaluated_on_its_own_held_out_rows(run, objective):
     tiny.write_rows("data.jsonl", rows := tiny.pairs(12))
     run.finetune(data_path="data.jsonl", val_set_size=9, seed=7, cutoff_len=48, objective=objective)
     outcome = run.finetune_as_typed("--do_train", "False", "--lora_weights", "run")
-    assert f"held-out loss  {tiny.read_json('run/run.json')['results']['eval_loss']:.4f}" in outcome.out
+    assert re.search(f"held-out loss +{tiny.read_json('run/run.json')['results']['eval_loss']:.4f}", outcome.out)
     assert "not the rows" not in outcome.err
     run.finetune(output_dir="all", data_path="data.jsonl", do_eval=False, val_set_size=None, max_steps=1)
     assert "needs held-out" in run.finetune_as_typed("--do_train=False", "--lora_weights=all", status=2).err
