@@ -7,7 +7,9 @@ disk, in float32.
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -63,6 +65,7 @@ class Verifier:
         self.trained_weights = job.trained_weights
         run = job.adapter.record
         self._has_base_checksum = bool(run and run.base_checksum)
+        self._outputs = cache(self._run_unmerged)
         self.probe = self._load_or_take_probe()
         self._fine_tune_kl_by_position = divergences(self.probe.trained, self.probe.untuned)
         self.fine_tune_kl = float(self._fine_tune_kl_by_position.mean())  # How far training moved the model.
@@ -112,7 +115,7 @@ class Verifier:
 
     def judge_unrounded(self, distance: Distance) -> None:
         """Fail if a model whose weights were never rounded is not the trained one."""
-        if not (self._is_negligible(distance) or distance.is_within(self._tolerance(torch.float32))):
+        if not (self._is_negligible(distance) or distance.is_within(self._tolerance(torch.float32, distance))):
             raise self._failure(distance, _CHECK_THE_FILES)
 
     def judge_file(self, name: str, distance: Distance, is_lossy: bool) -> None:
@@ -148,7 +151,7 @@ class Verifier:
             return
         dtype = self.job.dtype
         is_rounded = dtype != torch.float32
-        tolerance = self._tolerance(dtype)
+        tolerance = self._tolerance(dtype, distance)
         if distance.is_within(tolerance):
             if distance.kl > self.fine_tune_kl / 2:
                 advice = f" {_TRY_FLOAT32}" if is_rounded else ""
@@ -172,30 +175,40 @@ class Verifier:
         """Whether it passes with no allowance for rounding, which takes more runs of the base to work out."""
         return distance.kl <= min(_SHARE_OF_FINE_TUNE * self.fine_tune_kl, _MOST_KL)
 
-    def _tolerance(self, dtype: torch.dtype) -> float:
+    def _tolerance(self, dtype: torch.dtype, distance: Distance) -> float:
         """The KL that an export in `dtype` may be from the trained model."""
-        fine_tune_kl = _trimmed_mean(self._fine_tune_kl_by_position)
-        return _SHARE_OF_FINE_TUNE * fine_tune_kl + _TIMES_ROUNDING * self._rounding_kl(dtype)
+        of_fine_tune = _SHARE_OF_FINE_TUNE * _trimmed_mean(self._fine_tune_kl_by_position)
+        of_rounding = _TIMES_ROUNDING * self._base_rounding_kl(dtype)
+        if not distance.is_within(of_fine_tune + of_rounding):  # Only then is it worth two more runs.
+            of_rounding *= self._sensitivity(dtype)
+        return of_fine_tune + of_rounding
 
-    def _rounding_kl(self, dtype: torch.dtype) -> float:
+    def _base_rounding_kl(self, dtype: torch.dtype) -> float:
         """The KL that rounding alone causes in the base: of training's arithmetic, and of weights in `dtype`."""
         # Training recorded the base's outputs too. Run the base again with rounded weights, and see how far it is off.
-        rounded = self._base_outputs(dtype)
+        rounded = self._outputs(dtype, torch.float32, with_adapter=False)
         observed_kl = _trimmed_mean(divergences(self.probe.untuned, rounded))
 
         # A base that has changed since training is off as well, and must not raise its own tolerance by that.
-        # So cap the figure with one that needs no record: the same base, run with rounding and without.
-        compute_type = self.trained_weights.precision.dtype
-        as_trained = rounded if compute_type == torch.float32 else self._base_outputs(dtype, compute_type)
-        exact = rounded if dtype == torch.float32 else self._base_outputs(torch.float32)
-        simulated_kl = _trimmed_mean(divergences(exact, as_trained))
-
-        # A GPU rounds in more places than we simulate. Allow for that only if a checksum proves the base intact.
+        # So cap the figure with one that needs no record. A GPU rounds in more places than we simulate, which is
+        # allowed for only if a checksum proves the base intact.
         slack = _TIMES_ROUNDING if self._has_base_checksum else 1
-        return min(observed_kl, slack * simulated_kl + _KL_BETWEEN_DEVICES)
+        return min(observed_kl, slack * self._simulated_rounding_kl(dtype, with_adapter=False) + _KL_BETWEEN_DEVICES)
 
-    def _base_outputs(self, weight_type: torch.dtype, compute_type: torch.dtype = torch.float32) -> Tensor:
-        """The log-probabilities of the base without the adapter.
+    def _sensitivity(self, dtype: torch.dtype) -> float:
+        """How many times as far rounding moves the trained model as the base. Training can bring experts near a tie."""
+        of_base = self._simulated_rounding_kl(dtype, with_adapter=False)
+        of_trained = self._simulated_rounding_kl(dtype, with_adapter=True)
+        return max(1.0, of_trained / (of_base + _KL_BETWEEN_DEVICES))
+
+    def _simulated_rounding_kl(self, dtype: torch.dtype, with_adapter: bool) -> float:
+        """Between the same model run without rounding and with it."""
+        exact = self._outputs(torch.float32, torch.float32, with_adapter=with_adapter)
+        rounded = self._outputs(dtype, self.trained_weights.precision.dtype, with_adapter=with_adapter)
+        return _trimmed_mean(divergences(exact, rounded))
+
+    def _run_unmerged(self, weight_type: torch.dtype, compute_type: torch.dtype, *, with_adapter: bool) -> Tensor:
+        """The log-probabilities of the base in `weight_type`. The adapter stays apart, so none of it is rounded away.
 
         Most CPUs are far too slow at computing in `compute_type`, so each module's output is rounded to it instead.
         """
@@ -206,10 +219,11 @@ class Verifier:
             return output
 
         streamed = StreamedModel.unmerged(self.job, weight_type)
-        with bars.phase("Measuring"), streamed.running() as model, model.peft.disable_adapter():
+        with bars.phase("Measuring"), streamed.running() as model:
             for module in model.module.modules():
                 module.register_forward_hook(round_output)
-            log_probabilities, _ = self._measure_probe(streamed, model)
+            with nullcontext() if with_adapter else model.peft.disable_adapter():
+                log_probabilities, _ = self._measure_probe(streamed, model)
             return log_probabilities
 
 
