@@ -38,7 +38,6 @@ def _train(job: Job, upload: Upload | None = None, base_cache: BaseWeightsCache 
     from nibbletune.devices.allocator import tuned_allocator
     from nibbletune.evaluate.drift import Drift
     from nibbletune.evaluate.evaluator import Evaluator
-    from nibbletune.evaluate.row_scores import write_row_scores
     from nibbletune.memory.advice import refuse_if_too_large
     from nibbletune.report import summary
     from nibbletune.report.progress import Progress
@@ -82,9 +81,7 @@ def _train(job: Job, upload: Upload | None = None, base_cache: BaseWeightsCache 
         # 5. Save it.
         run.save_adapter()
         report.finish(trained, scores)
-        finished = run.finish(trained.state, scores)
-        row_scores = evaluator.row_scores(trained.adapter_step)
-        write_row_scores(job.config.evaluation.score_rows, row_scores, job.data.eval_set)
+        finished = run.finish(trained.state, scores, evaluator.row_scores(trained.adapter_step))
         if base_cache:
             base_cache.keep(engine)
         return finished
@@ -132,6 +129,7 @@ def _dry_run(job: Job) -> Results:
 
 
 def _one_job(config: TrainConfig) -> Results:
+    from nibbletune.evaluate.row_scores import write_row_scores
     from nibbletune.report import summary
     from nibbletune.runs.upload import Upload
     from nibbletune.train.job import join_world, prepare_job
@@ -148,6 +146,7 @@ def _one_job(config: TrainConfig) -> Results:
         summary.show_run(job, run)
     if upload and world.is_main:  # The other ranks have left, so none waits for it.
         upload.push(run.folder, program.command("export_hf_checkpoint"))
+    write_row_scores(config.evaluation.score_rows, run.row_scores, job.data.eval_set)  # Last, as it may fail.
     return run.results | {"output_dir": str(run.folder)}
 
 

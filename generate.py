@@ -72,7 +72,9 @@ def _answer(
 
     options = config.input
     if prints and not prompts:
-        dialogue.chat(assistant, prompter, options.image)
+        from nibbletune.generation.terminal_chat import chat
+
+        chat(assistant, prompter, options.image)
         return []
     if prints and options.prompt:
         return [dialogue.reply(assistant, prompts[0])]

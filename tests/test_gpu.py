@@ -227,7 +227,7 @@ def test_spare_memory_keeps_weights_dequantized_until_it_runs_out(run, gpu, monk
         sampler_check, "fastest_loop", lambda *arguments: None
     )  # It decodes, unless its verdict is kept.
     kept_calls, kept = train("kept")
-    with mock.patch.object(planner, "_SHARE_FOR_COPIES", 0):
+    with mock.patch.object(planner, "SHARE_FOR_COPIES", 0):
         calls, not_kept = train("not_kept")
     assert "keeps 2 of 2 layers dequantized" in kept and "dequantized" not in not_kept
     assert (kept_calls, calls) == (14, 3 * (14 + 11))  # The first q, k and v need no input gradient.

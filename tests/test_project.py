@@ -37,12 +37,15 @@ WITHOUT_TORCH = {"io", "config", "pictures", "data", "scoring"}
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-@pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--base_modle", 2)])
-def test_help_and_flag_errors_do_not_wait_for_the_libraries(script, flag, status):
+@pytest.mark.parametrize(
+    ("flag", "status", "text"),
+    [("--help", 0, "--base_model"), ("--version", 0, "nibbletune 0."), ("--base_modle", 2, "--base_model")],
+)
+def test_help_and_flag_errors_do_not_wait_for_the_libraries(script, flag, status, text):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", tiny.ROOT / f"{script}.py", flag], capture_output=True, text=True
     )
-    assert done.returncode == status and "--base_model" in done.stdout + done.stderr
+    assert done.returncode == status and text in done.stdout + done.stderr
     assert not re.search(r"\| +(torch|transformers|numpy)$|Traceback", done.stderr, re.MULTILINE)
 
 

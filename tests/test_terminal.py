@@ -3,10 +3,13 @@
 import os
 import re
 import sys
+from types import SimpleNamespace
 
 import pexpect
 import pyte
 import tiny
+
+from nibbletune.io import bars
 
 
 class Terminal:
@@ -27,6 +30,16 @@ class Terminal:
         assert self.child.wait() == 0, self.written
         pyte.Stream(screen := pyte.Screen(160, 200)).feed(self.written)
         return "\n".join(line.rstrip() for line in screen.display)
+
+
+def test_the_time_left_is_not_guessed_from_the_first_answer_of_a_batch(monkeypatch, capsys):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(bars, "time", clock)
+    with bars.counting("Answering", total=48, at_once=16) as count:
+        clock.monotonic = lambda: 20
+        for _ in range(16):
+            count(1)
+    assert capsys.readouterr().err == "Answering: 16 of 48, 0:00:40 left\n"
 
 
 def test_each_long_phase_has_a_labelled_bar_that_leaves_no_trace(run):

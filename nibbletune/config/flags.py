@@ -13,6 +13,7 @@ from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
+from nibbletune import __version__
 from nibbletune.config import config_file
 from nibbletune.config.options import EXCLUSIVE, NUMBERED_PROMPT_TYPES, Config, alternatives_to
 from nibbletune.io import console
@@ -183,6 +184,7 @@ class _Parser(argparse.ArgumentParser):
         )
         # With -h declared too, argparse would take any value that begins so for that flag.
         self.add_argument("--help", action="help", help="Show this and exit.")
+        self.add_argument("--version", action="version", version=f"nibbletune {__version__}", help="Show the version.")
         for section in kind.sections().values():
             group = self.add_argument_group(section.__doc__)
             for option in fields(section):

@@ -148,7 +148,7 @@ class Engine:
 
         # Where every step samples, the next one has a use for the freed pages.
         keeps_pages = self.planner.workload.sampling and self.world.device.type == "cpu"
-        with bars.counting(label, len(requests)) as count:
+        with bars.counting(label, len(requests), at_once=max(1, self._sampling_limit) * self.world.size) as count:
             while True:  # Usually once.
                 fitted = self.sharding.run_alone(complete, self._run_filler)
                 if not fitted or not keeps_pages:

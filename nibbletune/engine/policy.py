@@ -179,8 +179,9 @@ class Policy:
 
     def keep_dequantized(self, layers: int) -> None:
         """Let the first so many layers keep dequantized copies of their weights, and free those that are kept now."""
+        affected = self.model.layers[: max(layers, self.dequantized_layers)]
         self.dequantized_layers = layers
-        for index, layer in enumerate(self.model.layers):
+        for index, layer in enumerate(affected):
             for module in layer.modules():
                 if isinstance(module, QuantizedLinear):
                     module.keep_dequantized(index < layers)

@@ -2,8 +2,8 @@
 
 import functools
 import json
+import sys
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +46,11 @@ class KeptVerdict:
 
 @functools.cache
 def _libraries() -> list[str]:
-    """All that is installed, since a package's mere presence can change which kernel runs."""
-    return sorted(f"{package.name} {package.version}" for package in metadata.distributions())
+    """All that is installed, since a package's mere presence can change which kernel runs.
+
+    These folders' names have the versions. `importlib.metadata` would parse each package's whole description for them.
+    """
+    return sorted(folder.name for entry in sys.path for folder in Path(entry).glob("*.*-info"))
 
 
 def _device(device: torch.device) -> list[str]:

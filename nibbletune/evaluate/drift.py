@@ -15,6 +15,7 @@ from torch import Tensor
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.data.packing import Batch
 from nibbletune.devices.copies import on_device_of
+from nibbletune.engine.engine import Engine
 from nibbletune.engine.policy import Policy
 from nibbletune.evaluate.answerer import Answerer
 from nibbletune.evaluate.benchmarks import Benchmarks
@@ -79,12 +80,10 @@ class Drift:
     def __init__(self, answerer: Answerer, benchmarks: Benchmarks) -> None:
         self.answerer = answerer
         self.engine = answerer.engine
-        self.prompts = benchmarks.general_prompts.measured
+        self.prompts = prompts_to_ask(self.engine, benchmarks)
         self.detokenizer = benchmarks.detokenizer
-        self.start = None
-        if self.prompts and self.engine.sharding.can_hold_model:
-            self.start = StartingAnswers.ask(answerer, self.prompts)
-        if self.prompts and not self.start:
+        self.start = StartingAnswers.ask(answerer, self.prompts) if self.prompts else None
+        if benchmarks.general_prompts.measured and not self.start:
             console.notice("general_kl is not measured: one rank lacks the memory to answer the general prompts.")
 
     def measure(self) -> LogLine:
@@ -113,6 +112,11 @@ class Drift:
             ending = "" if ids[-1] in self.detokenizer.stop_ids else " (...)"
             texts.append(self.detokenizer.answer(prompt.ids, ids) + ending)
         return texts
+
+
+def prompts_to_ask(engine: Engine, benchmarks: Benchmarks) -> Sequence[GeneralPrompt]:
+    """None of them if each token would need the layers gathered from all ranks."""
+    return benchmarks.general_prompts.measured if engine.sharding.can_hold_model else ()
 
 
 def requests_for(prompts: Sequence[GeneralPrompt]) -> list[Request]:

@@ -31,14 +31,14 @@ class Evaluator:
         self.objective = objective
         self.eval_set = eval_set
         self.mmlu = benchmarks.mmlu
-        self.general_prompts = benchmarks.general_prompts.measured
+        self.general_prompts = drift.prompts_to_ask(engine, benchmarks)
         self.answerer = Answerer(engine, benchmarks.detokenizer)
         self.examiner = Examiner(self.answerer, eval_set, benchmarks)
         self._row_scores: dict[int, list[RowScore]] = {}  # Of the last evaluation, under its step.
 
     def answering_at_once(self, step: int, with_scores: bool = True) -> AbstractContextManager[None]:
         """For a block that asks the exams, the report's samples and the general prompts of the adapter of `step`."""
-        general = drift.requests_for(self.general_prompts) if self.engine.sharding.can_hold_model else []
+        general = drift.requests_for(self.general_prompts)
         return self.answerer.in_advance(self.examiner.requests(step, with_scores) + general)
 
     def held_out_loss(self, step: int) -> LogLine:

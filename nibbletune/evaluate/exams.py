@@ -45,16 +45,16 @@ class Exam(NamedTuple):
     cutoff_len: int | None
     sampling: Sampling | None = None  # If the run samples, answers get the same room here.
 
-    def answer_lengths(self) -> list[int]:
+    def requests(self) -> list[Request]:
+        lengths = self._answer_lengths()
+        return [Request(question.prompt.ids, length) for question, length in zip(self.questions, lengths, strict=True)]
+
+    def _answer_lengths(self) -> list[int]:
         if self.sampling:
             return [self.sampling.room_after(len(question.prompt.ids)) for question in self.questions]
         least = _ROOM_FOR_FREE_FORM if any(metric.is_free_form for metric in self.metrics) else 0
         lengths = [max(least, question.prompt.room) for question in self.questions]
         return [min(length, self.cutoff_len or length) for length in lengths]
-
-    def requests(self) -> list[Request]:
-        lengths = self.answer_lengths()
-        return [Request(question.prompt.ids, length) for question, length in zip(self.questions, lengths, strict=True)]
 
 
 class _Calls(NamedTuple):

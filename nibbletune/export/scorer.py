@@ -23,7 +23,7 @@ from nibbletune.io.errors import UsageError, brief
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.weights import WeightSizes
 from nibbletune.objectives.registry import objective_class
-from nibbletune.sampling.requests import Request, SamplingSettings
+from nibbletune.sampling.requests import SamplingSettings
 from nibbletune.sampling.text import Detokenizer, stop_ids
 from nibbletune.scoring.chosen import ChosenMetrics
 from nibbletune.scoring.scores import Answer
@@ -47,11 +47,8 @@ class Scorer:
         named = self.job.options.val_metrics
         self.is_asked_for = bool(named)
         self.exams = _without_pictures(self._named_exams(named) if named else self._recorded_exams())
-        self.requests = [
-            Request(question.prompt.ids, self._within_context(question.prompt.ids, length))
-            for exam in self.exams
-            for question, length in zip(exam.questions, exam.answer_lengths(), strict=True)
-        ]
+        context = self.job.source.context_length
+        self.requests = [request.within(context) for exam in self.exams for request in exam.requests()]
 
     def scores(self, completions: Sequence[list[int]]) -> dict[str, float]:
         """As run.json has them, given the ids of an answer to each of the `requests`."""
@@ -131,10 +128,6 @@ class Scorer:
 
     def _is_cut(self, ids: list[int]) -> bool:
         return not ids or ids[-1] not in self.detokenizer.stop_ids
-
-    def _within_context(self, prompt: list[int], length: int) -> int:
-        context = self.job.source.context_length
-        return min(length, context - len(prompt)) if context else length
 
 
 def _without_pictures(chosen: list[Exam]) -> list[Exam]:

@@ -27,7 +27,7 @@ from nibbletune.memory.estimate import generation_overhead
 from nibbletune.memory.kv_cache import GenerationBytes
 from nibbletune.memory.offload import Offloader
 from nibbletune.memory.plan import MemoryPlan
-from nibbletune.memory.weights import WeightSizes
+from nibbletune.memory.weights import SHARE_FOR_COPIES, WeightSizes
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapter_files import SavedAdapter
 from nibbletune.runs import folders
@@ -36,7 +36,6 @@ from nibbletune.sampling.requests import PROMPT_TOKENS_AT_ONCE, Capacity
 from nibbletune.vision.sight import Sight
 
 _CHAT_TOKENS = 4096  # Room on the GPU for a chat, whose length is not known yet.
-_SHARE_FOR_COPIES = 0.5  # Of the spare memory, the most that dequantized weights take.
 _NOTHING_IN_HOST = MemoryPlan(token_budget=0)  # Of a plan, generation reads only what it offloads.
 
 
@@ -159,7 +158,7 @@ def load_policy(
     policy.own_loop = sampler_check.fastest_loop(policy, chat.tokenizer)
 
     spare = room - weights.on_device(plan)
-    return policy, Capacity(rows, PROMPT_TOKENS_AT_ONCE[device.type], spare, copy_bytes=spare * _SHARE_FOR_COPIES)
+    return policy, Capacity(rows, PROMPT_TOKENS_AT_ONCE[device.type], spare, copy_bytes=spare * SHARE_FOR_COPIES)
 
 
 def _sight_for(model: AdaptedModel, chat: ChatFormat, prompts: list[Prompt], device: torch.device) -> Sight | None:

@@ -41,17 +41,23 @@ def phase(label: str, total: int | None = None, done: int = 0) -> Iterator[Calla
 
 
 @contextmanager
-def counting(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """A bar with the time left, or without a terminal a line now and then. Yields `count(so_many_more)`."""
+def counting(label: str, total: int, done: int = 0, at_once: int = 1) -> Iterator[Callable[[int], None]]:
+    """A bar with the time left, or without a terminal a line now and then. Yields `count(so_many_more)`.
+
+    If so many items are worked on `at_once`, fewer finished ones say nothing of the pace.
+    """
     started = reported_at = time.monotonic()
     counted = 0
 
     def count(more: int) -> None:
         nonlocal counted, reported_at
         counted = min(counted + more, total - done)
+        update(completed=done + counted)
+        if counted < at_once:
+            return
         now = time.monotonic()
-        left = timedelta(seconds=round((now - started) / max(1, counted) * (total - done - counted)))
-        update(completed=done + counted, detail=f"{left} left")
+        left = timedelta(seconds=round((now - started) / counted * (total - done - counted)))
+        update(detail=f"{left} left")
         if not are_shown() and now - reported_at > SECONDS_BETWEEN_LINES:
             console.say(f"{label}: {done + counted:,} of {total:,}, {left} left")
             reported_at = now

@@ -24,7 +24,7 @@ from nibbletune.memory.estimate import MemoryEstimator
 from nibbletune.memory.offload import FETCHED_LAYERS
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.towers import PROCESSOR_BYTES, TowerSizes
-from nibbletune.memory.weights import DequantizedCopies
+from nibbletune.memory.weights import SHARE_FOR_COPIES, DequantizedCopies
 from nibbletune.memory.workload import KeysAndValues, TeacherSizes, Workload
 from nibbletune.model.adapted import AdaptedModel
 
@@ -34,7 +34,6 @@ _FULL_SPEED_TOKENS = {"cpu": 2048, "cuda": 4096}
 _SMALLEST_BUDGET = 64
 _SAMPLED_STEPS = 16
 _MATRICES_WHILE_COPYING = 4  # The sampler merges two that share an input, and then stacks them.
-_SHARE_FOR_COPIES = 0.5  # Of the spare memory, the most that dequantized weights take.
 
 
 class Planner:
@@ -130,7 +129,7 @@ class Planner:
             return DequantizedCopies()
         if self._teacher:  # It could not free them, should it run out of memory.
             return DequantizedCopies()
-        return self.estimator.weights.copies_within(_SHARE_FOR_COPIES * (self.limit - self.needed(plan)))
+        return self.estimator.weights.copies_within(SHARE_FOR_COPIES * (self.limit - self.needed(plan)))
 
     def room_for_sampling(self, plan: MemoryPlan) -> tuple[float, float]:
         """The bytes that are free between steps, and those of them that a step will use and its samples do not."""

@@ -10,6 +10,7 @@ from nibbletune.memory.plan import MemoryPlan
 from nibbletune.model import adapters, experts
 from nibbletune.model.adapted import AdaptedModel
 
+SHARE_FOR_COPIES = 0.5  # Of the spare memory, the most that dequantized weights take.
 _HOST_RUNTIME_BYTES = 3 << 30  # Beside a GPU: the libraries, CUDA's, and a tensor on its way from the disk.
 _GATHERED_LAYERS = 3  # FSDP holds the layer in use, and the next one both in its buffer and copied out of that.
 

@@ -106,6 +106,7 @@ def asking_code(is_chat: bool, bos: str, stop_ids: list[int] | None = None) -> s
     """Python that asks `model`, and prints its answer alone. `stop_ids` are for a model that does not know its own."""
     if is_chat:
         prompting = """messages = [{"role": "user", "content": "YOUR PROMPT"}]
+# If its training rows had tools, pass tools=[...] too.
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")"""
     elif bos:  # Written out, as in training. Some tokenizers would put a space after their own.
         prompting = f'inputs = tokenizer({bos + "YOUR PROMPT"!r}, add_special_tokens=False, return_tensors="pt")'

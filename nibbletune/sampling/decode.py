@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nibbletune.kernels import cpu_attention
 from nibbletune.kernels.mixers import Carry
 from nibbletune.sampling.cache import Cache
 from nibbletune.sampling.passes import Attention, Pass, Window, run_mixer
 from nibbletune.sampling.prefill import KeysAndValues
 
 _BELOW_ANY_SCORE = -1e30
-_cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # It also returns the log-sum-exp.
 
 
 class Shape(NamedTuple):
@@ -77,10 +77,10 @@ class Decode(Pass):
         self, query: Tensor, own: KeysAndValues, shared: KeysAndValues | None, call: Attention
     ) -> Tensor:
         shared_mask, own_mask = self._masks_for_cpu(call.window, query)
-        of_own, own_total = _cpu_attention(query, *own, attn_mask=own_mask, scale=call.scale)
+        of_own, own_total = cpu_attention.with_logsumexp(query, *own, attn_mask=own_mask, scale=call.scale)
         if not shared:
             return of_own
-        of_shared, shared_total = _cpu_attention(
+        of_shared, shared_total = cpu_attention.with_logsumexp(
             _by_head(query)[None], shared.keys[None], shared.values[None], attn_mask=shared_mask, scale=call.scale
         )
         rows = self.shape.rows

@@ -17,6 +17,12 @@ class Request(NamedTuple):
     seed: int = 0
     top_logprobs: int = 0  # How many tokens each place of `Completion.likeliest` has.
 
+    def within(self, context_length: int | None) -> "Request":
+        """With no more new tokens than the model's context has room for."""
+        if not context_length:
+            return self
+        return self._replace(max_new_tokens=min(self.max_new_tokens, context_length - len(self.ids)))
+
 
 class Likeliest(NamedTuple):
     """The likeliest tokens at each place of a completion, and their log-probabilities. Both are (places, tokens)."""

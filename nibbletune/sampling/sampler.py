@@ -47,7 +47,8 @@ class Sampler:
         on_completion: OnCompletion = lambda index, completion: None,
     ) -> list[Completion]:
         """A completion for each request. They begin in this order, and `on_completion` gets each as it ends."""
-        drafts = [Draft(index, self._within_context(request)) for index, request in enumerate(requests)]
+        context_length = self.model.source.context_length
+        drafts = [Draft(index, request.within(context_length)) for index, request in enumerate(requests)]
         ours = [draft for draft in drafts if self._suits_own_loop(draft, capacity)]
         theirs = [draft for draft in drafts if not self._suits_own_loop(draft, capacity)]
         if ours:
@@ -56,10 +57,6 @@ class Sampler:
             padded = PaddedBatches(self.model.module, self.model.source, self.device, capacity.rows, self.sight)
             padded.complete(theirs, settings, on_completion)
         return [draft.completion for draft in drafts if draft.completion]
-
-    def _within_context(self, request: Request) -> Request:
-        room = (self.model.source.context_length or 2**31) - len(request.ids)
-        return request._replace(max_new_tokens=min(request.max_new_tokens, room))
 
     def _suits_own_loop(self, draft: Draft, capacity: Capacity) -> bool:
         """Our cache keeps every token on the device. transformers' drops what has left a window, or uses the host."""

@@ -20,6 +20,7 @@ from nibbletune.data.notes import Note
 from nibbletune.devices import allocator
 from nibbletune.engine.engine import Engine
 from nibbletune.engine.probe import Probe
+from nibbletune.evaluate.row_scores import RowScore
 from nibbletune.io import bars, console, files
 from nibbletune.io.errors import Diverged
 from nibbletune.model import adapter_files
@@ -36,6 +37,7 @@ class FinishedRun(NamedTuple):
     results: dict[str, Any]  # As run.json has them.
     scores_before: LogLine
     scores_after: LogLine
+    row_scores: list[RowScore]
 
 
 class RunDir:
@@ -115,7 +117,7 @@ class RunDir:
             adapter_files.save(job.model, self.folder())
             probe.save(self.folder() / runs.PROBE)
 
-    def finish(self, state: TrainState, scores: LogLine) -> FinishedRun:
+    def finish(self, state: TrainState, scores: LogLine, row_scores: list[RowScore]) -> FinishedRun:
         """Write the results and the model card. `scores` are those of the saved adapter."""
         world = self._job.world
         peak_memory = max(world.all_gather(allocator.peak(world.devices)))
@@ -128,7 +130,7 @@ class RunDir:
             output = self._job.config.output
             if output.save_steps == 0 and not output.save_epochs:
                 checkpoints.discard(self.folder(), state.step)  # It was not asked for, and insured the run until now.
-        return FinishedRun(self.path, results, state.before, scores)
+        return FinishedRun(self.path, results, state.before, scores, row_scores)
 
     def _begin(self, overwrites: bool) -> None:
         config = self._job.config

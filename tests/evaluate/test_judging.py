@@ -1,5 +1,6 @@
 """Rows' own losses, scores of tool calls, and what the report says of them."""
 
+import errno
 import html
 import json
 import re
@@ -40,6 +41,16 @@ def test_a_planted_wrong_label_comes_out_on_top(run):
     assert "would overwrite" in run.finetune("--overwrite_output_dir", score_rows="data.jsonl", status=2).err
     numbered = tiny.write_rows("numbered.jsonl", [{"row": 1} | row for row in rows])
     assert "would overwrite" in run.finetune(output_dir="other", data_path=numbered, score_rows=numbered, status=2).err
+
+
+def test_row_scores_that_cannot_be_written_do_not_hide_the_results(run, monkeypatch):
+    def deny(path, *arguments):
+        raise PermissionError(errno.EACCES, "Permission denied", path)
+
+    monkeypatch.setattr("nibbletune.evaluate.row_scores.write_row_scores", deny)
+    outcome = run.finetune(score_rows="rows.jsonl", val_set_size=2, status=2)
+    assert "held-out loss" in outcome.out and "cannot use rows.jsonl" in outcome.err
+    assert tiny.read_json("run/run.json")["status"] == "finished"
 
 
 def test_rows_are_scored_by_the_adapter_that_the_run_ends_with(run, monkeypatch):

@@ -265,7 +265,7 @@ def test_one_prompt_and_the_chat_take_pictures(run, options, monkeypatch):
 
     typed = ["/image none.png", "/image 'data/2.png'", question, "/reset", question]
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
-    monkeypatch.setattr("nibbletune.generation.dialogue._typed_messages", lambda: typed)
+    monkeypatch.setattr("nibbletune.generation.terminal_chat._typed_messages", lambda: typed)
     chat = run.generate(**asked)
     blind = seeing.stock_answer(zoo.stock(base), base, {"question": question, "images": []})
     assert chat.out == f"{expected}\n{blind}\n" and expected != blind and "none.png is missing" in chat.err
