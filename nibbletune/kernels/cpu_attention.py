@@ -17,8 +17,8 @@ from nibbletune.kernels.attention import Layout, Scoring
 
 _TILE_QUERIES = 96  # At most. With far fewer, the kernel loses more than it skips.
 _LONG_EXAMPLE = 1024  # In a longer one that needs no mask, the kernel skips enough by itself.
-with_logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # Returns the output, and that.
-_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+with_logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _TOKENS = 2  # The dimension, after the row and the heads.
 
 

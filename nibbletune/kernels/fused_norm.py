@@ -4,12 +4,19 @@ With r = (mean(x^2) + eps)^(-1/2), y = x r w and g = dy w:    dx = r g - x r^3 m
 """
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nibbletune.devices.fusion import Function, Fuse
+
+
+class Settings(NamedTuple):
+    """All that a plain RMS norm computes with."""
+
+    gain: Tensor
+    eps: float
 
 
 def normalize(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -36,17 +43,24 @@ class _RMSNorm(torch.autograd.Function):
         return ctx.fuse(normalize_backward)(dy, *ctx.saved_tensors), None, None, None
 
 
-def forwards(norm: Any, fuse: Fuse) -> dict[nn.Module, Function]:
+def forwards(norm: nn.Module, fuse: Fuse) -> dict[nn.Module, Function]:
     """The fused forward of a module, if it is a plain RMS norm."""
-    if not type(norm).__name__.endswith("RMSNorm") or len(inspect.signature(type(norm).forward).parameters) != 2:
+    settings = settings_of(norm)
+    if not settings:
         return {}
+    return {norm: lambda x: _RMSNorm.apply(x.flatten(0, -2), *settings, fuse).view(x.shape)}
+
+
+def settings_of(norm: Any) -> Settings | None:
+    """None unless the module is a plain RMS norm."""
+    if not type(norm).__name__.endswith("RMSNorm") or len(inspect.signature(type(norm).forward).parameters) != 2:
+        return None
     weight = getattr(norm, "weight", None)
     eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
     is_in_groups = getattr(norm, "group_size", None)
     if weight is None or eps is None or weight.ndim != 1 or is_in_groups:
-        return {}
+        return None
     # Gemma scales by 1 + weight. The module's answer to a row of ones tells which kind it is.
     answer = type(norm).forward(norm, torch.ones_like(weight))
     offset = (answer.float() - weight).median().round()
-    gain = weight.float() + offset
-    return {norm: lambda x: _RMSNorm.apply(x.flatten(0, -2), gain, eps, fuse).view(x.shape)}
+    return Settings(weight.float() + offset, eps)

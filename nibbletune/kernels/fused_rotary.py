@@ -63,13 +63,18 @@ def _is_llamas(apply: Function) -> bool:
 
 
 def forwards(attention: nn.Module, fuse: Fuse) -> dict[nn.Module, Function]:
-    """A copy of a module's forward that calls our rotation, if the original calls Llama's."""
+    """A module's forward for a pack, if it calls Llama's rotation."""
+    return rotating_with(attention, functools.partial(_rotate_pack, fuse))
+
+
+def rotating_with(attention: nn.Module, rotation: Function) -> dict[nn.Module, Function]:
+    """A copy of a module's forward that calls this rotation, if the original calls Llama's."""
     original = inspect.unwrap(type(attention).forward)
     if not inspect.isfunction(original) or _NAME not in original.__code__.co_names:
         return {}
     if not _is_llamas(original.__globals__.get(_NAME)):
         return {}
-    names = original.__globals__ | {_NAME: functools.partial(_rotate_pack, fuse)}
+    names = original.__globals__ | {_NAME: rotation}
     copy = types.FunctionType(original.__code__, names, original.__name__, original.__defaults__, original.__closure__)
     copy.__kwdefaults__ = original.__kwdefaults__
     return {attention: types.MethodType(copy, attention)}

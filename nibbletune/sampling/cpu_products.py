@@ -18,7 +18,7 @@ def are_available(dtype: torch.dtype, device: torch.device) -> bool:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """By oneDNN, as torch.compile has it computed."""
-    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
 
 
 def prepared(weight: Tensor) -> Product:

@@ -10,7 +10,7 @@ import torch
 
 from nibbletune.kernels.patching import forwards_replaced
 from nibbletune.model.adapted import AdaptedModel
-from nibbletune.sampling import linears, passes, spans
+from nibbletune.sampling import cpu_layers, cpu_products, linears, passes, spans
 from nibbletune.sampling.batching import ContinuousBatch
 from nibbletune.sampling.cache import Cache, Footprint
 from nibbletune.sampling.drafts import Draft
@@ -81,10 +81,10 @@ class Sampler:
         cache = Cache(slots, longest, self.device)
         room = min(capacity.copy_bytes, capacity.spare_bytes - cache_bytes)
         mixers = [model.module.get_submodule(name) for name in model.anatomy.mixers]
-        with (
-            passes.plugged_into(model.module, mixers),
-            forwards_replaced(linears.forwards(model, self.device, slots, room)),
-        ):
+        forwards = linears.forwards(model, self.device, slots, room)
+        if cpu_products.are_available(model.precision.dtype, self.device):
+            forwards |= cpu_layers.forwards([module for module in model.text_modules() if module not in mixers])
+        with passes.plugged_into(model.module, mixers), forwards_replaced(forwards):
             replays = self.own_loop.replays
             batch = ContinuousBatch(model.module, cache, self.device, capacity.prompt_tokens, replays, self.sight)
             batch.complete(rows, settings, on_completion)

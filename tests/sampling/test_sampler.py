@@ -10,10 +10,11 @@ import torch
 import zoo
 from grids import grid
 from policies import base_policy, policy_for
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from nibbletune.engine import sampler_check, verdicts
 from nibbletune.formats import layers
-from nibbletune.sampling import batching, cpu_products, decode, drafts, linears, spans
+from nibbletune.sampling import batching, cpu_layers, cpu_products, decode, drafts, linears, spans
 from nibbletune.sampling.requests import Capacity, Request, SamplingSettings
 
 ROOMY = Capacity(rows=4, prompt_tokens=3072, spare_bytes=2**30, copy_bytes=2**30)
@@ -117,6 +118,16 @@ def test_a_cpus_products_are_torchs(monkeypatch, is_intel, outputs):
     if not cpu_products.are_available(x.dtype, x.device):
         pytest.skip("this build of torch has no oneDNN")
     torch.testing.assert_close(cpu_products.prepared(weight)(x), x @ weight.T)
+
+
+def test_a_cpu_gets_its_own_norms_and_rotations_but_not_for_a_norm_that_only_looks_plain(models):
+    class CentredRMSNorm(LlamaRMSNorm):
+        def forward(self, x):
+            return super().forward(x - x[..., :1] + 1)
+
+    layer = tiny.stock_model(models("llama")).model.layers[0]
+    replaced = cpu_layers.forwards([*layer.modules(), CentredRMSNorm(8)])
+    assert replaced.keys() == {layer.input_layernorm, layer.post_attention_layernorm, layer.self_attn}
 
 
 def test_a_shared_prompt_is_read_once_and_rows_leave_and_join(models):
