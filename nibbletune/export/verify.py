@@ -27,7 +27,7 @@ from nibbletune.model.adapted import AdaptedModel
 NOTHING_EXPORTED = "Nothing was exported. --verify False exports it anyway."
 
 _SHARE_OF_FINE_TUNE = 0.01  # An export may miss this much of the fine-tune, measured as KL,
-_TIMES_ROUNDING = 4  # and this multiple of what rounding alone does to the base,
+_TIMES_ROUNDING = 4  # and this multiple of what rounding alone does,
 _MOST_KL = 0.1  # but never more than this.
 _LEAST_AGREEMENT = 0.2  # Below this, a lossy file is broken.
 _KL_BETWEEN_DEVICES = 1e-6  # What two devices may differ by, though both compute in float32.
@@ -115,7 +115,9 @@ class Verifier:
 
     def judge_unrounded(self, distance: Distance) -> None:
         """Fail if a model whose weights were never rounded is not the trained one."""
-        if not (self._is_negligible(distance) or distance.is_within(self._tolerance(torch.float32, distance))):
+        if self._is_negligible(distance):
+            return
+        if not distance.is_within(self._tolerance(self._base_rounding_kl(torch.float32))):
             raise self._failure(distance, _CHECK_THE_FILES)
 
     def judge_file(self, name: str, distance: Distance, is_lossy: bool) -> None:
@@ -151,19 +153,22 @@ class Verifier:
             return
         dtype = self.job.dtype
         is_rounded = dtype != torch.float32
-        tolerance = self._tolerance(dtype, distance)
-        if distance.is_within(tolerance):
-            if distance.kl > self.fine_tune_kl / 2:
-                advice = f" {_TRY_FLOAT32}" if is_rounded else ""
-                console.notice(
-                    f"this fine-tune is so small that rounding to {dtype_name(dtype)} hides much of it on the "
-                    f"built-in texts.{advice}"
-                )
-            return
-        if is_rounded and self.measure(StreamedModel.of(merged, self.device, unrounded)).is_within(tolerance):
-            cause = f"The merge is right, but {dtype_name(dtype)} rounds too much of the update away."
-            raise self._failure(distance, f"{cause} {_TRY_FLOAT32}")
-        raise self._failure(distance, _CHECK_THE_FILES)
+        tolerance = self._tolerance(self._base_rounding_kl(dtype))
+        if not distance.is_within(tolerance):
+            exact = self.measure(StreamedModel.of(merged, self.device, unrounded)) if is_rounded else distance
+            if not exact.is_within(tolerance):
+                raise self._failure(distance, _CHECK_THE_FILES)
+            # Rounding may move the trained model further than its base, as when training brings two experts near a tie.
+            # That counts only now that the adapter has proved whole, since a damaged one could raise its own tolerance.
+            if not distance.is_within(self._tolerance(self._simulated_rounding_kl(dtype, with_adapter=True))):
+                cause = f"The merge is right, but {dtype_name(dtype)} rounds too much of the update away."
+                raise self._failure(distance, f"{cause} {_TRY_FLOAT32}")
+        if distance.kl > self.fine_tune_kl / 2:
+            advice = f" {_TRY_FLOAT32}" if is_rounded else ""
+            console.notice(
+                f"this fine-tune is so small that rounding to {dtype_name(dtype)} hides much of it on the "
+                f"built-in texts.{advice}"
+            )
 
     def _failure(self, distance: Distance, advice: str) -> Failure:
         return Failure(
@@ -175,13 +180,9 @@ class Verifier:
         """Whether it passes with no allowance for rounding, which takes more runs of the base to work out."""
         return distance.kl <= min(_SHARE_OF_FINE_TUNE * self.fine_tune_kl, _MOST_KL)
 
-    def _tolerance(self, dtype: torch.dtype, distance: Distance) -> float:
-        """The KL that an export in `dtype` may be from the trained model."""
-        of_fine_tune = _SHARE_OF_FINE_TUNE * _trimmed_mean(self._fine_tune_kl_by_position)
-        of_rounding = _TIMES_ROUNDING * self._base_rounding_kl(dtype)
-        if not distance.is_within(of_fine_tune + of_rounding):  # Only then is it worth two more runs.
-            of_rounding *= self._sensitivity(dtype)
-        return of_fine_tune + of_rounding
+    def _tolerance(self, rounding_kl: float) -> float:
+        """The KL that an export may be from the trained model, if rounding alone causes so much."""
+        return _SHARE_OF_FINE_TUNE * _trimmed_mean(self._fine_tune_kl_by_position) + _TIMES_ROUNDING * rounding_kl
 
     def _base_rounding_kl(self, dtype: torch.dtype) -> float:
         """The KL that rounding alone causes in the base: of training's arithmetic, and of weights in `dtype`."""
@@ -194,12 +195,6 @@ class Verifier:
         # allowed for only if a checksum proves the base intact.
         slack = _TIMES_ROUNDING if self._has_base_checksum else 1
         return min(observed_kl, slack * self._simulated_rounding_kl(dtype, with_adapter=False) + _KL_BETWEEN_DEVICES)
-
-    def _sensitivity(self, dtype: torch.dtype) -> float:
-        """How many times as far rounding moves the trained model as the base. Training can bring experts near a tie."""
-        of_base = self._simulated_rounding_kl(dtype, with_adapter=False)
-        of_trained = self._simulated_rounding_kl(dtype, with_adapter=True)
-        return max(1.0, of_trained / (of_base + _KL_BETWEEN_DEVICES))
 
     def _simulated_rounding_kl(self, dtype: torch.dtype, with_adapter: bool) -> float:
         """Between the same model run without rounding and with it."""

@@ -79,6 +79,16 @@ def test_a_change_that_no_identity_shows_cannot_raise_its_own_limit(run, base):
         assert "not the trained one" in run.export(merge_into=merge_into, status=1).err
 
 
+def test_a_weakened_adapter_cannot_raise_its_own_limit_by_what_rounding_does_to_a_mixture(run):
+    base = tiny.save_model("base", "mixtral")
+    data = tiny.write_rows("sums.jsonl", tiny.sums(40))
+    run.finetune(base_model=base, data_path=data, batch_size=4, learning_rate=1e-3, bf16=True)
+    run.export(dtype="bfloat16", output_dir="intact")
+    weakened = {key: tensor * 0.8 if "lora_B" in key else tensor for key, tensor in tiny.adapter().items()}
+    save_file(weakened, "run/adapter_model.safetensors")
+    assert "are unchanged" in run.export(dtype="bfloat16", status=1).err
+
+
 def test_a_damaged_checkpoint_is_not_exported(run):
     run.finetune()
     path = Path("run/checkpoint-3/adapter_model.safetensors")
