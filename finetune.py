@@ -144,9 +144,11 @@ def _one_job(config: TrainConfig) -> Results:
             return scores
         run = _train(job, upload)
         summary.show_run(job, run)
-    if upload and world.is_main:  # The other ranks have left, so none waits for it.
-        upload.push(run.folder, program.command("export_hf_checkpoint"))
-    write_row_scores(config.evaluation.score_rows, run.row_scores, job.data.eval_set)  # Last, as it may fail.
+    try:
+        write_row_scores(config.evaluation.score_rows, run.row_scores, job.data.eval_set)
+    finally:
+        if upload and world.is_main:  # The other ranks have left, so none waits for it.
+            upload.push(run.folder, program.command("export_hf_checkpoint"))
     return run.results | {"output_dir": str(run.folder)}
 
 

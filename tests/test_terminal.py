@@ -36,10 +36,10 @@ def test_the_time_left_is_not_guessed_from_the_first_answer_of_a_batch(monkeypat
     clock = SimpleNamespace(monotonic=lambda: 0)
     monkeypatch.setattr(bars, "time", clock)
     with bars.counting("Answering", total=48, at_once=16) as count:
-        clock.monotonic = lambda: 20
-        for _ in range(16):
+        for seconds in [20] * 16 + [34]:
+            clock.monotonic = lambda now=seconds: now
             count(1)
-    assert capsys.readouterr().err == "Answering: 16 of 48, 0:00:40 left\n"
+    assert capsys.readouterr().err == "Answering: 1 of 48\nAnswering: 17 of 48, 0:01:02 left\n"
 
 
 def test_each_long_phase_has_a_labelled_bar_that_leaves_no_trace(run):

@@ -52,14 +52,12 @@ def counting(label: str, total: int, done: int = 0, at_once: int = 1) -> Iterato
     def count(more: int) -> None:
         nonlocal counted, reported_at
         counted = min(counted + more, total - done)
-        update(completed=done + counted)
-        if counted < at_once:
-            return
         now = time.monotonic()
-        left = timedelta(seconds=round((now - started) / counted * (total - done - counted)))
-        update(detail=f"{left} left")
+        seconds_left = round((now - started) / max(1, counted) * (total - done - counted))
+        left = f"{timedelta(seconds=seconds_left)} left" if counted >= at_once else ""
+        update(completed=done + counted, detail=left)
         if not are_shown() and now - reported_at > SECONDS_BETWEEN_LINES:
-            console.say(f"{label}: {done + counted:,} of {total:,}, {left} left")
+            console.say(f"{label}: {done + counted:,} of {total:,}" + (f", {left}" if left else ""))
             reported_at = now
 
     with phase(label, total, done) as update:

@@ -17,7 +17,7 @@ from nibbletune.kernels.attention import Layout, Scoring
 
 _TILE_QUERIES = 96  # At most. With far fewer, the kernel loses more than it skips.
 _LONG_EXAMPLE = 1024  # In a longer one that needs no mask, the kernel skips enough by itself.
-with_logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+forward_with_logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _TOKENS = 2  # The dimension, after the row and the heads.
 
@@ -50,7 +50,7 @@ class _TiledAttention(torch.autograd.Function):
             k, v = (_gathered(x, block.keys) for x in (key, value))
             for queries, keys, mask in block.tiles:
                 inputs = query[:, :, queries], k[:, :, keys], v[:, :, keys]
-                results = with_logsumexp(*inputs, is_causal=mask is None, attn_mask=mask, scale=scale)
+                results = forward_with_logsumexp(*inputs, is_causal=mask is None, attn_mask=mask, scale=scale)
                 output[:, :, queries], logsumexp[:, :, queries] = results
         ctx.blocks = blocks
         ctx.scale = scale

@@ -29,7 +29,7 @@ def _norm_forwards(norm: nn.Module) -> dict[nn.Module, Function]:
     width = len(settings.gain)
     least_length = torch.tensor(math.sqrt(settings.eps * width))
     forward = partial(_normalize, settings.gain * math.sqrt(width), least_length)
-    trial = torch.arange(float(width))[None]
+    trial = torch.arange(float(width))[None]  # Some norms only look plain.
     return {norm: forward} if torch.allclose(forward(trial), type(norm).forward(norm, trial)) else {}
 
 

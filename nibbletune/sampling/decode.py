@@ -77,10 +77,10 @@ class Decode(Pass):
         self, query: Tensor, own: KeysAndValues, shared: KeysAndValues | None, call: Attention
     ) -> Tensor:
         shared_mask, own_mask = self._masks_for_cpu(call.window, query)
-        of_own, own_total = cpu_attention.with_logsumexp(query, *own, attn_mask=own_mask, scale=call.scale)
+        of_own, own_total = cpu_attention.forward_with_logsumexp(query, *own, attn_mask=own_mask, scale=call.scale)
         if not shared:
             return of_own
-        of_shared, shared_total = cpu_attention.with_logsumexp(
+        of_shared, shared_total = cpu_attention.forward_with_logsumexp(
             _by_head(query)[None], shared.keys[None], shared.values[None], attn_mask=shared_mask, scale=call.scale
         )
         rows = self.shape.rows

@@ -139,7 +139,7 @@ def check_pictures(config: TrainConfig, data: Data, has_teacher: bool) -> None:
     if config.adapter.train_vision and is_new_adapter and not data.train_set.column("picture_tokens").any():
         raise UsageError("--train_vision needs training rows with pictures. Leave it out, or check --columns image=.")
     for name in () if data.pictures else sorted(config.given & {"max_pixels", "fetch_images"}):
-        console.notice(f"--{name} has no effect: the data has no pictures.")
+        console.notice(f"--{name} has no effect: no row that is used has a picture.")
 
 
 def check_data(config: TrainConfig, data: Data, vocab_size: int, initial_adapter: SavedAdapter | None) -> None:

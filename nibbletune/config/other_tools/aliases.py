@@ -123,7 +123,7 @@ ALIASES: dict[str, Alias] = {
     "add_eos_token": no_effect("every whole answer ends in a trained stop token"),
     "precompute_ref_log_probs": no_effect("the reference scores each row once, when it is first needed"),
     **dict.fromkeys(("ref_model", "ref_model_adapters"), only(False, "the reference is the model as training began")),
-    "use_peft": only(True, rules.LORA_ONLY),
+    "use_peft": only(True, rules.LORA_ONLY, is_required=True),
     "peft_method": only("lora", rules.LORA_ONLY),
     "full_finetune": only(False, rules.LORA_ONLY),
     "deepspeed": only(False, "use --fsdp to shard the base, in place of DeepSpeed"),

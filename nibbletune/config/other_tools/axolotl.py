@@ -182,7 +182,9 @@ ALIASES = {
     "trl": Alias("Each of its keys is read as a flag"),
     "fsdp_config": Alias("`--fsdp`", _fsdp),
     "lora_target_linear": Alias("True: every linear layer, whatever `lora_target_modules` says"),
-    "adapter": only("lora or qlora", "nibbletune trains LoRA adapters only, and load_in_4bit decides their base"),
+    "adapter": only(
+        "lora or qlora", "nibbletune trains LoRA adapters only, and load_in_4bit decides their base", is_required=True
+    ),
     "use_tensorboard": rules.sets("report_to", "tensorboard"),
     "use_wandb": rules.sets("report_to", "wandb"),
     "wandb_project": rules.in_environment("WANDB_PROJECT", report_to=["wandb"]),

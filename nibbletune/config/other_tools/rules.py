@@ -91,14 +91,18 @@ def without_effect(table: Mapping[str, str]) -> dict[str, Alias]:
     return {flag: no_effect(reason) for flags, reason in table.items() for flag in flags.split()}
 
 
-def only(accepted: str | bool, reason: str) -> Alias:
-    """A flag that is refused unless its value describes what we do anyway. Several values are written `a or b`."""
+def only(accepted: str | bool, reason: str, is_required: bool = False) -> Alias:
+    """A flag that is refused unless its value describes what we do anyway. Several values are written `a or b`.
+
+    One that `is_required` in its tool's jobs gets no notice, which would invite leaving it out.
+    """
 
     def rule(flag: str, words: list[str]) -> Words:
         if " ".join(words).lower() not in spellings(accepted):
             fix = "Leave the flag out" if accepted is False else f"Set it to {accepted}"
             raise UsageError(f"--{flag} is not supported like this: {reason}. {fix}.")
-        notice_no_effect(flag, reason)
+        if not is_required:
+            notice_no_effect(flag, reason)
         return {}
 
     return Alias(f"Refused unless {accepted}: {reason}", rule)

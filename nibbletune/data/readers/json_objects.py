@@ -5,6 +5,7 @@ from typing import Any
 
 from nibbletune.data.messages import is_turns
 from nibbletune.data.readers.text import Reading
+from nibbletune.io.console import counted
 from nibbletune.io.errors import BadRow, UsageError
 
 _SHARED_COLUMNS = ("system", "system_prompt", "tools")
@@ -35,7 +36,7 @@ def rows_in(content: dict[str, Any], path: Path, reading: Reading) -> list[Any] 
     except (ValueError, TypeError) as error:
         raise UsageError(f"{path} is laid out as a table whose columns differ in length ({error}). Mend it.") from None
     if rows is not None:
-        reading.notice(f"{path.name} is one JSON object, which is read as a table of {len(rows):,} rows.")
+        reading.notice(f"{path.name} is one JSON object, which is read as a table of {counted(len(rows), 'row')}.")
     return rows
 
 
