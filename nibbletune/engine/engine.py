@@ -153,6 +153,8 @@ class Engine:
                 fitted = self.sharding.run_alone(complete, self._run_filler)
                 if not fitted or not keeps_pages:
                     allocator.return_freed_memory()
+                if not fitted:  # Memory may also have been too short to turn the fast path on again.
+                    self.policy.fast_path.reset()
                 is_stuck = not fitted and not self._lower_sampling_limit(len(waiting))
                 if self.world.any(is_stuck):
                     return None

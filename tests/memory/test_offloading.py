@@ -191,6 +191,7 @@ def long_job(monkeypatch):
     monkeypatch.setitem(estimate._RUNTIME_BYTES, "cuda", 0)
     monkeypatch.setitem(loss.TILE_ELEMENTS, "cuda", 2**16)
     monkeypatch.setitem(tiles.TILE_TOKENS, "cuda", 128)
+    monkeypatch.setitem(PROMPT_TOKENS_AT_ONCE, "cuda", 128)  # One tile, as at real sizes.
     base = tiny.save_model("base", hidden_size=256, intermediate_size=1024, num_hidden_layers=8, initializer_range=0.02)
     data = tiny.write_rows("long.jsonl", [{"question": f"{n}" * 1000, "answer": "."} for n in range(2)])
     return {

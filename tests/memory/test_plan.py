@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -197,3 +197,16 @@ def test_the_plan_holds_the_largest_pair_whole_and_the_references_adapter(run, s
     (adapter, one_side), (with_reference, both_sides) = planned("sft"), planned("dpo")
     assert with_reference == pytest.approx(adapter * 22 / 18, rel=0.01)
     assert both_sides == pytest.approx(2 * one_side, rel=0.02)
+
+
+def test_the_fast_path_is_whole_again_after_sampling_left_no_memory_to_restore_it(run, monkeypatch):
+    def run_out(policy, *arguments):
+        enabled = policy.fast_path.enabled
+        policy.fast_path.use(())
+        with patch.object(policy.fast_path, "_forwards", side_effect=torch.OutOfMemoryError):
+            policy.fast_path.use(enabled)
+
+    run.finetune(output_dir="roomy", **tiny.FLOAT32)
+    monkeypatch.setattr(Policy, "sample", run_out)
+    assert "general_kl is not measured" in run.finetune(**tiny.FLOAT32).err
+    assert tiny.distance(tiny.adapter(), tiny.adapter("roomy")) == 0
