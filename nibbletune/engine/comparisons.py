@@ -36,6 +36,7 @@ _TIMES_NOISE = 4  # An error beyond its tolerance still passes within this multi
 _NOISE_TRIES = 3
 _SWAMPING_NOISE = 0.5
 _ALL_AT_ONCE = 2**20  # A token budget.
+_UNPACKED_TOKENS = 144  # Another. Without the fast path, the logits are large.
 _SHORT_WINDOW = 16
 _ADAPTER_STRENGTH = 0.5  # The norm of a layer's update over that of its weight.
 
@@ -104,9 +105,10 @@ class Comparison(ABC):
         """Run the model with the optimizations that are on."""
 
     def _batches(self) -> list[Batch]:
-        packs = Optimization.PACKING in self.policy.fast_path.enabled
-        at_most = None if packs else 1  # Without the fast path, the logits are large.
-        return self.policy.batches(self.groups, _ALL_AT_ONCE, at_most)
+        """One pack, if possible. Otherwise the two longest examples, which need no padding, may share a batch."""
+        if Optimization.PACKING in self.policy.fast_path.enabled:
+            return self.policy.batches(self.groups, _ALL_AT_ONCE)
+        return self.policy.batches(self.groups, _UNPACKED_TOKENS, at_most=2)
 
     def _backward(self, parameters: dict[str, Any]) -> tuple[float, Figures]:
         """The loss, and the gradients of these parameters."""
@@ -130,9 +132,13 @@ class WholeModel(Comparison):
 
     def _measure(self) -> Figures:
         loss, gradients = self._backward(adapters.parameters(self.policy.module))
-        with torch.no_grad():  # Kernels may take another way here, as in evaluation.
-            evaluated = sum(-self.policy.logprobs(batch).values.sum().item() for batch in self._batches())
+        evaluated = self._loss_without_gradient() if self.policy.fast_path.enabled else loss
         return {_LOSS: torch.tensor([loss, evaluated]), _GRADIENT: torch.cat(list(gradients.values()))}
+
+    @torch.no_grad()
+    def _loss_without_gradient(self) -> float:
+        """Our kernels may take another way here, as in evaluation."""
+        return sum(-self.policy.logprobs(batch).values.sum().item() for batch in self._batches())
 
 
 class ForwardOnly(Comparison):

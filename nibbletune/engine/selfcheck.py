@@ -33,11 +33,15 @@ _TEXT = (
     "home, with enough fish to pay for the fuel and a little more."
 )
 _SHORT_LENGTH = 22
-_LONG_LENGTH = 144
+_LONG_LENGTH = {"cpu": 48, "cuda": 144}  # A GPU's attention kernels have tiles of their own, which it must span.
 _PROMPT_TOKENS = 6  # Of each sequence, which are not trained.
-_TILE_TOKENS = 48  # So that these short texts take several tiles.
+_TILE_TOKENS = 48
 _LEAK_LOSS_SCALE = 2.0**-4
-PACK_TOKENS = 3 * _LONG_LENGTH  # At most. They span several blocks of attention, and several tiles of a GPU's kernels.
+
+
+def pack_tokens(device: torch.device) -> int:
+    """The most tokens that the check runs at once."""
+    return 3 * _LONG_LENGTH[device.type]
 
 
 @bars.phase("Checking the fast path")
@@ -82,8 +86,9 @@ def enable_for_teacher(
 
 def _short_and_long_groups(policy: Policy, tokenizer: Any) -> tuple[list[Group], list[Group]]:
     text_ids = tokenizer(_TEXT).input_ids
-    context = policy.model.source.context_length or _LONG_LENGTH
-    return _groups(text_ids, min(_SHORT_LENGTH, context)), _groups(text_ids, min(_LONG_LENGTH, context))
+    long_length = _LONG_LENGTH[policy.device.type]
+    context = policy.model.source.context_length or long_length
+    return _groups(text_ids, min(_SHORT_LENGTH, context)), _groups(text_ids, min(long_length, context))
 
 
 def _enable(
@@ -101,12 +106,10 @@ def _enable(
         return
 
     check = prepare()
-    usual_tile_tokens = fast_path.tile_tokens
-    fast_path.tile_tokens = _TILE_TOKENS
     passed = candidates
-    if check.fault(candidates):  # Usually all pass together, which is much quicker to find.
-        passed = check.one_by_one(candidates)
-    fast_path.tile_tokens = usual_tile_tokens
+    with fast_path.in_smaller_pieces(_TILE_TOKENS, block_tokens=_LONG_LENGTH[policy.device.type]):
+        if check.fault(candidates):  # Usually all pass together, which is much quicker to find.
+            passed = check.one_by_one(candidates)
 
     useful = [
         optimization
@@ -267,7 +270,7 @@ def _loop(policy: Policy, groups: list[Group]) -> str | None:
         values = main_output(output)
         return in_form_of(output, values.masked_fill(~values.any(-1, keepdim=True), torch.nan))
 
-    batch = policy.batches(groups, PACK_TOKENS)[0]
+    batch = policy.batches(groups, pack_tokens(policy.device))[0]
     with ExitStack() as undo:
         for module in policy.fast_path.last_feed_forwards:
             undo.enter_context(module.register_forward_hook(poison))
@@ -280,7 +283,7 @@ def _leak(policy: Policy, groups: list[Group]) -> str | None:
 
     The last example's loss must have a gradient of exactly zero at the tokens of the others, in any precision.
     """
-    (batch,) = policy.batches(groups, PACK_TOKENS)
+    (batch,) = policy.batches(groups, pack_tokens(policy.device))
     embedded: list[Tensor] = []
 
     def watch(module: nn.Module, inputs: object, output: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ only the keys that it can see, so the cost is linear in the number of examples.
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from nibbletune.devices.copies import on_device_of
 
 IMPLEMENTATION = "nibbletune_packed"
 # Short examples share a call up to this size. Splitting it to skip masked scores saves 2% at best, and takes memory.
-_BLOCK_TOKENS = 192
+BLOCK_TOKENS = 192
 _ALIGNMENT = 16  # Of a mask's rows.
 _SINK_WIDTH = 8  # Kernels want heads whose size divides by it.
 
@@ -37,8 +37,17 @@ class Scoring(NamedTuple):
 
 
 Kernel = Callable[["Layout", Tensor, Tensor, Tensor, Scoring], Tensor | None]
-# The pack that is running, and the kernels to try on it before attention by blocks.
-current: ContextVar[tuple[Batch, Sequence[Kernel]]] = ContextVar("pack")
+
+
+class RunningPack(NamedTuple):
+    """The pack that the model is running on, and how to attend in it."""
+
+    batch: Batch
+    kernels: Sequence[Kernel]  # To try before attention by blocks.
+    block_tokens: int
+
+
+current: ContextVar[RunningPack] = ContextVar("pack")
 
 
 class Blocks(NamedTuple):
@@ -73,7 +82,8 @@ class Layout:
     rule_size: int | None = None  # Of that window or chunk.
     kernels: Sequence[Kernel] = ()
     looks_ahead: bool = False
-    _prepared: dict[Any, Any] = field(default_factory=dict)
+    block_tokens: int = BLOCK_TOKENS
+    _prepared: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def prepared(self, prepare: Callable[..., Any], like: Tensor, *arguments: Any) -> Any:
         """The result of `prepare`, cached, so that index tensors and masks are made once a pack, not once a layer."""
@@ -93,18 +103,18 @@ class Layout:
         return np.flatnonzero(self.reach[:end] > start)
 
     def block_spans(self) -> list[tuple[int, int]]:
-        return block_spans(self.starts, len(self.reach))
+        return block_spans(self.starts, len(self.reach), self.block_tokens)
 
     def is_one_example(self, start: int, end: int, keys: int) -> bool:
         """Whether a block with so many keys is plain causal, windows aside."""
         return keys == end - start and self.reach[start:end].min() >= end
 
 
-def block_spans(starts: Sequence[int], size: int) -> list[tuple[int, int]]:
+def block_spans(starts: Sequence[int], size: int, block_tokens: int = BLOCK_TOKENS) -> list[tuple[int, int]]:
     """Where each block of queries starts and ends. It holds whole examples, which begin at `starts`."""
     edges = [starts[0]]
     for start, end in zip(starts[1:], [*starts[2:], size], strict=False):
-        if end - edges[-1] > _BLOCK_TOKENS:
+        if end - edges[-1] > block_tokens:
             edges.append(start)
     return list(zip(edges, [*edges[1:], size], strict=True))
 
@@ -134,16 +144,17 @@ def repeats_keys(query: Tensor) -> bool:
 
 def _layout(mask_function: Callable[..., Tensor], local_size: int | None = None, **kwargs: Any) -> Layout:
     """What the model gets when it asks for a mask. `local_size` is that of its window or chunk."""
-    batch, kernels = current.get()
+    batch, kernels, block_tokens = current.get()
     assert batch.reach is not None and batch.positions is not None
+    causal = Layout(batch.reach, batch.positions, batch.starts, block_tokens=block_tokens)
     adds_to_mask = kwargs.get("use_vmap")
     if (batch.input_ids < 0).any() and (adds_to_mask or _looks_ahead(mask_function, batch, kwargs["device"])):
-        return Layout(batch.reach, batch.positions, batch.starts, mask_function, local_size, looks_ahead=True)
+        return replace(causal, rule=mask_function, rule_size=local_size, looks_ahead=True)
     if adds_to_mask:
         raise NotImplementedError("the model adds to its attention mask")
     if local_size is None or batch.positions.max() < local_size:
-        return Layout(batch.reach, batch.positions, batch.starts, kernels=kernels)
-    return Layout(batch.reach, batch.positions, batch.starts, mask_function, local_size, kernels)
+        return replace(causal, kernels=kernels)
+    return replace(causal, rule=mask_function, rule_size=local_size, kernels=kernels)
 
 
 def _looks_ahead(rule: Callable[..., Tensor], batch: Batch, device: torch.device) -> bool:

@@ -15,7 +15,6 @@ from torch import Tensor
 from nibbletune.kernels import attention
 from nibbletune.kernels.attention import Layout, Scoring
 
-_TILE_QUERIES = 96  # At most. With far fewer, the kernel loses more than it skips.
 _LONG_EXAMPLE = 1024  # In a longer one that needs no mask, the kernel skips enough by itself.
 forward_with_logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -90,15 +89,19 @@ def tiled(layout: Layout, query: Tensor, key: Tensor, value: Tensor, scoring: Sc
 
 
 def _blocks(layout: Layout, like: Tensor) -> list[_Block]:
+    tile_queries = layout.block_tokens // 2  # At most. With far fewer, the kernel loses more than it skips.
     blocks = []
     for start, end in layout.block_spans():
         keys = layout.visible_from(start, end)
         mask = attention.block_mask(layout, start, end, keys, like)
-        blocks.append(_Block(torch.from_numpy(keys), list(_tiles(start, end, len(keys), mask, like))))
+        tiles = _tiles(start, end, len(keys), tile_queries, mask, like)
+        blocks.append(_Block(torch.from_numpy(keys), list(tiles)))
     return blocks
 
 
-def _tiles(start: int, end: int, key_count: int, mask: Tensor | None, like: Tensor) -> Iterator[_Tile]:
+def _tiles(
+    start: int, end: int, key_count: int, tile_queries: int, mask: Tensor | None, like: Tensor
+) -> Iterator[_Tile]:
     """A block's last keys are its own tokens."""
     size = end - start
     if mask is None and size > _LONG_EXAMPLE:
@@ -106,7 +109,7 @@ def _tiles(start: int, end: int, key_count: int, mask: Tensor | None, like: Tens
         return
     if mask is None:
         mask = like.new_full((size, size), -torch.inf).triu_(1)
-    count = math.ceil(size / _TILE_QUERIES)
+    count = math.ceil(size / tile_queries)
     for first, last in itertools.pairwise(size * edge // count for edge in range(count + 1)):
         keys = slice(key_count - size + last)
         yield _Tile(slice(start + first, start + last), keys, mask[first:last, keys])

@@ -85,6 +85,7 @@ class FastPath:
             self.model.get_submodule(name) for name in anatomy.feed_forwards if name.startswith(f"{last_layer_name}.")
         ]
         self.tile_tokens = tiles.TILE_TOKENS[device.type]
+        self.block_tokens = attention.BLOCK_TOKENS
         self.recomputed_layers = 0
 
         self.enabled: frozenset[Optimization] = frozenset()
@@ -145,12 +146,22 @@ class FastPath:
             self.use(before)
 
     @contextmanager
+    def in_smaller_pieces(self, tile_tokens: int, block_tokens: int) -> Iterator[None]:
+        """So that a short text takes several tiles, and several blocks of attention, as a long one does."""
+        usual = self.tile_tokens, self.block_tokens
+        self.tile_tokens, self.block_tokens = tile_tokens, block_tokens
+        try:
+            yield
+        finally:
+            self.tile_tokens, self.block_tokens = usual
+
+    @contextmanager
     def running(self, batch: Batch) -> Iterator[None]:
         """For a micro-batch's forward pass. Layers know it until the next, since recomputing them needs it."""
         self._batch = batch
         self.mixers.begin(batch)
         kernels = [partial(self._attend, kernel) for kernel in _ATTENTION_KERNELS if kernel in self.enabled]
-        token = attention.current.set((batch, kernels))
+        token = attention.current.set(attention.RunningPack(batch, kernels, self.block_tokens))
         try:
             yield
         finally:

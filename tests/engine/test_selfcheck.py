@@ -59,6 +59,12 @@ def without_masks(real, start, end, *more):
     return [tile._replace(mask=torch.zeros_like(tile.mask)) for tile in real(start, end, *more)]
 
 
+def later_tiles_see_only_themselves(real, *arguments):
+    first, *later = real(*arguments)
+    alone = [tile._replace(keys=slice(tile.keys.stop - len(tile.mask), tile.keys.stop), mask=None) for tile in later]
+    return [first, *alone]
+
+
 def without_some_labels(real, forward, x, batch):
     return real(forward, x, batch=replace(batch, label_at=batch.label_at[::2]))
 
@@ -83,6 +89,7 @@ FAULTS = {
     "later blocks have no mask": (attention, "_blocks", later_blocks_see_nothing, Optimization.PACKING),
     "the window is ignored": (attention, "_blocks", without_rule, Optimization.PACKING),
     "a tile sees its later keys": (cpu_attention, "_tiles", without_masks, Optimization.CPU_ATTENTION),
+    "later tiles miss keys": (cpu_attention, "_tiles", later_tiles_see_only_themselves, Optimization.CPU_ATTENTION),
     "the last layer skips labels": (last_layer, "at_labels", without_some_labels, Optimization.LAST_LAYER),
     "rotary's gradient turns forward": (fused_rotary, "rotate", lambda real, *a: real(*a[:3], 1), Optimization.ROTARY),
     "the gate's gradient is swapped": (
@@ -117,7 +124,12 @@ def plant(monkeypatch, owner, name, fault):
 
 @grid(
     ("fault", "dtype"),
-    [("dx lacks LoRA", torch.bfloat16), ("the window is ignored", torch.float32)],
+    [
+        ("dx lacks LoRA", torch.bfloat16),
+        ("the window is ignored", torch.float32),
+        ("later blocks have no mask", torch.bfloat16),
+        ("later tiles miss keys", torch.bfloat16),
+    ],
     rest=product(FAULTS, DTYPES),
     ids=str,
 )
