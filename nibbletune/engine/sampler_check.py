@@ -3,6 +3,7 @@
 A model that it fails on generates through transformers. A GPU that cannot replay its steps launches each kernel.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -84,7 +85,7 @@ def _fault(policy: Policy, sampler: Sampler, requests: list[Request]) -> str | N
     linears = [module for module in policy.model.layers[0].modules() if isinstance(module, QuantizedLinear)]
     weights = sum(linear.in_features * linear.out_features for linear in linears)
     copy_bytes = weights * policy.model.precision.dtype.itemsize
-    capacity = Capacity(len(requests), _PROMPT_TOKENS, spare_bytes=copy_bytes, copy_bytes=copy_bytes)
+    capacity = Capacity(len(requests), _PROMPT_TOKENS, spare_bytes=math.inf, copy_bytes=copy_bytes)
     with policy.inference_mode():
         # Greedy tokens are so likely that a fault would hardly change their log-probabilities.
         completions = sampler.generate(requests, SamplingSettings(stop_ids=(), temperature=1.0), capacity)

@@ -35,7 +35,7 @@ _TEXT = (
 _SHORT_LENGTH = 22
 _LONG_LENGTH = {"cpu": 48, "cuda": 144}  # A GPU's attention kernels have tiles of their own, which it must span.
 _PROMPT_TOKENS = 6  # Of each sequence, which are not trained.
-_TILE_TOKENS = 48
+_TILE_TOKENS = 40  # So that a long text takes several, packed or not.
 _LEAK_LOSS_SCALE = 2.0**-4
 
 

@@ -21,6 +21,15 @@ def numbers_per_token(anatomy: Anatomy) -> int:
     return numbers or 2 * anatomy.hidden_size * len(anatomy.layers)  # At most, where the projections have other names.
 
 
+def reading_bytes(anatomy: Anatomy, dtype: torch.dtype, piece: int, context: int) -> int:
+    """What one layer holds while it reads `piece` tokens of a prompt, which see up to `context`."""
+    layers = len(anatomy.layers)
+    # The layer's cache is copied as it grows and again for all heads, and the piece has a mask.
+    copies_and_mask = context * (2 * numbers_per_token(anatomy) // layers + 2 * anatomy.hidden_size + 2 * piece)
+    projections = 2 * piece * anatomy.projected_per_token // layers
+    return (copies_and_mask + projections) * dtype.itemsize
+
+
 class GenerationBytes(NamedTuple):
     """The memory that generation needs for its tokens."""
 
@@ -29,21 +38,10 @@ class GenerationBytes(NamedTuple):
 
     @classmethod
     def of(cls, source: ModelSource, rows: int, length: int, dtype: torch.dtype) -> "GenerationBytes":
-        anatomy = source.anatomy
-        hidden = anatomy.hidden_size
-        layers = len(anatomy.layers)
         tokens = rows * length
         piece = min(tokens, tiles.TILE_TOKENS["cuda"])
-
-        # These count numbers a token, in all layers together.
-        cached = numbers_per_token(anatomy)
-        projected = anatomy.projected_per_token
-
-        cache = _mean_cached_tokens(source.text_config, rows, tokens, piece) * cached
-        # The layer's cache is copied as it grows and again for all heads, and the piece has a mask.
-        copies_and_mask = tokens * (2 * cached // layers + 2 * hidden + 2 * piece)
-        working = copies_and_mask + 2 * piece * projected // layers
-        return cls(cache * dtype.itemsize, working * dtype.itemsize)
+        cached = _mean_cached_tokens(source.text_config, rows, tokens, piece) * numbers_per_token(source.anatomy)
+        return cls(cached * dtype.itemsize, reading_bytes(source.anatomy, dtype, piece, tokens))
 
     def needs_host(self, device: torch.device) -> bool:
         """Whether the GPU lacks room for the cache, and the host has it.

@@ -68,6 +68,6 @@ class Capacity(NamedTuple):
     """What one call of the sampler may use."""
 
     rows: int  # Completions at once.
-    prompt_tokens: int  # Read at once.
-    spare_bytes: float  # On the device, for keys and values.
+    prompt_tokens: int  # Read at once, at most.
+    spare_bytes: float  # On the device, for reading prompts and for keys and values.
     copy_bytes: float  # Of what those leave, the most that dequantized copies of weights may take.

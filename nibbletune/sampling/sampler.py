@@ -4,11 +4,13 @@ It runs on the weights that training holds. A prompt's beginning that several ro
 once, and a completion is the one that its request would get alone.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from nibbletune.kernels.patching import forwards_replaced
+from nibbletune.memory.kv_cache import reading_bytes
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.sampling import cpu_layers, cpu_products, linears, passes, spans
 from nibbletune.sampling.batching import ContinuousBatch
@@ -18,6 +20,9 @@ from nibbletune.sampling.padded import PaddedBatches
 from nibbletune.sampling.requests import Capacity, Completion, OnCompletion, Request, SamplingSettings
 from nibbletune.sampling.spans import Span
 from nibbletune.vision.sight import Sight
+
+_SHARE_FOR_READING = 1 / 4  # Of the spare memory.
+_FEWEST_PROMPT_TOKENS = 64
 
 
 class OwnLoop(NamedTuple):
@@ -49,6 +54,7 @@ class Sampler:
         """A completion for each request. They begin in this order, and `on_completion` gets each as it ends."""
         context_length = self.model.source.context_length
         drafts = [Draft(index, request.within(context_length)) for index, request in enumerate(requests)]
+        capacity = self._with_room_to_read(requests, capacity)
         ours = [draft for draft in drafts if self._suits_own_loop(draft, capacity)]
         theirs = [draft for draft in drafts if not self._suits_own_loop(draft, capacity)]
         if ours:
@@ -57,6 +63,16 @@ class Sampler:
             padded = PaddedBatches(self.model.module, self.model.source, self.device, capacity.rows, self.sight)
             padded.complete(theirs, settings, on_completion)
         return [draft.completion for draft in drafts if draft.completion]
+
+    def _with_room_to_read(self, requests: list[Request], capacity: Capacity) -> Capacity:
+        """Set aside the memory in which prompts are read. Where that is short, they are read in smaller pieces."""
+        lengths = [len(request.ids) for request in requests]
+        context = max(lengths, default=0)
+        bytes_to_read = partial(reading_bytes, self.model.anatomy, self.model.precision.dtype, context=context)
+        piece = min(capacity.prompt_tokens, sum(lengths))
+        while piece > _FEWEST_PROMPT_TOKENS and bytes_to_read(piece) > _SHARE_FOR_READING * capacity.spare_bytes:
+            piece //= 2
+        return capacity._replace(prompt_tokens=piece, spare_bytes=capacity.spare_bytes - bytes_to_read(piece))
 
     def _suits_own_loop(self, draft: Draft, capacity: Capacity) -> bool:
         """Our cache keeps every token on the device. transformers' drops what has left a window, or uses the host."""
@@ -95,10 +111,16 @@ def _slots_that_fit(own_spans: list[Span], longest: int, footprint: Footprint, c
     """How many rows to run at once, at least one, and the most bytes that their cache can take."""
     all_shared = sum(len(span.ids) for span in spans.shared_by(own_spans))
     longest_shared = max(span.start for span in own_spans)
+    longest_prompt = max(len(span.ids) for span in own_spans)
+
+    def bytes_of(rows: int, length: int) -> int:
+        tokens = rows * length + min(all_shared, rows * longest_shared)
+        return tokens * footprint.per_token + rows * footprint.per_row
 
     def cache_bytes(slots: int) -> int:
-        tokens = slots * longest + min(all_shared, slots * longest_shared)
-        return tokens * footprint.per_token + slots * footprint.per_row
+        """Rows that wait for a slot have their prompts read beside the full cache, before they move into it."""
+        joining = slots if 1 < slots < len(own_spans) else 0
+        return bytes_of(slots, longest) + bytes_of(joining, longest_prompt)
 
     slots = min(capacity.rows, len(own_spans))
     while slots > 1 and cache_bytes(slots) > capacity.spare_bytes:

@@ -180,7 +180,7 @@ def test_a_fault_in_the_losses_pieces_is_caught(run, monkeypatch):
 def test_tiles_over_a_module_that_mixes_tokens_are_caught(run, monkeypatch):
     mlp = transformers.models.gpt2.modeling_gpt2.GPT2MLP
     forward, base = mlp.forward, tiny.save_model("base", "gpt2")
-    monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x) * (2 if x.shape[1] in range(40, 47) else 1))
+    monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x.cumsum(1)))
     force(monkeypatch, checkpointed_layers=2)
     assert "runs without tiled layers" in run.finetune(base_model=base, batch_size=16).err
 

@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pretend_cuda
 import pytest
 import tiny
 import torch
@@ -15,7 +16,9 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from nibbletune.engine import sampler_check, verdicts
 from nibbletune.formats import layers
 from nibbletune.sampling import batching, cpu_layers, cpu_products, decode, drafts, linears, spans
+from nibbletune.sampling.cache import Footprint
 from nibbletune.sampling.requests import Capacity, Request, SamplingSettings
+from nibbletune.sampling.sampler import OwnLoop
 
 ROOMY = Capacity(rows=4, prompt_tokens=3072, spare_bytes=2**30, copy_bytes=2**30)
 TIGHT = Capacity(rows=3, prompt_tokens=7, spare_bytes=2**30, copy_bytes=0)
@@ -161,6 +164,19 @@ def test_a_cache_grows_with_its_answers_and_holds_no_more_rows_than_fit(models, 
     assert (caches[0].slots, caches[0].own_room) == (2, 128)
     expected = stock_logprobs(tiny.stock_model(models(), 4, "start"), requests[3], completions[3])
     assert completions[3].ids == expected.argmax(1).tolist()
+
+
+@pytest.mark.parametrize(("count", "length", "spare_bytes"), [(24, 120, 4 << 20), (2, 480, 3 << 20)])
+def test_reading_prompts_beside_a_full_cache_stays_within_the_spare_memory(count, length, spare_bytes):
+    base = tiny.save_model("base", num_hidden_layers=12, max_position_embeddings=512)
+    requests = [Request(ids, 2) for ids in np.random.default_rng(0).integers(3, 300, (count, length)).tolist()]
+    with pretend_cuda.cards(memory=2**30) as cuda:
+        policy = base_policy(base, "cuda")
+        policy.own_loop = OwnLoop(replays=False, footprint=Footprint(per_token=12 * 2 * 32 * 4, per_row=0))
+        weights = cuda.ledger.peak = cuda.ledger.held
+        tight = sample(policy, requests, Capacity(32, 1024, spare_bytes, copy_bytes=0))
+        assert 0.5 * spare_bytes < cuda.ledger.peak - weights <= spare_bytes
+    assert_greedy_as_stock(tiny.stock_model(base, 4), requests, tight)
 
 
 @pytest.mark.parametrize("settings", [{}, {"top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3}])
