@@ -26,11 +26,13 @@ from nibbletune.objectives.registry import objective_class
 from nibbletune.sampling.requests import SamplingSettings
 from nibbletune.sampling.text import Detokenizer, stop_ids
 from nibbletune.scoring.chosen import ChosenMetrics
-from nibbletune.scoring.scores import Answer
+from nibbletune.scoring.scores import Answer, Score, headline
+from nibbletune.scoring.tally import tallies_in
 from nibbletune.scoring.user_metric import MetricFault
 
 _MOST_QUESTIONS = 128  # Unless the export's own --val_metrics asks. A server answers one at a time.
 _ANSWERS_AT_ONCE = 32
+_NAMED_ROWS = 5
 
 
 class Scorer:
@@ -50,10 +52,10 @@ class Scorer:
         context = self.job.source.context_length
         self.requests = [request.within(context) for exam in self.exams for request in exam.requests()]
 
-    def scores(self, completions: Sequence[list[int]]) -> dict[str, float]:
-        """As run.json has them, given the ids of an answer to each of the `requests`."""
+    def scores(self, file_name: str, completions: Sequence[list[int]]) -> dict[str, float]:
+        """As run.json has them, given the ids of a file's answer to each of the `requests`."""
         remaining = iter(completions)
-        results: dict[str, float] = {}
+        scores: list[Score] = []
         for exam in self.exams:
             answers = [
                 Answer(case, self.detokenizer.answer(prompt.ids, ids), ids, self._is_cut(ids), self.state)
@@ -61,11 +63,11 @@ class Scorer:
             ]
             for metric in exam.metrics:
                 try:
-                    for score in metric(answers):
-                        results |= score.as_results()
+                    scores += metric(answers)
                 except MetricFault as fault:
                     console.notice(f"{fault} The export goes on without that score.")
-        return results
+        self._name_wrong_rows_if_worse(file_name, headline(scores))
+        return {key: value for score in scores for key, value in score.as_results().items()}
 
     def scores_of(self, path: Path) -> dict[str, float]:
         """Where no server is asked, our own sampler answers from the file or folder. That is never worth the export."""
@@ -80,7 +82,22 @@ class Scorer:
         if not fits:
             console.notice(f"the free memory cannot hold {path.name}, so its answers are not scored.")
             return {}
-        return self.scores(completions)
+        return self.scores(path.name, completions)
+
+    def _name_wrong_rows_if_worse(self, file_name: str, score: Score | None) -> None:
+        """The run has recorded how many it got right, but not which."""
+        run = self.job.adapter.record
+        if not score or not run:
+            return
+        recorded = tallies_in(run.results)
+        trained = recorded.get(score.name) or recorded.get(f"rewards/{score.name}")
+        if not trained or score.value >= trained.share:
+            return
+        places = [mark.answer.case.origin.place for mark in score.marks if not mark.value]
+        more = f"; and {len(places) - _NAMED_ROWS:,} more" if len(places) > _NAMED_ROWS else ""
+        console.notice(
+            f"{file_name} scores lower than the trained model. It is wrong on {'; '.join(places[:_NAMED_ROWS])}{more}."
+        )
 
     def _sampled(self, path: Path) -> list[list[int]]:
         """The model is held as it is stored, with no dequantized copies."""

@@ -4,12 +4,14 @@ from collections.abc import Collection
 
 import torch
 
-from nibbletune.config.options import AdapterOptions
+from nibbletune.config.options import TrainConfig
 from nibbletune.kernels import loss
 from nibbletune.kernels.fast_path import Optimization
 from nibbletune.memory.activations import ActivationCounter, MicroBatchSize
 from nibbletune.memory.plan import MemoryPlan
+from nibbletune.memory.towers import PROCESSOR_BYTES, TowerSizes
 from nibbletune.memory.weights import WeightSizes
+from nibbletune.memory.workload import TeacherSizes, Workload
 from nibbletune.model.adapted import AdaptedModel
 
 _RUNTIME_BYTES = {"cpu": 760 << 20, "cuda": 512 << 20}  # Python and the libraries; on a GPU, kernels' workspaces.
@@ -27,25 +29,42 @@ class MemoryEstimator:
     def __init__(
         self,
         model: AdaptedModel,
-        adapter: AdapterOptions,
-        optim: str,
+        config: TrainConfig,
+        workload: Workload,
+        labels_per_step: int,
         devices: list[torch.device],
         heap_has_holes: bool,
-        has_reference: bool = False,
     ) -> None:
         self.model = model
         self.anatomy = model.anatomy
         self.devices = devices
         self.device_type = devices[0].type
         self.weights = WeightSizes(model, devices)
-        self.activations = ActivationCounter(model, adapter, self.device_type)
+        self.activations = ActivationCounter(model, config.adapter, self.device_type)
+        self.tower = TowerSizes(model, workload.pictures) if workload.pictures else None
+        self._teacher = TeacherSizes(workload.teacher, devices, labels_per_step) if workload.teacher else None
+        self._sampler_leaves_holes = heap_has_holes and workload.sampling is not None
         self._slack = _SLACK_WITH_HOLES if heap_has_holes else _SLACK
-        self._bytes_per_adapter_weight = _bytes_per_adapter_weight(optim, has_reference)
+        self._bytes_per_adapter_weight = _bytes_per_adapter_weight(config.training.optim, workload.has_reference)
 
     def estimate(
         self, plan: MemoryPlan, size: MicroBatchSize, optimizations: Collection[Optimization], shards: int
     ) -> dict[str, int]:
         """Bytes by category, for a micro-batch of this size."""
+        estimate = self._for_text_model(plan, size, optimizations, shards)
+        if self._sampler_leaves_holes:  # In the heap, where its copies of weights were.
+            estimate["workspace"] += self.weights.copies_within(estimate["activations"]).bytes
+        if self.tower and self.device_type == "cpu":
+            estimate["runtime"] += PROCESSOR_BYTES
+        if self.tower and self.tower.is_adapted:
+            estimate["activations"] += self.tower.in_a_step(size.tokens)
+        if self._teacher:
+            estimate["teacher"] = self._teacher.beside(estimate["activations"], size.tokens, shards)
+        return estimate
+
+    def _for_text_model(
+        self, plan: MemoryPlan, size: MicroBatchSize, optimizations: Collection[Optimization], shards: int
+    ) -> dict[str, int]:
         kept_layers = len(self.anatomy.layers) - plan.checkpointed_layers  # They are not recomputed.
 
         # These count numbers a token.

@@ -23,9 +23,8 @@ from nibbletune.memory.activations import MicroBatchSize
 from nibbletune.memory.estimate import MemoryEstimator
 from nibbletune.memory.offload import FETCHED_LAYERS
 from nibbletune.memory.plan import MemoryPlan
-from nibbletune.memory.towers import PROCESSOR_BYTES, TowerSizes
 from nibbletune.memory.weights import SHARE_FOR_COPIES, DequantizedCopies
-from nibbletune.memory.workload import KeysAndValues, TeacherSizes, Workload
+from nibbletune.memory.workload import KeysAndValues, Workload
 from nibbletune.model.adapted import AdaptedModel
 
 # Beyond these, a larger micro-batch is no faster: dequantizing and launching kernels have become a small share of it.
@@ -60,10 +59,6 @@ class Planner:
         self.largest_reused_bytes = (
             _largest_reused_bytes(model.anatomy) if device_type == "cpu" and not options.fsdp else 0
         )
-        heap_has_holes = self.largest_reused_bytes > 0
-        self.estimator = MemoryEstimator(
-            model, config.adapter, config.training.optim, world.devices, heap_has_holes, workload.has_reference
-        )
 
         first_steps = (steps[step] for step in range(1, min(steps.total, _SAMPLED_STEPS) + 1))
         trained = (list(map(workload.trained_for, rows)) for rows in first_steps)
@@ -74,8 +69,8 @@ class Planner:
         self.largest_groups = list(map(workload.trained_for, largest_rows))
         self.longest = max(len(sequence.ids) for group in self.largest_groups for sequence in group.sequences)
         labels_per_step = max(sum(group.label_count for group in share) for share in self.sampled_shares)
-        self._teacher = TeacherSizes(workload.teacher, world.devices, labels_per_step) if workload.teacher else None
-        self._tower = TowerSizes(model, workload.pictures) if workload.pictures else None
+        heap_has_holes = self.largest_reused_bytes > 0
+        self.estimator = MemoryEstimator(model, config, workload, labels_per_step, world.devices, heap_has_holes)
         self.largest_micro_batch: Callable[[int, bool], MicroBatchSize] = cache(self._measure_micro_batches)
         self.shards = self._choose_shards()
 
@@ -127,7 +122,7 @@ class Planner:
         saves_memory = plan != MemoryPlan(plan.token_budget) or self.options.fsdp or len(self.world.devices) > 1
         if self.world.device.type != "cuda" or saves_memory or Optimization.LORA not in self.optimizations:
             return DequantizedCopies()
-        if self._teacher:  # It could not free them, should it run out of memory.
+        if self.workload.teacher:  # It could not free them, should it run out of memory.
             return DequantizedCopies()
         return self.estimator.weights.copies_within(SHARE_FOR_COPIES * (self.limit - self.needed(plan)))
 
@@ -169,7 +164,8 @@ class Planner:
         if excess > 0:
             estimate["further keys and values"] = excess
         # So is a frozen tower, before the weights come.
-        excess = self._tower.alone() + estimate["runtime"] - sum(estimate.values()) if self._tower else 0
+        tower = self.estimator.tower
+        excess = tower.alone() + estimate["runtime"] - sum(estimate.values()) if tower else 0
         if excess > 0:
             estimate["more for the vision tower"] = excess
         return estimate
@@ -208,17 +204,7 @@ class Planner:
         return plans + self._ever_smaller_budgets(plans[-1])
 
     def _estimate_for_training(self, plan: MemoryPlan, shards: int) -> dict[str, int]:
-        size = self._micro_batch_size(plan)
-        estimate = self.estimator.estimate(plan, size, self.optimizations, shards)
-        if self.workload.sampling and self.largest_reused_bytes:  # The sampler's copies leave holes in the heap.
-            estimate["workspace"] += self.estimator.weights.copies_within(estimate["activations"]).bytes
-        if self._tower and self.world.device.type == "cpu":
-            estimate["runtime"] += PROCESSOR_BYTES
-        if self._tower and self._tower.is_adapted:
-            estimate["activations"] += self._tower.in_a_step(size.tokens)
-        if self._teacher:
-            estimate["teacher"] = self._teacher.beside(estimate["activations"], size.tokens, shards)
-        return estimate
+        return self.estimator.estimate(plan, self._micro_batch_size(plan), self.optimizations, shards)
 
     def _plans(self) -> list[MemoryPlan]:
         """All plans, fastest first. On a GPU, a short micro-batch costs more than the copies that a long one hides."""

@@ -28,6 +28,7 @@ from nibbletune.export.calibration.hessians import Hessian
 from nibbletune.export.job import prepare_export
 from nibbletune.export.llama_cpp import mixes
 from nibbletune.export.rows import Rows
+from nibbletune.export.scorer import Scorer
 from nibbletune.formats.ggml import Blocks
 
 CPU = torch.device("cpu")
@@ -168,6 +169,15 @@ def test_the_last_table_has_the_runs_own_score_for_each_file(run, learnt, monkey
     assert entry["answered_by"] == ("llama-server" if llama_cpp_is == "quick" else "nibbletune")
     assert ("would need 5 minutes" in outcome.err) == (llama_cpp_is == "slow")
     assert not any(b"zebra" in path.read_bytes() for path in Path("export").iterdir())
+    assert "scores lower" not in outcome.err
+
+
+def test_a_file_that_scores_lower_than_the_run_has_its_wrong_rows_named(run, learnt, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    sampled = Scorer._sampled
+    monkeypatch.setattr(Scorer, "_sampled", lambda *arguments: [[5], *sampled(*arguments)[1:]])
+    outcome = run.export(lora_weights=learnt, gguf="q8_0")
+    assert re.search(r"export.q8_0.gguf scores lower .* wrong on \S*held_out.jsonl, line 1; \S+ line 3\.", outcome.err)
 
 
 def test_the_held_out_distance_is_that_of_transformers_reading_the_file(run, learnt):

@@ -93,7 +93,7 @@ class ServerCheck:
             answers = [self._answer(server, path.name, request) for request in to_answer]
             completions = self._held_out_answers(server, scorer) if scorer else None
             of_picture = picture.figures(server) if picture else {}
-        scores = scorer.scores(completions) if scorer and completions else {}
+        scores = scorer.scores(path.name, completions) if scorer and completions else {}
         same = checks.verifier.are_greedy(expected, [answer for answer in answers if answer.ids])
         counts = {"prompts": prompts, "answers": len(answers), "same_answers": sum(same)} | of_picture
         return {"llama_cpp": counts} | ({"answered_by": PROGRAM} | scores if scores else {})
