@@ -94,7 +94,7 @@ class Watchdog:
 
     def _receive_signals(self) -> None:
         try:
-            received = [number for number in self._signal_reader.recv(64) if number in SIGNALS]
+            received = [number for number in self._signal_reader.recv(4096) if number in SIGNALS]
         except OSError:  # None has come.
             return
         if received and not self.stop_signal:
@@ -150,7 +150,8 @@ def _handling_signals(handler: Callable[[int, object], None], wake_up: socket.so
     with contextlib.ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
             # Python runs a handler only between bytecodes. The wake-up byte comes at once.
-            earlier_wake_up = signal.set_wakeup_fd(wake_up.fileno())
+            # A profiler's signals can fill the socket, and Python's warning of that can deadlock.
+            earlier_wake_up = signal.set_wakeup_fd(wake_up.fileno(), warn_on_full_buffer=False)
             restore.callback(signal.set_wakeup_fd, earlier_wake_up)
             for number in SIGNALS:
                 if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:  # As under nohup.

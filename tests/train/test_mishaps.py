@@ -179,6 +179,22 @@ def test_a_command_that_names_a_checkpoint_goes_on_from_where_it_got(run, in_ste
     assert "Resuming from run/checkpoint-7" in run.finetune(**options).err
 
 
+def test_a_profilers_flood_of_signals_does_not_disturb_a_run(run, in_step, monkeypatch):
+    def flood():
+        for _ in range(5000):
+            signal.raise_signal(signal.SIGPROF)
+
+    complaints = []
+    monkeypatch.setattr(sys, "unraisablehook", complaints.append)
+    earlier_handler = signal.signal(signal.SIGPROF, lambda number, frame: None)
+    in_step(2, flood)
+    try:
+        run.finetune()
+    finally:
+        signal.signal(signal.SIGPROF, earlier_handler)
+    assert not complaints
+
+
 def test_going_back_to_an_earlier_checkpoint_loses_no_metrics(run, in_step):
     run.finetune(max_steps=6, save_steps=2)
     in_step(3, lambda: signal.raise_signal(signal.SIGTERM))
