@@ -36,7 +36,7 @@ _TIMES_NOISE = 4  # An error beyond its tolerance still passes within this multi
 _NOISE_TRIES = 3
 _SWAMPING_NOISE = 0.5
 _ALL_AT_ONCE = 2**20  # A token budget.
-_UNPACKED_TOKENS = 144  # Another. Without the fast path, the logits are large.
+_UNPACKED_BUDGET = 144  # Without the fast path, the logits are large.
 _SHORT_WINDOW = 16
 _ADAPTER_STRENGTH = 0.5  # The norm of a layer's update over that of its weight.
 
@@ -108,7 +108,7 @@ class Comparison(ABC):
         """One pack, if possible. Otherwise the two longest examples, which need no padding, may share a batch."""
         if Optimization.PACKING in self.policy.fast_path.enabled:
             return self.policy.batches(self.groups, _ALL_AT_ONCE)
-        return self.policy.batches(self.groups, _UNPACKED_TOKENS, at_most=2)
+        return self.policy.batches(self.groups, _UNPACKED_BUDGET, at_most=2)
 
     def _backward(self, parameters: dict[str, Any]) -> tuple[float, Figures]:
         """The loss, and the gradients of these parameters."""
@@ -147,7 +147,8 @@ class ForwardOnly(Comparison):
     @torch.no_grad()
     def _measure(self) -> Figures:
         batches = self._batches()
-        logprobs = torch.cat([self.policy.logprobs(batch).values.cpu() for batch in batches])
+        with _short_windows(self.policy.module):
+            logprobs = torch.cat([self.policy.logprobs(batch).values.cpu() for batch in batches])
         group_of_label = np.concatenate([batch.group_of_label for batch in batches])
         return {_LOSS: logprobs[group_of_label.argsort(kind="stable")]}
 

@@ -107,7 +107,7 @@ def _load_teacher(model: AdaptedModel, planner: Planner, plan: MemoryPlan, token
 
 def _check_fast_path(policy: Policy, sharding: Sharding, planner: Planner, plan: MemoryPlan, tokenizer: Any) -> None:
     for_this_plan = planner.optimizations_for(plan)
-    has_room = planner.micro_batch_tokens(plan) >= selfcheck.pack_tokens(policy.device)
-    if not has_room or Optimization.TILES in for_this_plan:  # Only recomputed layers run in tiles.
+    has_room = planner.micro_batch_tokens(plan) >= selfcheck.PACK_TOKENS and Optimization.TILES not in for_this_plan
+    if not has_room:
         plan = replace(plan, checkpointed_layers=planner.layers)
     selfcheck.enable_what_passes(policy, plan, tokenizer, planner.world.any, sharding.recover, for_this_plan)

@@ -37,11 +37,7 @@ _LONG_LENGTH = {"cpu": 48, "cuda": 144}  # A GPU's attention kernels have tiles 
 _PROMPT_TOKENS = 6  # Of each sequence, which are not trained.
 _TILE_TOKENS = 40  # So that a long text takes several, packed or not.
 _LEAK_LOSS_SCALE = 2.0**-4
-
-
-def pack_tokens(device: torch.device) -> int:
-    """The most tokens that the check runs at once."""
-    return 3 * _LONG_LENGTH[device.type]
+PACK_TOKENS = 3 * _LONG_LENGTH["cuda"]  # A step of so many takes at least the memory that the check does.
 
 
 @bars.phase("Checking the fast path")
@@ -270,7 +266,7 @@ def _loop(policy: Policy, groups: list[Group]) -> str | None:
         values = main_output(output)
         return in_form_of(output, values.masked_fill(~values.any(-1, keepdim=True), torch.nan))
 
-    batch = policy.batches(groups, pack_tokens(policy.device))[0]
+    batch = policy.batches(groups, PACK_TOKENS)[0]
     with ExitStack() as undo:
         for module in policy.fast_path.last_feed_forwards:
             undo.enter_context(module.register_forward_hook(poison))
@@ -283,7 +279,7 @@ def _leak(policy: Policy, groups: list[Group]) -> str | None:
 
     The last example's loss must have a gradient of exactly zero at the tokens of the others, in any precision.
     """
-    (batch,) = policy.batches(groups, pack_tokens(policy.device))
+    (batch,) = policy.batches(groups, PACK_TOKENS)
     embedded: list[Tensor] = []
 
     def watch(module: nn.Module, inputs: object, output: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from nibbletune.data.messages import Conversation
 from nibbletune.export import w4a16
 from nibbletune.export.decoding import Decoding
 from nibbletune.export.job import ExportJob
+from nibbletune.export.scorer import name_in
 from nibbletune.export.server_files import FileEntry
 from nibbletune.export.verify import Distance
 from nibbletune.formats.precision import dtype_name
@@ -119,13 +120,12 @@ def _held_out_table(entries: list[FileEntry], trained: dict[str, Any]) -> list[l
 
 
 def _score(name: str, results: dict[str, Any]) -> str:
-    tallies = tallies_in(results)
-    for spelling in (name, f"rewards/{name}"):
-        if spelling in tallies:
-            return f"{tallies[spelling].right:,} of {tallies[spelling].total:,}"
-        if results.get(f"eval_{spelling}") is not None:
-            return f"{results[f'eval_{spelling}']:.4g}"
-    return "-"
+    name = name_in(results, name)
+    tally = tallies_in(results).get(name)
+    if tally:
+        return f"{tally.right:,} of {tally.total:,}"
+    value = results.get(f"eval_{name}")
+    return "-" if value is None else f"{value:.4g}"
 
 
 def _files_table(entries: list[FileEntry]) -> list[list[str]]:

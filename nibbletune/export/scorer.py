@@ -2,10 +2,11 @@
 
 import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from nibbletune.base.llama_cpp.repository import open_repository
 from nibbletune.base.source import ModelSource
@@ -85,13 +86,12 @@ class Scorer:
         return self.scores(path.name, completions)
 
     def _name_wrong_rows_if_worse(self, file_name: str, score: Score | None) -> None:
-        """The run has recorded how many it got right, but not which."""
+        """The run has recorded how many it got right, but not which. Counts of different rows do not compare."""
         run = self.job.adapter.record
         if not score or not run:
             return
-        recorded = tallies_in(run.results)
-        trained = recorded.get(score.name) or recorded.get(f"rewards/{score.name}")
-        if not trained or score.value >= trained.share:
+        trained = tallies_in(run.results).get(name_in(run.results, score.name))
+        if not trained or trained.total != len(score.marks) or score.value >= trained.share:
             return
         places = [mark.answer.case.origin.place for mark in score.marks if not mark.value]
         more = f"; and {len(places) - _NAMED_ROWS:,} more" if len(places) > _NAMED_ROWS else ""
@@ -145,6 +145,11 @@ class Scorer:
 
     def _is_cut(self, ids: list[int]) -> bool:
         return not ids or ids[-1] not in self.detokenizer.stop_ids
+
+
+def name_in(results: Mapping[str, Any], score_name: str) -> str:
+    """A score's name in a run's results. To a run that learnt from it, it was a reward."""
+    return score_name if f"eval_{score_name}" in results else f"rewards/{score_name}"
 
 
 def _without_pictures(chosen: list[Exam]) -> list[Exam]:

@@ -89,7 +89,7 @@ def tiled(layout: Layout, query: Tensor, key: Tensor, value: Tensor, scoring: Sc
 
 
 def _blocks(layout: Layout, like: Tensor) -> list[_Block]:
-    tile_queries = layout.block_tokens // 2  # At most. With far fewer, the kernel loses more than it skips.
+    tile_queries = layout.block_tokens // 2  # At most. In far smaller tiles, the kernel loses more than it skips.
     blocks = []
     for start, end in layout.block_spans():
         keys = layout.visible_from(start, end)

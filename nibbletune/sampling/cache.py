@@ -53,9 +53,6 @@ class Cache:
 
     def add(self, rows: list[Span], module: nn.Module, chunk_tokens: int, sight: Sight | None) -> None:
         """Read these rows' prompts, but for the spans that are here already, and give each the next slot."""
-        if self.slots == 1 and self.own:  # Memory may be too short for the last row's keys beside the next one's.
-            self.own = {}
-            self.moves += 1
         needed = shared_by(self.rows + rows)
         kept = [span for span in self.shared_spans if span in needed]
         shared_spans = list(dict.fromkeys(kept + needed))

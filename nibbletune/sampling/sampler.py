@@ -21,8 +21,8 @@ from nibbletune.sampling.requests import Capacity, Completion, OnCompletion, Req
 from nibbletune.sampling.spans import Span
 from nibbletune.vision.sight import Sight
 
-_SHARE_FOR_READING = 1 / 4  # Of the spare memory.
-_FEWEST_PROMPT_TOKENS = 64
+_SHARE_FOR_READING = 1 / 2  # Of the spare memory.
+_SMALLEST_PIECE = 32  # Tokens of prompts, read at once.
 
 
 class OwnLoop(NamedTuple):
@@ -54,57 +54,68 @@ class Sampler:
         """A completion for each request. They begin in this order, and `on_completion` gets each as it ends."""
         context_length = self.model.source.context_length
         drafts = [Draft(index, request.within(context_length)) for index, request in enumerate(requests)]
-        capacity = self._with_room_to_read(requests, capacity)
-        ours = [draft for draft in drafts if self._suits_own_loop(draft, capacity)]
-        theirs = [draft for draft in drafts if not self._suits_own_loop(draft, capacity)]
+        too_long = [draft for draft in drafts if not self._fits(draft, capacity)]
+        others = [draft for draft in drafts if self._fits(draft, capacity)]
+        ours = [draft for draft in others if self._suits_own_loop(draft)]
+        theirs = [draft for draft in others if not self._suits_own_loop(draft)]
         if ours:
-            self._complete_in_own_loop(ours, settings, capacity, on_completion)
-        if theirs:
-            padded = PaddedBatches(self.model.module, self.model.source, self.device, capacity.rows, self.sight)
-            padded.complete(theirs, settings, on_completion)
+            self._complete_in_own_loop(ours, settings, self._with_room_to_read(ours, capacity), on_completion)
+        for waiting, rows in ((theirs, capacity.rows), (too_long, 1)):
+            padded = PaddedBatches(self.model.module, self.model.source, self.device, rows, self.sight)
+            padded.complete(waiting, settings, on_completion)
         return [draft.completion for draft in drafts if draft.completion]
 
-    def _with_room_to_read(self, requests: list[Request], capacity: Capacity) -> Capacity:
-        """Set aside the memory in which prompts are read. Where that is short, they are read in smaller pieces."""
-        lengths = [len(request.ids) for request in requests]
-        context = max(lengths, default=0)
-        bytes_to_read = partial(reading_bytes, self.model.anatomy, self.model.precision.dtype, context=context)
-        piece = min(capacity.prompt_tokens, sum(lengths))
-        while piece > _FEWEST_PROMPT_TOKENS and bytes_to_read(piece) > _SHARE_FOR_READING * capacity.spare_bytes:
-            piece //= 2
-        return capacity._replace(prompt_tokens=piece, spare_bytes=capacity.spare_bytes - bytes_to_read(piece))
-
-    def _suits_own_loop(self, draft: Draft, capacity: Capacity) -> bool:
+    def _fits(self, draft: Draft, capacity: Capacity) -> bool:
         """Our cache keeps every token on the device. transformers' drops what has left a window, or uses the host."""
+        if not self.own_loop:  # Only its check measures a cache.
+            return True
+        per_token, per_row = self.own_loop.footprint
+        return (draft.length + draft.request.max_new_tokens) * per_token + per_row <= capacity.spare_bytes
+
+    def _suits_own_loop(self, draft: Draft) -> bool:
         if not self.own_loop:
             return False
         if self.sight and self.sight.looks_both_ways and min(draft.request.ids) < 0:  # Our passes are causal.
             return False
         length = draft.length + draft.request.max_new_tokens
-        if length > (self.model.source.unscaled_length or length):  # Its positions would change other rows' too.
-            return False
-        per_token, per_row = self.own_loop.footprint
-        return length * per_token + per_row <= capacity.spare_bytes
+        return length <= (self.model.source.unscaled_length or length)  # Rescaling would move other rows' positions.
+
+    def _with_room_to_read(self, drafts: list[Draft], capacity: Capacity) -> Capacity:
+        """Set aside the memory in which prompts are read. Where that is short, they are read in smaller pieces."""
+        lengths = [draft.length for draft in drafts]
+        bytes_to_read = partial(reading_bytes, self.model.anatomy, self.model.precision.dtype, context=max(lengths))
+        piece = min(capacity.prompt_tokens, sum(lengths))
+        while piece > _SMALLEST_PIECE and bytes_to_read(piece) > _SHARE_FOR_READING * capacity.spare_bytes:
+            piece = max(_SMALLEST_PIECE, piece // 2)
+        return capacity._replace(prompt_tokens=piece, spare_bytes=capacity.spare_bytes - bytes_to_read(piece))
 
     def _complete_in_own_loop(
         self, drafts: list[Draft], settings: SamplingSettings, capacity: Capacity, on_completion: OnCompletion
     ) -> None:
         assert self.own_loop
         model = self.model
+        replays = self.own_loop.replays
         rows = dict(zip(drafts, spans.leaves([draft.request.ids for draft in drafts]), strict=True))
         longest = max(len(own.ids) + draft.request.max_new_tokens for draft, own in rows.items())
         slots, cache_bytes = _slots_that_fit(list(rows.values()), longest, self.own_loop.footprint, capacity)
-        cache = Cache(slots, longest, self.device)
         room = min(capacity.copy_bytes, capacity.spare_bytes - cache_bytes)
         mixers = [model.module.get_submodule(name) for name in model.anatomy.mixers]
         forwards = linears.forwards(model, self.device, slots, room)
         if cpu_products.are_available(model.precision.dtype, self.device):
             forwards |= cpu_layers.forwards([module for module in model.text_modules() if module not in mixers])
-        with passes.plugged_into(model.module, mixers), forwards_replaced(forwards):
-            replays = self.own_loop.replays
+
+        def complete_in_a_new_cache(rows: dict[Draft, Span]) -> None:
+            cache = Cache(slots, longest, self.device)
             batch = ContinuousBatch(model.module, cache, self.device, capacity.prompt_tokens, replays, self.sight)
             batch.complete(rows, settings, on_completion)
-        self.footprint = cache.footprint()
+            self.footprint = cache.footprint()
+
+        with passes.plugged_into(model.module, mixers), forwards_replaced(forwards):
+            if cache_bytes <= capacity.spare_bytes:
+                complete_in_a_new_cache(rows)
+            else:  # Not even one slot leaves room to read the next prompt.
+                for draft, own in rows.items():
+                    complete_in_a_new_cache({draft: own})
 
 
 def _slots_that_fit(own_spans: list[Span], longest: int, footprint: Footprint, capacity: Capacity) -> tuple[int, int]:
@@ -119,7 +130,7 @@ def _slots_that_fit(own_spans: list[Span], longest: int, footprint: Footprint, c
 
     def cache_bytes(slots: int) -> int:
         """Rows that wait for a slot have their prompts read beside the full cache, before they move into it."""
-        joining = slots if 1 < slots < len(own_spans) else 0
+        joining = min(slots, len(own_spans) - slots)
         return bytes_of(slots, longest) + bytes_of(joining, longest_prompt)
 
     slots = min(capacity.rows, len(own_spans))

@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 from grids import grid
+from policies import base_policy
 from pretend_cuda import unless_real
 
 from nibbletune.base.frozen import FrozenWeights
@@ -169,6 +170,14 @@ def test_a_fault_in_a_gpus_attention_turns_that_kernel_off(models, monkeypatch, 
             pytest.skip("this card has no such kernel")
         assert Optimization.PACKING in checked(base, dtype, default_device()).fast_path.enabled
     assert re.search(f"runs without {part} .* from transformers' own", capsys.readouterr().err)
+
+
+def test_a_teachers_ignored_window_is_caught(base, monkeypatch):
+    plant(monkeypatch, *FAULTS["the window is ignored"][:3])
+    monkeypatch.setattr(cpu_attention, "tiled", lambda *arguments: None)
+    teacher = base_policy(base)
+    selfcheck.enable_for_teacher(teacher, tiny.chat_tokenizer(), bool, lambda: None)
+    assert Optimization.PACKING not in teacher.fast_path.enabled and Optimization.NORMS in teacher.fast_path.enabled
 
 
 def test_a_compiled_kernel_with_wrong_values_is_turned_off(base, gpu, capsys):

@@ -180,6 +180,13 @@ def test_a_file_that_scores_lower_than_the_run_has_its_wrong_rows_named(run, lea
     assert re.search(r"export.q8_0.gguf scores lower .* wrong on \S*held_out.jsonl, line 1; \S+ line 3\.", outcome.err)
 
 
+def test_a_file_that_answers_only_some_rows_is_not_compared_with_the_run(run, learnt, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr("nibbletune.export.scorer._MOST_QUESTIONS", 2)
+    outcome = run.export(lora_weights=learnt, gguf="f16")
+    assert "1 of 2" in outcome.out and "scores lower" not in outcome.err
+
+
 def test_the_held_out_distance_is_that_of_transformers_reading_the_file(run, learnt):
     run.export(lora_weights=learnt, gguf="q4_0", dtype="float32", val_metrics="none")
     (entry,) = tiny.read_json("export/export.json")["gguf"]

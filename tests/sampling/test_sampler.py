@@ -15,7 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from nibbletune.engine import sampler_check, verdicts
 from nibbletune.formats import layers
-from nibbletune.sampling import batching, cpu_layers, cpu_products, decode, drafts, linears, spans
+from nibbletune.sampling import batching, cpu_layers, cpu_products, decode, drafts, linears, padded, spans
 from nibbletune.sampling.cache import Footprint
 from nibbletune.sampling.requests import Capacity, Request, SamplingSettings
 from nibbletune.sampling.sampler import OwnLoop
@@ -179,6 +179,16 @@ def test_reading_prompts_beside_a_full_cache_stays_within_the_spare_memory(count
     assert_greedy_as_stock(tiny.stock_model(base, 4), requests, tight)
 
 
+def test_only_prompts_that_no_cache_could_hold_go_to_transformers_and_each_alone(models, monkeypatch):
+    policy, batches = checked(policy_for(models())), []
+    generate = padded.PaddedBatches._generate
+    monkeypatch.setattr(padded.PaddedBatches, "_generate", lambda *a: batches.append(len(a[1])) or generate(*a))
+    requests = [Request([5 + row] * length, 2) for row, length in enumerate([40, 200, 90, 210])]
+    completions = sample(policy, requests, ROOMY._replace(spare_bytes=100 * policy.own_loop.footprint.per_token))
+    assert batches == [1, 1]
+    assert_greedy_as_stock(tiny.stock_model(models(), 4, "start"), requests, completions)
+
+
 @pytest.mark.parametrize("settings", [{}, {"top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3}])
 def test_a_sample_is_fixed_by_its_seed_whatever_the_batch_and_the_loop(models, settings):
     policy = checked(policy_for(models()))
@@ -187,13 +197,13 @@ def test_a_sample_is_fixed_by_its_seed_whatever_the_batch_and_the_loop(models, s
     together = sample(policy, requests, **settings)
     alone = [sample(policy, [request], TIGHT, **settings)[0] for request in requests]
     policy.own_loop = None
-    padded = sample(policy, requests, **settings)
-    assert [each.ids for each in together] == [each.ids for each in alone] == [each.ids for each in padded]
+    theirs = sample(policy, requests, **settings)
+    assert [each.ids for each in together] == [each.ids for each in alone] == [each.ids for each in theirs]
     assert {each.finish_reason for each in together} == {"stop", "length"}
     assert len({tuple(each.ids) for each in together}) == len(requests)  # Equal prompts have other seeds.
 
     model = tiny.stock_model(models(), 4, "start")
-    for request, completion in zip(requests * 2, together + padded, strict=True):
+    for request, completion in zip(requests * 2, together + theirs, strict=True):
         expected = stock_logprobs(model, request, completion, temperature=0.7)
         of_sampled = expected.gather(1, torch.tensor(completion.ids)[:, None])[:, 0]
         assert completion.logprobs == pytest.approx(of_sampled.tolist(), abs=2e-4)
