@@ -33,11 +33,12 @@ _TEXT = (
     "home, with enough fish to pay for the fuel and a little more."
 )
 _SHORT_LENGTH = 22
-_LONG_LENGTH = {"cpu": 48, "cuda": 144}  # A GPU's attention kernels have tiles of their own, which it must span.
+_MEDIUM_LENGTH = 48
+_LONG_LENGTH = 144
 _PROMPT_TOKENS = 6  # Of each sequence, which are not trained.
 _TILE_TOKENS = 40  # So that a long text takes several, packed or not.
 _LEAK_LOSS_SCALE = 2.0**-4
-PACK_TOKENS = 3 * _LONG_LENGTH["cuda"]  # A step of so many takes at least the memory that the check does.
+PACK_TOKENS = 3 * _LONG_LENGTH  # A step of so many takes at least the memory that the check does.
 
 
 @bars.phase("Checking the fast path")
@@ -82,9 +83,14 @@ def enable_for_teacher(
 
 def _short_and_long_groups(policy: Policy, tokenizer: Any) -> tuple[list[Group], list[Group]]:
     text_ids = tokenizer(_TEXT).input_ids
-    long_length = _LONG_LENGTH[policy.device.type]
+    long_length = _long_length(policy)
     context = policy.model.source.context_length or long_length
     return _groups(text_ids, min(_SHORT_LENGTH, context)), _groups(text_ids, min(long_length, context))
+
+
+def _long_length(policy: Policy) -> int:
+    """Enough to span a GPU kernel's tiles or a recurrent layer's chunks, which cannot shrink as our blocks can."""
+    return _LONG_LENGTH if policy.device.type == "cuda" or policy.model.anatomy.mixers else _MEDIUM_LENGTH
 
 
 def _enable(
@@ -103,7 +109,7 @@ def _enable(
 
     check = prepare()
     passed = candidates
-    with fast_path.in_smaller_pieces(_TILE_TOKENS, block_tokens=_LONG_LENGTH[policy.device.type]):
+    with fast_path.in_smaller_pieces(_TILE_TOKENS, block_tokens=_long_length(policy)):
         if check.fault(candidates):  # Usually all pass together, which is much quicker to find.
             passed = check.one_by_one(candidates)
 
