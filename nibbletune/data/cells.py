@@ -132,7 +132,7 @@ def _answer(cells: Cells, choice_lines: list[str], schema: Schema, asks: bool) -
     """What the response stands for: itself, the first of SQuAD's answers, or the choice that it points at."""
     answer = cells["response"]
     column = schema.columns["response"]
-    if column.strip().lower() == "answers":
+    if schema.lists_answers:
         answer = _first_answer(answer)
     if "answer_number" in cells:
         return choices.pointed_at(answer, choice_lines, first=1)

@@ -210,8 +210,7 @@ def _about_a_field(lost: Text, schema: Schema) -> str:
     """The message for a text that is lost from a column that is used."""
     flag = schema.asked.flag_with(f"unused={lost.path[-1]}")
     problem = f"{_shortened(lost.value)}, in {'.'.join(lost.path)}, would not be trained"
-    column = lost.path[0]
-    if column == schema.columns.get("response") and column.strip().lower() == "answers":
+    if schema.lists_answers and lost.path[0] == schema.columns["response"]:
         return f"{problem}: only a row's first answer is. Pass {flag} to let the others go"
     return (
         f"{problem}: this layout or the chat template has no place for it. "

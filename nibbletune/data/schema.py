@@ -65,6 +65,11 @@ class Schema:
         """Whether it is one of TRL's and LLaMA-Factory's layouts for labelled answers."""
         return "messages" in self.columns or self.columns.get("response", "").strip().lower() == "completion"
 
+    @property
+    def lists_answers(self) -> bool:
+        """Whether the response's column is named as SQuAD's, which has several right answers."""
+        return self.columns.get("response", "").strip().lower() == "answers"
+
     def may_leave_out(self, key: str) -> bool:
         """Whether a column, or a field inside one, may be missing from the example."""
         name = key.strip().lower()

@@ -11,13 +11,13 @@ from nibbletune.data.messages import Conversation
 from nibbletune.export import w4a16
 from nibbletune.export.decoding import Decoding
 from nibbletune.export.job import ExportJob
-from nibbletune.export.scorer import name_in
 from nibbletune.export.server_files import FileEntry
 from nibbletune.export.verify import Distance
 from nibbletune.formats.precision import dtype_name
 from nibbletune.io import console, files
 from nibbletune.runs import model_cards
 from nibbletune.runs.record import ExportRecord, installed_versions
+from nibbletune.scoring.scores import name_in
 from nibbletune.scoring.tally import tallies_in
 
 _DISTANCES = ("eval_kl", "eval_top1_agreement")

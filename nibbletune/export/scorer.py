@@ -2,11 +2,10 @@
 
 import math
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from nibbletune.base.llama_cpp.repository import open_repository
 from nibbletune.base.source import ModelSource
@@ -27,7 +26,7 @@ from nibbletune.objectives.registry import objective_class
 from nibbletune.sampling.requests import SamplingSettings
 from nibbletune.sampling.text import Detokenizer, stop_ids
 from nibbletune.scoring.chosen import ChosenMetrics
-from nibbletune.scoring.scores import Answer, Score, headline
+from nibbletune.scoring.scores import Answer, Score, headline, name_in
 from nibbletune.scoring.tally import tallies_in
 from nibbletune.scoring.user_metric import MetricFault
 
@@ -145,11 +144,6 @@ class Scorer:
 
     def _is_cut(self, ids: list[int]) -> bool:
         return not ids or ids[-1] not in self.detokenizer.stop_ids
-
-
-def name_in(results: Mapping[str, Any], score_name: str) -> str:
-    """A score's name in a run's results. To a run that learnt from it, it was a reward."""
-    return score_name if f"eval_{score_name}" in results else f"rewards/{score_name}"
 
 
 def _without_pictures(chosen: list[Exam]) -> list[Exam]:

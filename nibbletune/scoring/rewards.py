@@ -9,7 +9,7 @@ from nibbletune.cli.metric_names import REWARDS_FLAG
 from nibbletune.io import console
 from nibbletune.io.errors import UsageError
 from nibbletune.scoring.builtin import ON_TEXT
-from nibbletune.scoring.scores import Answer, Metric, Score
+from nibbletune.scoring.scores import Answer, Metric, Score, as_reward
 from nibbletune.scoring.tool_calls import AnswerWriter, ToolCalls
 from nibbletune.scoring.user_metric import MetricFault, UserMetric
 
@@ -32,7 +32,7 @@ class Rewards(Metric):
         """This imports the user's functions."""
         self.functions = [_function(name, write_answer) for name in names]
         self.weights = np.array(weights or [1.0] * len(names))
-        self.log_keys = [f"rewards/{function.name}" for function in self.functions]
+        self.log_keys = [as_reward(function.name) for function in self.functions]
 
     def judge(self, answers: Sequence[Answer]) -> Judgement:
         by_function = np.array([function.values(answers) for function in self.functions], np.float64).T

@@ -2,8 +2,8 @@
 
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from nibbletune.data.origin import Origin
 from nibbletune.data.steps import TrainerState
@@ -84,3 +84,13 @@ class Metric(ABC):
 def headline(scores: Sequence[Score]) -> Score | None:
     """The first score that counts right answers."""
     return next((score for score in scores if score.tally), None)
+
+
+def as_reward(score_name: str) -> str:
+    """A score's name in a run that learns from it."""
+    return f"rewards/{score_name}"
+
+
+def name_in(results: Mapping[str, Any], score_name: str) -> str:
+    """A score's name in a run's results, where it may have been a reward."""
+    return score_name if f"eval_{score_name}" in results else as_reward(score_name)
