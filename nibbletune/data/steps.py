@@ -14,6 +14,7 @@ from nibbletune.data.groups import Group
 from nibbletune.pictures import tokens
 
 _MOST_ROWS_TOGETHER = 4  # Of one picture. More would make a step's gradient that of a few pictures.
+_EPOCHS_SURVEYED = 100  # Later ones are unlikely to have a much larger step.
 
 
 class TrainerState(NamedTuple):
@@ -45,6 +46,15 @@ class DatasetSteps:
     def in_epochs(self, epochs: float) -> int:
         """The number of steps in so many epochs. A float's rounding error must not add one."""
         return max(1, math.ceil(round(epochs * self.per_epoch, 6)))
+
+    def largest_first(self) -> np.ndarray:
+        """The steps' numbers, in the order of their tokens. A batch that is repeated is there once."""
+        epochs = min(math.ceil(self.total / self.per_epoch), _EPOCHS_SURVEYED)
+        tokens = self.dataset.column("tokens").astype(np.int64)
+        starts = np.arange(0, len(tokens), self.batch_size)
+        by_epoch = [np.add.reduceat(tokens[_order(self.seed, epoch, self.dataset)], starts) for epoch in range(epochs)]
+        by_batch = np.concatenate(by_epoch)[: math.ceil(self.total / self.repeats)]
+        return np.argsort(-by_batch, kind="stable") * self.repeats + 1
 
     def __getitem__(self, step: int) -> list[Group]:
         """The step's groups. Steps count from 1. An epoch's last step may have fewer."""

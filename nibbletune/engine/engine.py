@@ -206,7 +206,7 @@ class Engine:
 
     @property
     def _scoring_budget(self) -> int:
-        return min(self.planner.token_budget(self.plan), self._scoring_limit)
+        return min(self.planner.scoring_budget(self.plan), self._scoring_limit)
 
     def _free_dequantized(self, purpose: str) -> bool:
         """The first remedy when memory has run out. False if no weights are kept dequantized."""

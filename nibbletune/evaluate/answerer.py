@@ -7,8 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from nibbletune.engine.engine import Engine
+from nibbletune.sampling.demand import CacheDemand
 from nibbletune.sampling.requests import Completion, Request, SamplingSettings
 from nibbletune.sampling.text import Detokenizer
+
+_LONGEST_ROW_BESIDE_GENERAL_PROMPTS = 512  # Tokens.
 
 _Key = tuple[tuple[int, ...], int, int]
 
@@ -30,15 +33,24 @@ class Answerer:
         return self.engine.sample(list(requests), settings, label)
 
     @contextmanager
-    def in_advance(self, requests: Sequence[Request]) -> Iterator[None]:
+    def in_advance(self, held_out: list[Request], general: list[Request]) -> Iterator[None]:
         """Complete these at once, for the calls of `complete` in this block. The model must not change in it."""
-        distinct = {_key(request): request for request in requests}
-        completions = self.complete(list(distinct.values()), "Answering held-out and general prompts")
-        self._ready = dict(zip(distinct, completions, strict=True)) if completions else {}
         try:
+            for batch in batches_of(held_out, general):
+                distinct = {_key(request): request for request in batch}
+                completions = self.complete(list(distinct.values()), "Answering held-out and general prompts")
+                if completions:
+                    self._ready.update(zip(distinct, completions, strict=True))
             yield
         finally:
             self._ready = {}
+
+
+def batches_of(held_out: list[Request], general: list[Request]) -> list[list[Request]]:
+    """One batch, unless a held-out row is long. Each of the short general prompts would take as much memory as that."""
+    if held_out and CacheDemand(held_out).longest_row > _LONGEST_ROW_BESIDE_GENERAL_PROMPTS:
+        return [held_out, general]
+    return [held_out + general]
 
 
 def _key(request: Request) -> _Key:

@@ -9,14 +9,18 @@ from nibbletune.cli import metric_names
 from nibbletune.config.options import EvaluationOptions, TrainConfig
 from nibbletune.data.dataset import Data
 from nibbletune.data.steps import DatasetSteps
-from nibbletune.evaluate import exams
+from nibbletune.distributed.world import World
+from nibbletune.evaluate import exams, general_prompts, samples
+from nibbletune.evaluate.answerer import batches_of
 from nibbletune.evaluate.answers import Question
 from nibbletune.evaluate.exams import Exam
 from nibbletune.evaluate.general_prompts import GeneralPrompts
 from nibbletune.evaluate.mmlu import MMLU
 from nibbletune.io.errors import UsageError
 from nibbletune.memory.workload import Workload
+from nibbletune.model.adapted import AdaptedModel
 from nibbletune.objectives.objective import Objective
+from nibbletune.sampling.demand import bytes_at_full_speed
 from nibbletune.sampling.text import Detokenizer
 from nibbletune.scoring.chosen import ChosenMetrics
 from nibbletune.scoring.scores import Answer
@@ -30,6 +34,7 @@ class Benchmarks(NamedTuple):
     detokenizer: Detokenizer
     exams: list[Exam]
     are_exams_default: bool  # No flag has asked for them, so they give way where they would be slow or fail.
+    samples: list[Question]  # For the report of a run.
     general_prompts: GeneralPrompts
     mmlu: MMLU | None
     steps: DatasetSteps
@@ -55,13 +60,21 @@ class Benchmarks(NamedTuple):
             chosen = [
                 exam._replace(sampling=sampling) for exam in exams.named_exams(config, data, metrics, detokenizer)
             ]
-        general_prompts = GeneralPrompts.of(config, data.chat, source.context_length)
+        shown = samples.choose(chosen, data.eval_set, detokenizer) if config.training.do_train else []
+        general = GeneralPrompts.of(config, data.chat, source.context_length)
         mmlu = MMLU(options, config.hub, data.chat.tokenizer, source.context_length) if options.do_mmlu_eval else None
-        return cls(detokenizer, chosen, metrics.is_default, general_prompts, mmlu, steps)
+        return cls(detokenizer, chosen, metrics.is_default, shown, general, mmlu, steps)
 
     @property
     def rows_asked(self) -> set[int]:
         return {question.case.origin.row for exam in self.exams for question in exam.questions}
+
+    def answering_bytes(self, model: AdaptedModel, world: World) -> int:
+        """What a rank takes for the tokens of its share of the prompts, if it has memory to spare."""
+        scored = [request for exam in self.exams for request in exam.requests()]
+        held_out = scored or samples.requests_for(self.samples)
+        batches = batches_of(held_out, general_prompts.requests_for(self.general_prompts.measured))
+        return max(bytes_at_full_speed(model, batch, world.device, world.size) for batch in batches)
 
     def try_out(self, metrics: ChosenMetrics, objective: Objective, workload: Workload) -> None:
         """Score the data's own answers, so that a fault in a metric or a reward shows before any weight is read."""

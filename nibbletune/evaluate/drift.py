@@ -19,13 +19,10 @@ from nibbletune.engine.engine import Engine
 from nibbletune.engine.policy import Policy
 from nibbletune.evaluate.answerer import Answerer
 from nibbletune.evaluate.benchmarks import Benchmarks
-from nibbletune.evaluate.general_prompts import GeneralPrompt
+from nibbletune.evaluate.general_prompts import GeneralPrompt, requests_for
 from nibbletune.io import console
 from nibbletune.runs.state import LogLine
-from nibbletune.sampling.requests import Request
 
-ANSWER_TOKENS = 32
-_CANDIDATES = 32
 _LEAST_REST = 1e-6  # Of probability. Below it, float32 cannot tell what the candidates leave.
 _NO_TOKEN = -1
 _LABEL = "Answering general prompts"
@@ -117,10 +114,6 @@ class Drift:
 def prompts_to_ask(engine: Engine, benchmarks: Benchmarks) -> Sequence[GeneralPrompt]:
     """None of them if each token would need the layers gathered from all ranks."""
     return benchmarks.general_prompts.measured if engine.sharding.can_hold_model else ()
-
-
-def requests_for(prompts: Sequence[GeneralPrompt]) -> list[Request]:
-    return [Request(prompt.ids, ANSWER_TOKENS, top_logprobs=_CANDIDATES) for prompt in prompts]
 
 
 def _stacked(rows: list[np.ndarray]) -> np.ndarray:

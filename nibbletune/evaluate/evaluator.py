@@ -11,7 +11,7 @@ from torch import Tensor
 from nibbletune.data.dataset import Dataset
 from nibbletune.data.packing import Batch
 from nibbletune.engine.engine import Engine
-from nibbletune.evaluate import drift
+from nibbletune.evaluate import drift, general_prompts
 from nibbletune.evaluate.answerer import Answerer
 from nibbletune.evaluate.benchmarks import Benchmarks
 from nibbletune.evaluate.examiner import Examiner
@@ -33,13 +33,13 @@ class Evaluator:
         self.mmlu = benchmarks.mmlu
         self.general_prompts = drift.prompts_to_ask(engine, benchmarks)
         self.answerer = Answerer(engine, benchmarks.detokenizer)
-        self.examiner = Examiner(self.answerer, eval_set, benchmarks)
+        self.examiner = Examiner(self.answerer, benchmarks)
         self._row_scores: dict[int, list[RowScore]] = {}  # Of the last evaluation, under its step.
 
     def answering_at_once(self, step: int, with_scores: bool = True) -> AbstractContextManager[None]:
         """For a block that asks the exams, the report's samples and the general prompts of the adapter of `step`."""
-        general = drift.requests_for(self.general_prompts)
-        return self.answerer.in_advance(self.examiner.requests(step, with_scores) + general)
+        general = general_prompts.requests_for(self.general_prompts)
+        return self.answerer.in_advance(self.examiner.requests(step, with_scores), general)
 
     def held_out_loss(self, step: int) -> LogLine:
         """`eval_loss` and the objective's metrics, if there are any. The adapter is that of `step`."""

@@ -2,10 +2,7 @@
 
 from functools import cached_property
 
-import numpy as np
-
-from nibbletune.data.dataset import Dataset
-from nibbletune.data.groups import CHOSEN
+from nibbletune.evaluate import samples
 from nibbletune.evaluate.answerer import Answerer
 from nibbletune.evaluate.answers import Question
 from nibbletune.evaluate.benchmarks import Benchmarks
@@ -17,17 +14,14 @@ from nibbletune.sampling.requests import Request
 from nibbletune.scoring.scores import Answer, Score
 from nibbletune.scoring.user_metric import MetricFault
 
-SAMPLE_TOKENS = 128
-_SAMPLES = 3
-
 
 class Examiner:
     """Scores the answers of the model that the engine holds. A `step` says whose adapter that is."""
 
-    def __init__(self, answerer: Answerer, eval_set: Dataset, benchmarks: Benchmarks) -> None:
+    def __init__(self, answerer: Answerer, benchmarks: Benchmarks) -> None:
         self.answerer = answerer
         self.engine = answerer.engine
-        self.eval_set = eval_set
+        self._samples = benchmarks.samples
         self.exams = benchmarks.exams
         self.steps = benchmarks.steps
         self.row_count = len(benchmarks.rows_asked)
@@ -57,33 +51,25 @@ class Examiner:
 
     @cached_property
     def samples(self) -> list[Question]:
-        """A few for the report, from all over the set. If answers are scored, they are of those, and cost nothing."""
+        """The questions whose answers the report shows."""
         if not self.engine.sharding.can_hold_model:  # They are not worth gathering every layer for every token.
             console.notice(
                 "the report has no sample answers: no rank can hold the whole model, which each token needs."
             )
             return []
-        if self.exams:
-            scored = self.exams[-1].questions
-            return [scored[place] for place in _spread_over(len(scored))]
-        answered = self.eval_set.with_side(CHOSEN)
-        detokenizer = self.answerer.detokenizer
-        return [Question.last_of(self.eval_set, answered[place], detokenizer) for place in _spread_over(len(answered))]
+        return self._samples
 
     def sample_answers(self, step: int) -> list[Answer] | None:
         """None if the memory cannot hold one of them."""
         if self.samples and self._answers and step in self._scores:
-            return [self._answers[place] for place in _spread_over(len(self._answers))]
-        return self._ask(self.samples, self._sample_requests())
+            return samples.spread_over(self._answers)
+        return self._ask(self.samples, samples.requests_for(self.samples))
 
     def requests(self, step: int, with_scores: bool = True) -> list[Request]:
         """What `scores` and then `sample_answers` have yet to ask."""
         if not self.exams or not with_scores:
-            return self._sample_requests()
+            return samples.requests_for(self.samples)
         return [] if step in self._scores else [request for exam in self.exams for request in exam.requests()]
-
-    def _sample_requests(self) -> list[Request]:
-        return [Request(prompt.ids, min(SAMPLE_TOKENS, prompt.room)) for prompt, _ in self.samples]
 
     def _ask(self, questions: list[Question], requests: list[Request]) -> list[Answer] | None:
         completions = self.answerer.complete(requests, "Answering held-out prompts")
@@ -104,10 +90,6 @@ class Examiner:
             )
         console.notice("there is no memory to answer the held-out prompts, so answers are not scored.")
         return []
-
-
-def _spread_over(count: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, _SAMPLES)).astype(int).tolist()
 
 
 def _scored(exam: Exam, answers: list[Answer], step: int) -> list[Score]:

@@ -1,6 +1,7 @@
 """Built-in prompts on everyday subjects, far from any one task. They show what a fine-tune has forgotten."""
 
 import json
+from collections.abc import Sequence
 from importlib import resources
 from typing import NamedTuple
 
@@ -9,6 +10,10 @@ from nibbletune.data.chat.format import ChatFormat
 from nibbletune.data.messages import Conversation
 from nibbletune.io import console
 from nibbletune.io.errors import BadRow, UsageError
+from nibbletune.sampling.requests import Request
+
+ANSWER_TOKENS = 32
+_CANDIDATES = 32  # Kept at each token of an answer.
 
 
 class GeneralPrompt(NamedTuple):
@@ -41,6 +46,10 @@ class GeneralPrompts(NamedTuple):
             console.notice(f"general_kl is not measured, since its prompts cannot be asked: {fault}.")
             return cls([], [])
         return cls(measured, trained)
+
+
+def requests_for(prompts: Sequence[GeneralPrompt]) -> list[Request]:
+    return [Request(prompt.ids, ANSWER_TOKENS, top_logprobs=_CANDIDATES) for prompt in prompts]
 
 
 def built_in() -> dict[str, list[str]]:

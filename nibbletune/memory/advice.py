@@ -14,7 +14,7 @@ _SHORTEST_SUGGESTED_CUTOFF = 32
 
 def describe(planner: Planner, plan: MemoryPlan) -> dict[str, str]:
     """The rows `plan`, `memory`, and perhaps `spare memory`, `sampling` and `host memory`, for a table."""
-    estimate = planner.estimate(plan)
+    estimate = planner.estimate_for_run(plan)
     by_category = ", ".join(f"{category} {console.size(size)}" for category, size in estimate.items())
     rows = {
         "plan": _plan_in_words(planner, plan),

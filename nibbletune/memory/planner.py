@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import cache
 
@@ -11,6 +11,7 @@ import torch
 from nibbletune.base.anatomy import Anatomy
 from nibbletune.config.options import TrainConfig
 from nibbletune.data import packing
+from nibbletune.data.groups import Group
 from nibbletune.data.packing import Batch
 from nibbletune.data.steps import DatasetSteps, split_over_ranks
 from nibbletune.devices import allocator
@@ -60,15 +61,17 @@ class Planner:
             _largest_reused_bytes(model.anatomy) if device_type == "cpu" and not options.fsdp else 0
         )
 
-        first_steps = (steps[step] for step in range(1, min(steps.total, _SAMPLED_STEPS) + 1))
-        trained = (list(map(workload.trained_for, rows)) for rows in first_steps)
-        # Each rank's share of each of those steps.
-        self.sampled_shares = [share for groups in trained for share in split_over_ranks(groups, world.size) if share]
+        self.sampled_shares = self._shares_of(range(1, min(steps.total, _SAMPLED_STEPS) + 1))
+        # The largest step may be split, and then a smaller one has the largest micro-batch.
+        ranked = steps.largest_first().tolist()
+        self._large_shares = self._shares_of(ranked[2**power - 1] for power in range(len(ranked).bit_length()))
         # A pair is never split, so the largest may need a larger micro-batch than any in the sample.
         largest_rows = [steps.dataset[int(steps.dataset.column(measure).argmax())] for measure in ("tokens", "longest")]
         self.largest_groups = list(map(workload.trained_for, largest_rows))
         self.longest = max(len(sequence.ids) for group in self.largest_groups for sequence in group.sequences)
-        labels_per_step = max(sum(group.label_count for group in share) for share in self.sampled_shares)
+        labels_per_step = max(
+            sum(group.label_count for group in share) for share in self._large_shares + self.sampled_shares
+        )
         heap_has_holes = self.largest_reused_bytes > 0
         self.estimator = MemoryEstimator(model, config, workload, labels_per_step, world.devices, heap_has_holes)
         self.largest_micro_batch: Callable[[int, bool], MicroBatchSize] = cache(self._measure_micro_batches)
@@ -170,6 +173,17 @@ class Planner:
             estimate["more for the vision tower"] = excess
         return estimate
 
+    def estimate_for_run(self, plan: MemoryPlan) -> dict[str, int]:
+        """`estimate`, and what answering prompts takes beyond that. It makes do with less, so no plan depends on it."""
+        estimate = self.estimate(plan)
+        if not self.workload.answering_bytes or (self.options.fsdp and not self.can_hold_model()):
+            return estimate
+        free, for_copies = self.room_for_sampling(plan)
+        wanted = self.workload.answering_bytes + min(for_copies, self.estimator.weights.sampler_copy_bytes())
+        while_answering = self.limit - max(0, free - wanted)
+        excess = int(while_answering) - sum(estimate.values()) - self.dequantized_copies(plan).bytes
+        return estimate | {"more for answering": excess} if excess > 0 else estimate
+
     def needed(self, plan: MemoryPlan, shards: int | None = None) -> int:
         """The bytes on one device at the peak of a step."""
         return sum(self.estimate(plan, shards).values())
@@ -188,6 +202,11 @@ class Planner:
         """What to fill micro-batches to. Short samples could fill fewer and larger ones than the plan has counted."""
         return min(plan.token_budget, self.micro_batch_tokens(plan)) if self.workload.sampling else plan.token_budget
 
+    def scoring_budget(self, plan: MemoryPlan) -> int:
+        """What to fill batches with no gradient to, so that they take no more memory than a step does."""
+        fitting = self.estimator.scored_tokens(plan, self._micro_batch_size(plan), self.optimizations)
+        return min(self.token_budget(plan), fitting)
+
     def resident_plans(self) -> list[MemoryPlan]:
         """The plans with nothing in host memory, fastest first.
 
@@ -202,6 +221,11 @@ class Planner:
         plans = [MemoryPlan(full_budget, counts[0])]
         plans += [MemoryPlan(half_budget, count) for count in counts]
         return plans + self._ever_smaller_budgets(plans[-1])
+
+    def _shares_of(self, step_numbers: Iterable[int]) -> list[list[Group]]:
+        """Each rank's share of each of these steps."""
+        trained = (list(map(self.workload.trained_for, self.steps[number])) for number in sorted(step_numbers))
+        return [share for groups in trained for share in split_over_ranks(groups, self.world.size) if share]
 
     def _estimate_for_training(self, plan: MemoryPlan, shards: int) -> dict[str, int]:
         return self.estimator.estimate(plan, self._micro_batch_size(plan), self.optimizations, shards)
@@ -332,7 +356,7 @@ class Planner:
     def _measure_micro_batches(self, budget: int, packed: bool) -> MicroBatchSize:
         """Lay out the sample and the largest groups under this budget, and take the largest of each measure."""
         lay_out = packing.pack if packed else packing.pad
-        shares = self.sampled_shares + [[group] for group in self.largest_groups]
+        shares = self.sampled_shares + self._large_shares + [[group] for group in self.largest_groups]
         batches = [batch for share in shares for batch in lay_out(share, budget, self.options.micro_batch_size)]
         tokens = max(self.longest, *(batch.input_ids.size for batch in batches))
         if not packed:

@@ -73,6 +73,12 @@ class WeightSizes:
             copies = DequantizedCopies(copies.layers + 1, size)
         return copies
 
+    def sampler_copy_bytes(self) -> int:
+        """The most that the sampler keeps in the compute type: all the layers, and a head that is stored in less."""
+        head = f"{self.anatomy.head}.weight"
+        head_weights = self.anatomy.shapes[head].numel() if head in self.model.narrow else 0
+        return self.copies_within(math.inf).bytes + head_weights * self.model.precision.dtype.itemsize
+
     def extra_for_eight_bits(self) -> float:
         """The bytes that the quantized weights would take in 8 bits, beyond what they take in 4."""
         return sum(self.anatomy.shapes[name].numel() - self._bytes_of(name) for name in self.model.weights.quantized)

@@ -42,6 +42,7 @@ class Workload(NamedTuple):
     sampling: Sampling | None = None
     teacher: AdaptedModel | None = None
     pictures: Sequence[Picture] = ()
+    answering_bytes: int = 0  # For the tokens of held-out and general prompts, where memory allows.
 
     def trained_for(self, row: Group) -> Group:
         return self.sampling.at_full_length(row) if self.sampling else row

@@ -7,44 +7,55 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
-from nibbletune.base.source import ModelSource
 from nibbletune.devices.copies import on_device_of
 from nibbletune.io import console
 from nibbletune.io.errors import blaming_the_model
 from nibbletune.kernels import tiles
 from nibbletune.memory.kv_cache import GenerationBytes, HostCache
+from nibbletune.model.adapted import AdaptedModel
 from nibbletune.sampling.drafts import Draft, extend
-from nibbletune.sampling.requests import OnCompletion, SamplingSettings
+from nibbletune.sampling.requests import Capacity, OnCompletion, SamplingSettings
 from nibbletune.vision.sight import Sight
 
 
 class PaddedBatches:
     """Runs each batch until its last row has ended."""
 
-    def __init__(self, module: Any, source: ModelSource, device: torch.device, rows: int, sight: Sight | None) -> None:
-        self.sight = sight
-        self.module = module
-        self.source = source
+    def __init__(self, model: AdaptedModel, device: torch.device, capacity: Capacity, sight: Sight | None) -> None:
+        self.module: Any = model.module
+        self.source = model.source
+        self.dtype = model.precision.dtype
         self.device = device
-        self.rows = rows
+        self.capacity = capacity
+        self.sight = sight
 
     def complete(self, drafts: list[Draft], settings: SamplingSettings, on_completion: OnCompletion) -> None:
-        for start in range(0, len(drafts), self.rows):
-            for batch in self._without_long_prompts_together(drafts[start : start + self.rows]):
-                with blaming_the_model(f"transformers cannot generate with {self.source.name}"):
-                    self._generate(batch, settings)
-                for draft in batch:
-                    assert draft.completion
-                    on_completion(draft.index, draft.completion)
+        for batch in self._batches(drafts):
+            with blaming_the_model(f"transformers cannot generate with {self.source.name}"):
+                self._generate(batch, settings)
+            for draft in batch:
+                assert draft.completion
+                on_completion(draft.index, draft.completion)
 
-    def _without_long_prompts_together(self, drafts: list[Draft]) -> list[list[Draft]]:
-        """A long prompt runs alone. It would run out of positions as the others go on, or rescale everyone's."""
-        context = self.source.context_length or 2**31
-        positions = min(context, self.source.unscaled_length or context)
-        room = positions - max(draft.request.max_new_tokens for draft in drafts)
-        together = [draft for draft in drafts if draft.length <= room]
-        alone = [[draft] for draft in drafts if draft.length > room]
-        return [together, *alone] if together else alone
+    def _batches(self, drafts: list[Draft]) -> list[list[Draft]]:
+        """Each draft joins the batch before it, if they can run together."""
+        batches: list[list[Draft]] = []
+        for draft in drafts:
+            if batches and self._can_run_together([*batches[-1], draft]):
+                batches[-1].append(draft)
+            else:
+                batches.append([draft])
+        return batches
+
+    def _can_run_together(self, drafts: list[Draft]) -> bool:
+        """Each row takes as many tokens as the longest prompt and the longest completion have."""
+        length = max(draft.length for draft in drafts) + max(draft.request.max_new_tokens for draft in drafts)
+        context = self.source.context_length or length
+        # A long prompt would run out of positions as the others go on, or rescale everyone's.
+        has_positions = length <= min(context, self.source.unscaled_length or context)
+        needed = GenerationBytes.of(self.source, len(drafts), length, self.dtype)
+        has_memory = needed.cache + needed.working <= self.capacity.spare_bytes
+        return len(drafts) <= self.capacity.rows and has_positions and has_memory
 
     def _generate(self, drafts: list[Draft], settings: SamplingSettings) -> None:
         prompts = [draft.request.ids for draft in drafts]
@@ -99,9 +110,7 @@ class PaddedBatches:
         if self.device.type != "cuda" or not self.module._supports_default_dynamic_cache():
             return {}
         gpus = {parameter.device for parameter in self.module.parameters() if parameter.is_cuda}
-        if len(gpus) != 1 or not GenerationBytes.of(self.source, rows, length, self.module.dtype).needs_host(
-            self.device
-        ):
+        if len(gpus) != 1 or not GenerationBytes.of(self.source, rows, length, self.dtype).needs_host(self.device):
             return {}
         console.notice("to fit the GPU, the context's keys and values are copied from host memory for every token.")
         return {"cache": HostCache(config=self.module.config)}

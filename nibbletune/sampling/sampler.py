@@ -12,9 +12,10 @@ import torch
 from nibbletune.kernels.patching import forwards_replaced
 from nibbletune.memory.kv_cache import reading_bytes
 from nibbletune.model.adapted import AdaptedModel
-from nibbletune.sampling import cpu_layers, cpu_products, linears, passes, spans
+from nibbletune.sampling import cpu_layers, cpu_products, linears, passes
 from nibbletune.sampling.batching import ContinuousBatch
 from nibbletune.sampling.cache import Cache, Footprint
+from nibbletune.sampling.demand import CacheDemand
 from nibbletune.sampling.drafts import Draft
 from nibbletune.sampling.padded import PaddedBatches
 from nibbletune.sampling.requests import Capacity, Completion, OnCompletion, Request, SamplingSettings
@@ -54,30 +55,22 @@ class Sampler:
         """A completion for each request. They begin in this order, and `on_completion` gets each as it ends."""
         context_length = self.model.source.context_length
         drafts = [Draft(index, request.within(context_length)) for index, request in enumerate(requests)]
-        too_long = [draft for draft in drafts if not self._fits(draft, capacity)]
-        others = [draft for draft in drafts if self._fits(draft, capacity)]
-        ours = [draft for draft in others if self._suits_own_loop(draft)]
-        theirs = [draft for draft in others if not self._suits_own_loop(draft)]
+        ours = [draft for draft in drafts if self._suits_own_loop(draft, capacity)]
         if ours:
             self._complete_in_own_loop(ours, settings, self._with_room_to_read(ours, capacity), on_completion)
-        for waiting, rows in ((theirs, capacity.rows), (too_long, 1)):
-            padded = PaddedBatches(self.model.module, self.model.source, self.device, rows, self.sight)
-            padded.complete(waiting, settings, on_completion)
+        others = [draft for draft in drafts if not draft.completion]
+        PaddedBatches(self.model, self.device, capacity, self.sight).complete(others, settings, on_completion)
         return [draft.completion for draft in drafts if draft.completion]
 
-    def _fits(self, draft: Draft, capacity: Capacity) -> bool:
-        """Our cache keeps every token on the device. transformers' drops what has left a window, or uses the host."""
-        if not self.own_loop:  # Only its check measures a cache.
-            return True
-        per_token, per_row = self.own_loop.footprint
-        return (draft.length + draft.request.max_new_tokens) * per_token + per_row <= capacity.spare_bytes
-
-    def _suits_own_loop(self, draft: Draft) -> bool:
+    def _suits_own_loop(self, draft: Draft, capacity: Capacity) -> bool:
         if not self.own_loop:
             return False
         if self.sight and self.sight.looks_both_ways and min(draft.request.ids) < 0:  # Our passes are causal.
             return False
         length = draft.length + draft.request.max_new_tokens
+        per_token, per_row = self.own_loop.footprint
+        if length * per_token + per_row > capacity.spare_bytes:
+            return False  # transformers' cache drops what has left a window, and can be in host memory.
         return length <= (self.model.source.unscaled_length or length)  # Rescaling would move other rows' positions.
 
     def _with_room_to_read(self, drafts: list[Draft], capacity: Capacity) -> Capacity:
@@ -95,9 +88,10 @@ class Sampler:
         assert self.own_loop
         model = self.model
         replays = self.own_loop.replays
-        rows = dict(zip(drafts, spans.leaves([draft.request.ids for draft in drafts]), strict=True))
-        longest = max(len(own.ids) + draft.request.max_new_tokens for draft, own in rows.items())
-        slots, cache_bytes = _slots_that_fit(list(rows.values()), longest, self.own_loop.footprint, capacity)
+        demand = CacheDemand([draft.request for draft in drafts])
+        rows = dict(zip(drafts, demand.own_spans, strict=True))
+        slots = demand.slots_within(capacity, self.own_loop.footprint)
+        cache_bytes = demand.bytes(slots, self.own_loop.footprint)
         room = min(capacity.copy_bytes, capacity.spare_bytes - cache_bytes)
         mixers = [model.module.get_submodule(name) for name in model.anatomy.mixers]
         forwards = linears.forwards(model, self.device, slots, room)
@@ -105,7 +99,7 @@ class Sampler:
             forwards |= cpu_layers.forwards([module for module in model.text_modules() if module not in mixers])
 
         def complete_in_a_new_cache(rows: dict[Draft, Span]) -> None:
-            cache = Cache(slots, longest, self.device)
+            cache = Cache(slots, demand.longest_row, self.device)
             batch = ContinuousBatch(model.module, cache, self.device, capacity.prompt_tokens, replays, self.sight)
             batch.complete(rows, settings, on_completion)
             self.footprint = cache.footprint()
@@ -116,24 +110,3 @@ class Sampler:
             else:  # Not even one slot leaves room to read the next prompt.
                 for draft, own in rows.items():
                     complete_in_a_new_cache({draft: own})
-
-
-def _slots_that_fit(own_spans: list[Span], longest: int, footprint: Footprint, capacity: Capacity) -> tuple[int, int]:
-    """How many rows to run at once, at least one, and the most bytes that their cache can take."""
-    all_shared = sum(len(span.ids) for span in spans.shared_by(own_spans))
-    longest_shared = max(span.start for span in own_spans)
-    longest_prompt = max(len(span.ids) for span in own_spans)
-
-    def bytes_of(rows: int, length: int) -> int:
-        tokens = rows * length + min(all_shared, rows * longest_shared)
-        return tokens * footprint.per_token + rows * footprint.per_row
-
-    def cache_bytes(slots: int) -> int:
-        """Rows that wait for a slot have their prompts read beside the full cache, before they move into it."""
-        joining = min(slots, len(own_spans) - slots)
-        return bytes_of(slots, longest) + bytes_of(joining, longest_prompt)
-
-    slots = min(capacity.rows, len(own_spans))
-    while slots > 1 and cache_bytes(slots) > capacity.spare_bytes:
-        slots -= 1
-    return slots, cache_bytes(slots)

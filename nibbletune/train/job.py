@@ -122,9 +122,11 @@ def prepare_job(requested: TrainConfig, world: World, snapshot: Snapshot | None 
     teacher = teacher_setup.empty_teacher(config, model, chat, world) if objective_type.has_teacher else None
     workload = objective_type.workload(config)._replace(teacher=teacher)
 
-    def plan_for(config: TrainConfig, data: Data) -> Planner:
+    def plan_for(config: TrainConfig, data: Data, answering_bytes: int = 0) -> Planner:
         steps = objective_type.steps_over(data.train_set, config)
-        return Planner(config, model, steps, world, workload._replace(pictures=data.pictures))
+        return Planner(
+            config, model, steps, world, workload._replace(pictures=data.pictures, answering_bytes=answering_bytes)
+        )
 
     config, data = data_setup.load_data_that_fits(config, chat, objective_type, conventions, snapshot, plan_for, world)
     data_setup.check_data(config, data, model.anatomy.vocab_size, initial_adapter)
@@ -135,18 +137,20 @@ def prepare_job(requested: TrainConfig, world: World, snapshot: Snapshot | None 
     if config.output.dump_examples and world.is_main:
         data.train_set.dump(Path(config.output.dump_examples).expanduser(), data.chat)
 
-    # 3. Count the steps, and the memory that they need.
-    planner = plan_for(config, data)
-    steps = planner.steps
+    # 3. Count the steps, and choose what the model will be asked.
+    steps = objective_type.steps_over(data.train_set, config)
     warmup_steps = resolve.warmup_steps(config, steps.total)
+    check_score_names(config.evaluation, objective)
+    benchmarks = Benchmarks.of(config, data, steps, source, detokenizer, metrics, objective)
+
+    # 4. Work out the memory that those need.
+    planner = plan_for(config, data, benchmarks.answering_bytes(model, world))
     if teacher:
         teacher_setup.require_context(teacher, planner.longest)
     if config.training.do_train:
         advice.warn_of_idle_ranks(planner)
 
-    # 4. Choose what the model will be asked, and try the metrics and rewards on the data's own answers.
-    check_score_names(config.evaluation, objective)
-    benchmarks = Benchmarks.of(config, data, steps, source, detokenizer, metrics, objective)
+    # 5. Try the metrics and rewards on the data's own answers.
     world.from_main(lambda: benchmarks.try_out(metrics, objective, workload))
 
     record = new_record(config, model, initial_adapter, data, conventions, planner)

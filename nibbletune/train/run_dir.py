@@ -176,7 +176,7 @@ def save_evaluation(claim: Claim, job: Job, scores: LogLine) -> None:
 
 
 def _estimated_memory(engine: Engine) -> dict[str, int]:
-    estimate = engine.planner.estimate(engine.plan)
+    estimate = engine.planner.estimate_for_run(engine.plan)
     copies = engine.planner.dequantized_copies(engine.plan)
     return estimate | {"dequantized weights": copies.bytes} if copies.layers else estimate
 

@@ -14,7 +14,7 @@ from policies import first_gradient
 from processes import finish
 
 from nibbletune.engine.engine import Engine
-from nibbletune.evaluate import drift, general_prompts
+from nibbletune.evaluate import general_prompts
 from nibbletune.evaluate.answerer import Answerer
 from nibbletune.model import adapters
 
@@ -25,7 +25,7 @@ TOKENS = 5
 def ask_little(rank=0, patch=None):
     patch = patch or pytest.MonkeyPatch()
     patch.setattr(general_prompts, "built_in", lambda: PROMPTS)
-    patch.setattr(drift, "ANSWER_TOKENS", TOKENS)
+    patch.setattr(general_prompts, "ANSWER_TOKENS", TOKENS)
 
 
 @pytest.fixture
@@ -141,8 +141,16 @@ def test_held_out_and_general_prompts_share_a_batch_and_get_the_answers_of_their
     data = tiny.write_rows("short.jsonl", tiny.short_sums(40))
     batches, together = train("together")
     assert batches == [held_out_prompts + 2] * 2
-    monkeypatch.setattr(Answerer, "in_advance", lambda self, requests: contextlib.nullcontext())
+    monkeypatch.setattr(Answerer, "in_advance", lambda *arguments: contextlib.nullcontext())
     batches, apart = train("apart")
     assert batches == [2, held_out_prompts, held_out_prompts, 2]
     assert len(together) == 2 and together == apart
     assert results("together")["general_kl"] == pytest.approx(results("apart")["general_kl"], rel=1e-4)
+
+
+def test_general_prompts_take_no_slots_beside_long_held_out_rows(run, few_prompts):
+    base = tiny.save_model("base", max_position_embeddings=1024)
+    rows = [{"question": f"{n}" * 600, "answer": "."} for n in range(6)]
+    with mock.patch.object(Engine, "sample", autospec=True, side_effect=Engine.sample) as sample:
+        run.finetune(base_model=base, data_path=tiny.write_rows("long.jsonl", rows), val_set_size=3, max_steps=1)
+    assert [len(call.args[1]) for call in sample.call_args_list] == [3, 2] * 2

@@ -18,6 +18,9 @@ from tiny import FLOAT32
 
 from nibbletune.devices import allocator
 from nibbletune.devices.copies import Copier
+from nibbletune.engine import sampler_check
+from nibbletune.engine.engine import Engine
+from nibbletune.evaluate.benchmarks import Benchmarks
 from nibbletune.kernels import loss, tiles
 from nibbletune.memory import estimate
 from nibbletune.memory.plan import MemoryPlan
@@ -247,6 +250,25 @@ def test_the_plan_counts_attention_on_a_card_without_flash_attention(
     run.finetune(system_prompt="~" * system_tokens, **job)
     planned = sum(tiny.read_json("run/run.json")["estimated_memory_bytes"].values())
     assert 0.6 * planned < cuda.ledger.peak <= planned
+
+
+def test_the_estimate_counts_answers_that_take_more_than_a_step(run, pretend, long_job, monkeypatch):
+    monkeypatch.setattr(sampler_check, "_can_replay", lambda policy: False)  # A pretend graph frees no tensor.
+    rows = [{"question": chr(65 + n) * 150, "answer": "."} for n in range(26)]
+    job = long_job | {"data_path": tiny.write_rows("rows.jsonl", rows), "val_set_size": 24}
+    job |= {"val_metrics": "exact_match", "gradient_checkpointing": True}
+    assert_stays_within_its_plan(run, pretend(memory=1 << 30), job, "more for answering")
+    estimate = tiny.read_json("run/run.json")["estimated_memory_bytes"]
+    assert estimate["more for answering"] > sum(estimate.values()) / 3
+
+
+def test_many_held_out_rows_are_scored_within_the_memory_of_a_small_step(run, pretend, long_job, monkeypatch):
+    monkeypatch.setattr(Benchmarks, "answering_bytes", lambda *arguments: 0)
+    monkeypatch.setattr(Engine, "sample", lambda *arguments: None)
+    data = tiny.write_rows("rows.jsonl", [{"text": chr(65 + n) * 150} for n in range(26)])
+    cuda = pretend(memory=1 << 30)
+    run.finetune(**long_job | {"data_path": data, "val_set_size": 24, "gradient_checkpointing": True})
+    assert cuda.ledger.peak < 1.05 * sum(tiny.read_json("run/run.json")["estimated_memory_bytes"].values())
 
 
 @pytest.mark.exhaustive

@@ -14,6 +14,7 @@ from policies import CPU, policy_for
 
 from nibbletune.config.gpus import Machine
 from nibbletune.config.options import AdapterOptions, TrainConfig
+from nibbletune.data import packing
 from nibbletune.data.groups import Group, TokenSequence
 from nibbletune.devices import allocator
 from nibbletune.distributed.planned import PlannedWorld
@@ -59,6 +60,19 @@ def test_fsdp_stays_within_a_node_and_gathers_the_model_only_where_there_is_room
     world.local_size = 2
     planner = prepare_job(config, world).planner
     assert (planner.shards, planner.can_hold_model()) == (2 if in_nodes else 8, whole)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_plan_holds_the_largest_step_however_late_it_comes(models, seed):
+    lengths = np.random.default_rng(0).lognormal(3, 0.6, 400).astype(int)
+    rows = [{"text": chr(48 + n % 70) * (length + 2)} for n, length in enumerate(lengths)]
+    options = {"data_path": str(tiny.write_rows("uneven.jsonl", rows)), "batch_size": 12, "num_epochs": 8}
+    config = TrainConfig.of(base_model=str(models()), seed=seed, val_set_size=0, **options)
+    planner = prepare_job(config, PlannedWorld(Machine.named("H100"), False)).planner
+    plan = planner.choose()
+    steps = [planner.steps[step] for step in range(1, planner.steps.total + 1)]
+    sizes = [batch.input_ids.size for groups in steps for batch in packing.pack(groups, plan.token_budget)]
+    assert max(sizes[:16]) < max(sizes) == planner.micro_batch_tokens(plan)
 
 
 def test_a_containers_limit_counts():

@@ -189,6 +189,18 @@ def test_only_prompts_that_no_cache_could_hold_go_to_transformers_and_each_alone
     assert_greedy_as_stock(tiny.stock_model(models(), 4, "start"), requests, completions)
 
 
+def test_transformers_loop_takes_fewer_rows_at_once_where_memory_is_short():
+    base = tiny.save_model("base", num_hidden_layers=12, max_position_embeddings=512)
+    requests = [Request(ids, 2) for ids in np.random.default_rng(0).integers(3, 300, (24, 120)).tolist()]
+    spare_bytes = 4 << 20  # All their keys and values take twice as much.
+    with pretend_cuda.cards(memory=2**30) as cuda:
+        policy = base_policy(base, "cuda")
+        weights = cuda.ledger.peak = cuda.ledger.held
+        tight = sample(policy, requests, Capacity(32, 1024, spare_bytes, copy_bytes=0))
+        assert not policy.own_loop and 0.25 * spare_bytes < cuda.ledger.peak - weights <= spare_bytes
+    assert_greedy_as_stock(tiny.stock_model(base, 4), requests, tight)
+
+
 @pytest.mark.parametrize("settings", [{}, {"top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3}])
 def test_a_sample_is_fixed_by_its_seed_whatever_the_batch_and_the_loop(models, settings):
     policy = checked(policy_for(models()))

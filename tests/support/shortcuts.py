@@ -5,7 +5,7 @@ must ask for the self-check. Processes that a launcher or a shell starts take no
 """
 
 from nibbletune.engine import selfcheck
-from nibbletune.evaluate import drift, examiner
+from nibbletune.evaluate import general_prompts, samples
 from nibbletune.report import charts
 
 
@@ -19,8 +19,8 @@ def trust_the_fast_path(patch):
 def shorten_the_report(patch):
     patch.setattr(charts, "of_a_run", lambda history, panels: "")
     patch.setattr(charts, "overlaid", lambda histories, judged_by: "")
-    patch.setattr(examiner, "SAMPLE_TOKENS", 2)
-    patch.setattr(drift, "ANSWER_TOKENS", 2)
+    patch.setattr(samples, "ANSWER_TOKENS", 2)
+    patch.setattr(general_prompts, "ANSWER_TOKENS", 2)
 
 
 def forget_verdicts(patch):
