@@ -82,6 +82,7 @@ class Anatomy:
         self.head_size = _largest(skeleton, ["head_dim"])
         self.query_heads = _largest(skeleton, ["num_attention_heads", "num_heads", "n_head"]) or 1
         self.key_heads = _largest(skeleton, ["num_key_value_heads"]) or self.query_heads
+        self.state_size = _largest(skeleton, ["head_k_dim", "ssm_state_size"])  # Of a recurrent layer's channel.
         self.active_experts = _largest(skeleton, _ACTIVE_EXPERTS) if self.stacks else 0
         self.weight_count = sum(shape.numel() for name, shape in self.shapes.items() if name not in self.tied)
         tables = {module.weight for module in skeleton.modules() if isinstance(module, nn.Embedding)}
@@ -89,6 +90,14 @@ class Anatomy:
 
     def is_in_vision_tower(self, name: str) -> bool:
         return any(f"{name}.".startswith(f"{tower}.") for tower in self.vision_towers)
+
+    def is_recurrent(self, mixer: str) -> bool:
+        return f"{mixer}.A_log" in self.shapes
+
+    def channels_of(self, mixer: str) -> int:
+        """The width of what a mixer projects back to the hidden size."""
+        linears = (shape for name, shape in self.linears.items() if name.startswith(f"{mixer}."))
+        return max((inputs for outputs, inputs in linears if outputs == self.hidden_size), default=self.hidden_size)
 
     def needs_float32(self, name: str, dtype: torch.dtype) -> bool:
         """Whether the model's makers keep this in float32 when the rest is `dtype`."""

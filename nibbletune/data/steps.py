@@ -50,9 +50,10 @@ class DatasetSteps:
     def largest_first(self) -> np.ndarray:
         """The steps' numbers, in the order of their tokens. A batch that is repeated is there once."""
         epochs = min(math.ceil(self.total / self.per_epoch), _EPOCHS_SURVEYED)
-        tokens = self.dataset.column("tokens").astype(np.int64)
-        starts = np.arange(0, len(tokens), self.batch_size)
-        by_epoch = [np.add.reduceat(tokens[_order(self.seed, epoch, self.dataset)], starts) for epoch in range(epochs)]
+        row_tokens = self.dataset.column("tokens").astype(np.int64)
+        batch_starts = np.arange(0, len(row_tokens), self.batch_size)
+        orders = (_order(self.seed, epoch, self.dataset) for epoch in range(epochs))
+        by_epoch = [np.add.reduceat(row_tokens[order], batch_starts) for order in orders]
         by_batch = np.concatenate(by_epoch)[: math.ceil(self.total / self.repeats)]
         return np.argsort(-by_batch, kind="stable") * self.repeats + 1
 

@@ -28,7 +28,14 @@ from nibbletune.memory import advice
 from nibbletune.memory.kv_cache import SAMPLED_ROWS_AT_ONCE
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.planner import Planner
-from nibbletune.sampling.requests import PROMPT_TOKENS_AT_ONCE, Capacity, Completion, Request, SamplingSettings
+from nibbletune.sampling.requests import (
+    PROMPT_TOKENS_AT_ONCE,
+    Capacity,
+    Completion,
+    Request,
+    SamplingSettings,
+    shares_of,
+)
 
 _SMALLEST_SCORING_BUDGET = 16
 
@@ -133,7 +140,7 @@ class Engine:
 
     def sample(self, requests: list[Request], settings: SamplingSettings, label: str) -> list[Completion] | None:
         """Complete the prompts, under a progress bar with that label. None if even one alone runs out of memory."""
-        waiting = self._share_of_requests(requests)
+        waiting = shares_of(requests, self.world.size)[self.world.rank]
         own: dict[int, Completion] = {}
 
         def complete() -> None:
@@ -162,11 +169,6 @@ class Engine:
                     break
         by_index = self.world.merge(own)
         return [by_index[index] for index in range(len(requests))]
-
-    def _share_of_requests(self, requests: list[Request]) -> list[int]:
-        """The indices of this rank's requests. Those that begin alike go to one rank, and are neighbours there."""
-        in_order = sorted(range(len(requests)), key=lambda index: requests[index].ids)
-        return np.array_split(np.array(in_order, int), self.world.size)[self.world.rank].tolist()
 
     def _sampling_capacity(self) -> Capacity:
         """Keys and values may take all that is free. Copies of weights take only what a step's activations would."""

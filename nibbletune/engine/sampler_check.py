@@ -17,8 +17,8 @@ from nibbletune.engine.verdicts import KeptVerdict
 from nibbletune.formats.layers import QuantizedLinear
 from nibbletune.io import bars, console
 from nibbletune.io.errors import brief
+from nibbletune.memory.kv_cache import Footprint
 from nibbletune.model import adapters
-from nibbletune.sampling.cache import Footprint
 from nibbletune.sampling.requests import Capacity, Completion, Request, SamplingSettings
 from nibbletune.sampling.sampler import OwnLoop, Sampler
 

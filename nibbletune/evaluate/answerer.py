@@ -34,11 +34,11 @@ class Answerer:
 
     @contextmanager
     def in_advance(self, held_out: list[Request], general: list[Request]) -> Iterator[None]:
-        """Complete these at once, for the calls of `complete` in this block. The model must not change in it."""
+        """Complete these now, for the calls of `complete` in this block. The model must not change in it."""
         try:
             for batch in batches_of(held_out, general):
                 distinct = {_key(request): request for request in batch}
-                completions = self.complete(list(distinct.values()), "Answering held-out and general prompts")
+                completions = self.complete(list(distinct.values()), "Answering prompts")
                 if completions:
                     self._ready.update(zip(distinct, completions, strict=True))
             yield

@@ -7,7 +7,7 @@ import numpy as np
 from nibbletune.base.source import ModelSource
 from nibbletune.cli import metric_names
 from nibbletune.config.options import EvaluationOptions, TrainConfig
-from nibbletune.data.dataset import Data
+from nibbletune.data.dataset import Data, Dataset
 from nibbletune.data.steps import DatasetSteps
 from nibbletune.distributed.world import World
 from nibbletune.evaluate import exams, general_prompts, samples
@@ -17,10 +17,11 @@ from nibbletune.evaluate.exams import Exam
 from nibbletune.evaluate.general_prompts import GeneralPrompts
 from nibbletune.evaluate.mmlu import MMLU
 from nibbletune.io.errors import UsageError
-from nibbletune.memory.workload import Workload
+from nibbletune.memory.workload import EvaluationSize, Workload
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.objectives.objective import Objective
 from nibbletune.sampling.demand import bytes_at_full_speed
+from nibbletune.sampling.requests import Request, shares_of
 from nibbletune.sampling.text import Detokenizer
 from nibbletune.scoring.chosen import ChosenMetrics
 from nibbletune.scoring.scores import Answer
@@ -69,12 +70,15 @@ class Benchmarks(NamedTuple):
     def rows_asked(self) -> set[int]:
         return {question.case.origin.row for exam in self.exams for question in exam.questions}
 
-    def answering_bytes(self, model: AdaptedModel, world: World) -> int:
-        """What a rank takes for the tokens of its share of the prompts, if it has memory to spare."""
-        scored = [request for exam in self.exams for request in exam.requests()]
-        held_out = scored or samples.requests_for(self.samples)
-        batches = batches_of(held_out, general_prompts.requests_for(self.general_prompts.measured))
-        return max(bytes_at_full_speed(model, batch, world.device, world.size) for batch in batches)
+    def size(self, eval_set: Dataset, model: AdaptedModel, world: World) -> EvaluationSize:
+        """With the loss of `eval_set`."""
+        tokens = int(eval_set.column("tokens").sum())
+        tokens += sum(group.token_count for group in self.mmlu.groups) if self.mmlu else 0
+        shares = [
+            [batch[index] for index in share] for batch in self._requests() for share in shares_of(batch, world.size)
+        ]
+        answering_bytes = max(bytes_at_full_speed(model, share, world.device) for share in shares)
+        return EvaluationSize(tokens // world.size, answering_bytes)
 
     def try_out(self, metrics: ChosenMetrics, objective: Objective, workload: Workload) -> None:
         """Score the data's own answers, so that a fault in a metric or a reward shows before any weight is read."""
@@ -87,6 +91,12 @@ class Benchmarks(NamedTuple):
         objective.judge.try_on(references, workload.sampling.group_size)
         if self.exams:
             objective.judge.try_ungrouped(self._answered(self.exams[0].questions))
+
+    def _requests(self) -> list[list[Request]]:
+        """All that an evaluation has the model answer, in its batches."""
+        scored = [request for exam in self.exams for request in exam.requests()]
+        general = general_prompts.requests_for(self.general_prompts.measured)
+        return batches_of(scored or samples.requests_for(self.samples), general)
 
     def _answered(self, questions: list[Question]) -> list[Answer]:
         state = self.steps.state_after(0)

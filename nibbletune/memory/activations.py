@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from nibbletune.base.anatomy import Anatomy
 from nibbletune.config.options import AdapterOptions
 from nibbletune.kernels import tiles
 from nibbletune.kernels.attention import BlockSizes
@@ -194,14 +195,16 @@ class ActivationCounter:
     def _saved_by_mixer(self, mixer: str, tokens: int) -> float:
         if not self._has_convolution(mixer):
             return 2 * tokens  # An indexer's mask.
-        hidden = self.anatomy.hidden_size
-        linears = _within(mixer, self.anatomy.linears).values()
-        channels = max((inputs for outputs, inputs in linears if outputs == hidden), default=hidden)
-        is_recurrent = f"{mixer}.A_log" in self.anatomy.shapes
-        if not is_recurrent:
+        channels = self.anatomy.channels_of(mixer)
+        if not self.anatomy.is_recurrent(mixer):
             return channels * _SAVED_BY_CONVOLUTION
         in_float32 = _SAVED_BY_RECURRENCE_IN_FLOAT32 * torch.float32.itemsize / self.model.precision.dtype.itemsize
         return channels * (_SAVED_BY_RECURRENCE + in_float32)
+
+
+def forward_bytes_per_token(anatomy: Anatomy, dtype: torch.dtype) -> int:
+    """What a pass with no gradient holds: one layer's projections, and what is made of them."""
+    return 2 * anatomy.projected_per_token // len(anatomy.layers) * dtype.itemsize
 
 
 def _has_attention_kernel(optimizations: Collection[Optimization]) -> bool:

@@ -7,7 +7,7 @@ import torch
 from nibbletune.config.options import TrainConfig
 from nibbletune.kernels import loss
 from nibbletune.kernels.fast_path import Optimization
-from nibbletune.memory.activations import ActivationCounter, MicroBatchSize
+from nibbletune.memory.activations import ActivationCounter, MicroBatchSize, forward_bytes_per_token
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.towers import PROCESSOR_BYTES, TowerSizes
 from nibbletune.memory.weights import WeightSizes
@@ -62,19 +62,20 @@ class MemoryEstimator:
             estimate["teacher"] = self._teacher.beside(estimate["activations"], size.tokens, shards)
         return estimate
 
-    def scored_tokens(self, plan: MemoryPlan, size: MicroBatchSize, optimizations: Collection[Optimization]) -> int:
-        """How many tokens can be scored in the memory of this micro-batch. Scoring holds one layer at a time."""
-        saved, working = self._numbers_per_token(plan, size, optimizations)
-        in_one_layer = self.activations.working_per_token(size, optimizations, is_recomputed=True)
-        logits = 0.0
-        if Optimization.LOSS not in optimizations:
-            logits = _LOGIT_BYTES * self.anatomy.vocab_size / self.model.precision.dtype.itemsize
-        return int(size.tokens * max(1, (saved + working + logits) / (in_one_layer + logits)))
+    def scoring_bytes_per_token(self, optimizations: Collection[Optimization]) -> int:
+        logits = 0 if Optimization.LOSS in optimizations else _LOGIT_BYTES * self.anatomy.vocab_size
+        return forward_bytes_per_token(self.anatomy, self.model.precision.dtype) + logits
 
     def _for_text_model(
         self, plan: MemoryPlan, size: MicroBatchSize, optimizations: Collection[Optimization], shards: int
     ) -> dict[str, int]:
-        saved, working = self._numbers_per_token(plan, size, optimizations)
+        kept_layers = len(self.anatomy.layers) - plan.checkpointed_layers  # They are not recomputed.
+
+        # These count numbers a token.
+        saved_by_layers = kept_layers * self.activations.saved_per_token(size, optimizations)
+        recomputed_inputs = 0 if plan.host_inputs else plan.checkpointed_layers * self.anatomy.hidden_size
+        saved = (saved_by_layers + recomputed_inputs) / len(self.devices)
+        working = self.activations.working_per_token(size, optimizations, is_recomputed=not kept_layers)
         at_the_head = _TENSORS_AT_THE_HEAD * self.anatomy.hidden_size
 
         bytes_per_number = size.tokens * self.model.precision.dtype.itemsize * self._slack
@@ -83,35 +84,20 @@ class MemoryEstimator:
         loss_excess = max(0, self._logit_bytes(size, optimizations) + (at_the_head - working) * bytes_per_number)
         return {
             "weights": int(self.weights.on_device(plan, shards)),
-            "adapter": int(self._adapter_bytes(plan)),
+            "adapter": int(self._adapter_bytes(kept_layers)),
             "activations": int((saved + working) * bytes_per_number + masks_and_scores),
             "workspace": int(self.weights.dequantizing_bytes + loss_excess),
             "runtime": _RUNTIME_BYTES[self.device_type],
         }
-
-    def _numbers_per_token(
-        self, plan: MemoryPlan, size: MicroBatchSize, optimizations: Collection[Optimization]
-    ) -> tuple[float, float]:
-        """Those that the forward pass saves on one device, and those that one layer's backward pass adds."""
-        kept_layers = self._kept_layers(plan)
-        saved_by_layers = kept_layers * self.activations.saved_per_token(size, optimizations)
-        recomputed_inputs = 0 if plan.host_inputs else plan.checkpointed_layers * self.anatomy.hidden_size
-        saved = (saved_by_layers + recomputed_inputs) / len(self.devices)
-        working = self.activations.working_per_token(size, optimizations, is_recomputed=not kept_layers)
-        return saved, working
-
-    def _kept_layers(self, plan: MemoryPlan) -> int:
-        """How many are not recomputed."""
-        return len(self.anatomy.layers) - plan.checkpointed_layers
 
     def _logit_bytes(self, size: MicroBatchSize, optimizations: Collection[Optimization]) -> int:
         if Optimization.LOSS in optimizations:
             return _LOGIT_BYTES * loss.TILE_ELEMENTS[self.device_type]
         return _LOGIT_BYTES * size.tokens * self.anatomy.vocab_size
 
-    def _adapter_bytes(self, plan: MemoryPlan) -> float:
+    def _adapter_bytes(self, kept_layers: int) -> float:
         # A layer that is not recomputed also saves a copy of its adapter in the compute dtype.
-        cast_copy = self.model.precision.dtype.itemsize * self._kept_layers(plan) / len(self.anatomy.layers)
+        cast_copy = self.model.precision.dtype.itemsize * kept_layers / len(self.anatomy.layers)
         return self.weights.adapter_weight_count * (self._bytes_per_adapter_weight + cast_copy) / len(self.devices)
 
 

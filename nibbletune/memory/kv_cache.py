@@ -11,8 +11,30 @@ from nibbletune.base.anatomy import Anatomy
 from nibbletune.base.source import ModelSource
 from nibbletune.devices import allocator
 from nibbletune.kernels import tiles
+from nibbletune.memory.activations import forward_bytes_per_token
 
 SAMPLED_ROWS_AT_ONCE = {"cpu": 32, "cuda": 128}  # In a run. With more, a decoding step takes about as much longer.
+
+
+class Footprint(NamedTuple):
+    """The bytes that a model's cache takes."""
+
+    per_token: int
+    per_row: int  # The recurrent layers' states.
+
+    @classmethod
+    def expected(cls, anatomy: Anatomy, dtype: torch.dtype) -> "Footprint":
+        """From the model's shapes, for a plan. The sampler measures its own."""
+        per_row = sum(_state_bytes(anatomy, mixer, dtype) for mixer in anatomy.mixers)
+        return cls(numbers_per_token(anatomy) * dtype.itemsize, per_row)
+
+
+def _state_bytes(anatomy: Anatomy, mixer: str, dtype: torch.dtype) -> int:
+    """One row's. A convolution keeps an input for each of its weights, and a recurrence a state for each channel."""
+    shapes = (shape for name, shape in anatomy.shapes.items() if name.startswith(f"{mixer}."))
+    in_convolutions = sum(shape.numel() for shape in shapes if len(shape) == 3)
+    in_recurrence = anatomy.channels_of(mixer) * anatomy.state_size if anatomy.is_recurrent(mixer) else 0
+    return in_convolutions * dtype.itemsize + in_recurrence * torch.float32.itemsize
 
 
 def numbers_per_token(anatomy: Anatomy) -> int:
@@ -26,8 +48,7 @@ def reading_bytes(anatomy: Anatomy, dtype: torch.dtype, piece: int, context: int
     layers = len(anatomy.layers)
     # The layer's cache is copied as it grows and again for all heads, and the piece has a mask.
     copies_and_mask = context * (2 * numbers_per_token(anatomy) // layers + 2 * anatomy.hidden_size + 2 * piece)
-    projections = 2 * piece * anatomy.projected_per_token // layers
-    return (copies_and_mask + projections) * dtype.itemsize
+    return copies_and_mask * dtype.itemsize + piece * forward_bytes_per_token(anatomy, dtype)
 
 
 class GenerationBytes(NamedTuple):

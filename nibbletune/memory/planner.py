@@ -62,9 +62,7 @@ class Planner:
         )
 
         self.sampled_shares = self._shares_of(range(1, min(steps.total, _SAMPLED_STEPS) + 1))
-        # The largest step may be split, and then a smaller one has the largest micro-batch.
-        ranked = steps.largest_first().tolist()
-        self._large_shares = self._shares_of(ranked[2**power - 1] for power in range(len(ranked).bit_length()))
+        self._large_shares = self._shares_of(_large_steps(steps))
         # A pair is never split, so the largest may need a larger micro-batch than any in the sample.
         largest_rows = [steps.dataset[int(steps.dataset.column(measure).argmax())] for measure in ("tokens", "longest")]
         self.largest_groups = list(map(workload.trained_for, largest_rows))
@@ -131,9 +129,8 @@ class Planner:
 
     def room_for_sampling(self, plan: MemoryPlan) -> tuple[float, float]:
         """The bytes that are free between steps, and those of them that a step will use and its samples do not."""
-        estimate = self._estimate_for_training(plan, self.shards)
-        in_a_step = estimate["activations"]
-        free: float = self.limit - sum(estimate.values()) + in_a_step
+        in_a_step = self._estimate_for_training(plan, self.shards)["activations"]
+        free: float = self.limit - self._between_steps(plan, self.shards)
         if self.options.fsdp and self.can_hold_model():
             free -= sum(self.estimator.weights.layer_bytes)
         while_copying = _MATRICES_WHILE_COPYING * self.estimator.weights.dequantizing_bytes
@@ -144,8 +141,7 @@ class Planner:
         sampling = self.workload.sampling
         if not sampling:
             return KeysAndValues(completions=0, bytes=0)
-        estimate = self._estimate_for_training(plan, shards or self.shards)
-        room = self.limit - sum(estimate.values()) + estimate["activations"]
+        room = self.limit - self._between_steps(plan, shards or self.shards)
         prompts = max(map(len, self.sampled_shares))
         prompt_tokens = int(self.steps.dataset.lengths.max())
         return KeysAndValues.within(room, sampling, self.model, prompts, prompt_tokens, self.world.device)
@@ -174,15 +170,11 @@ class Planner:
         return estimate
 
     def estimate_for_run(self, plan: MemoryPlan) -> dict[str, int]:
-        """`estimate`, and what answering prompts takes beyond that. It makes do with less, so no plan depends on it."""
+        """`estimate`, and what evaluation takes beyond that. It makes do with less, so no plan depends on it."""
         estimate = self.estimate(plan)
-        if not self.workload.answering_bytes or (self.options.fsdp and not self.can_hold_model()):
-            return estimate
-        free, for_copies = self.room_for_sampling(plan)
-        wanted = self.workload.answering_bytes + min(for_copies, self.estimator.weights.sampler_copy_bytes())
-        while_answering = self.limit - max(0, free - wanted)
-        excess = int(while_answering) - sum(estimate.values()) - self.dequantized_copies(plan).bytes
-        return estimate | {"more for answering": excess} if excess > 0 else estimate
+        evaluating = max(self._while_scoring(plan), self._while_answering(plan))
+        excess = int(evaluating) - sum(estimate.values()) - self.dequantized_copies(plan).bytes
+        return estimate | {"more for evaluation": excess} if excess > 0 else estimate
 
     def needed(self, plan: MemoryPlan, shards: int | None = None) -> int:
         """The bytes on one device at the peak of a step."""
@@ -203,9 +195,10 @@ class Planner:
         return min(plan.token_budget, self.micro_batch_tokens(plan)) if self.workload.sampling else plan.token_budget
 
     def scoring_budget(self, plan: MemoryPlan) -> int:
-        """What to fill batches with no gradient to, so that they take no more memory than a step does."""
-        fitting = self.estimator.scored_tokens(plan, self._micro_batch_size(plan), self.optimizations)
-        return min(self.token_budget(plan), fitting)
+        """What to fill batches with no gradient to. Where steps are small, the plan has no room for a whole budget."""
+        room = self.limit - self._between_steps(plan, self.shards)
+        fitting = room // self.estimator.scoring_bytes_per_token(self.optimizations)
+        return min(self.token_budget(plan), max(fitting, self.micro_batch_tokens(plan)))
 
     def resident_plans(self) -> list[MemoryPlan]:
         """The plans with nothing in host memory, fastest first.
@@ -229,6 +222,27 @@ class Planner:
 
     def _estimate_for_training(self, plan: MemoryPlan, shards: int) -> dict[str, int]:
         return self.estimator.estimate(plan, self._micro_batch_size(plan), self.optimizations, shards)
+
+    def _between_steps(self, plan: MemoryPlan, shards: int) -> int:
+        """The bytes that stay when a step's activations have gone."""
+        estimate = self._estimate_for_training(plan, shards)
+        return sum(estimate.values()) - estimate["activations"]
+
+    def _while_scoring(self, plan: MemoryPlan) -> float:
+        """The bytes on one device while it takes the held-out loss."""
+        tokens = min(self.workload.evaluation.scored_tokens, self.scoring_budget(plan))
+        scoring = tokens * self.estimator.scoring_bytes_per_token(self.optimizations)
+        return self._between_steps(plan, self.shards) + scoring
+
+    def _while_answering(self, plan: MemoryPlan) -> float:
+        """The bytes on one device while it answers held-out and general prompts, or 0 if it answers none."""
+        for_tokens = self.workload.evaluation.answering_bytes
+        if not for_tokens or (self.options.fsdp and not self.can_hold_model()):
+            return 0
+        free, room_for_copies = self.room_for_sampling(plan)
+        held = self.limit - free
+        copies = min(room_for_copies, self.estimator.weights.sampler_copy_bytes())
+        return held + min(free, for_tokens + copies)
 
     def _plans(self) -> list[MemoryPlan]:
         """All plans, fastest first. On a GPU, a short micro-batch costs more than the copies that a long one hides."""
@@ -373,6 +387,12 @@ class Planner:
     def _unpacked_tokens(self, pack: Batch) -> int:
         padded_batches, _ = packing.unpack(pack, carries=bool(self.model.anatomy.delta_nets))
         return sum(rows.grid.size for rows in padded_batches)
+
+
+def _large_steps(steps: DatasetSteps) -> list[int]:
+    """The 1st, 2nd, 4th, 8th... largest. The very largest may be split, and leave a smaller one the largest batch."""
+    ranked = steps.largest_first().tolist()
+    return [ranked[2**power - 1] for power in range(len(ranked).bit_length())]
 
 
 def _below_smallest_budget(plan: MemoryPlan) -> MemoryPlan | None:

@@ -7,13 +7,12 @@ from typing import NamedTuple
 import torch
 
 from nibbletune.data.groups import Group, TokenSequence
-from nibbletune.memory.kv_cache import SAMPLED_ROWS_AT_ONCE, numbers_per_token
+from nibbletune.memory.activations import forward_bytes_per_token
+from nibbletune.memory.kv_cache import SAMPLED_ROWS_AT_ONCE, Footprint
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.weights import WeightSizes
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.pictures.gallery import Picture
-
-_TEACHERS_WORKING_COPIES = 2  # Of a layer's projections, while it runs forwards.
 
 
 class Sampling(NamedTuple):
@@ -35,6 +34,13 @@ class Sampling(NamedTuple):
         return Group(*completions, is_separable=True, index=row.index)
 
 
+class EvaluationSize(NamedTuple):
+    """A rank's share of an evaluation."""
+
+    scored_tokens: int = 0
+    answering_bytes: int = 0  # For the tokens of held-out and general prompts, where memory allows.
+
+
 class Workload(NamedTuple):
     """The default has nothing but the rows."""
 
@@ -42,7 +48,7 @@ class Workload(NamedTuple):
     sampling: Sampling | None = None
     teacher: AdaptedModel | None = None
     pictures: Sequence[Picture] = ()
-    answering_bytes: int = 0  # For the tokens of held-out and general prompts, where memory allows.
+    evaluation: EvaluationSize = EvaluationSize()
 
     def trained_for(self, row: Group) -> Group:
         return self.sampling.at_full_length(row) if self.sampling else row
@@ -65,11 +71,12 @@ class KeysAndValues(NamedTuple):
         device: torch.device,
     ) -> "KeysAndValues":
         """Of as many of these prompts' completions as `room` holds, and at least of one."""
-        per_token = numbers_per_token(model.anatomy) * model.precision.dtype.itemsize
+        per_token, per_row = Footprint.expected(model.anatomy, model.precision.dtype)
 
         def of(completions: int) -> KeysAndValues:
             tokens = math.ceil(completions / sampling.group_size) * prompt_tokens + completions * sampling.max_tokens
-            return cls(completions, min(tokens, completions * (sampling.cutoff_len or tokens)) * per_token)
+            tokens = min(tokens, completions * (sampling.cutoff_len or tokens))
+            return cls(completions, tokens * per_token + completions * per_row)
 
         most = min(prompts * sampling.group_size, SAMPLED_ROWS_AT_ONCE[device.type])
         return next((size for size in map(of, range(most, 1, -1)) if size.bytes <= room), of(1))
@@ -83,9 +90,7 @@ class TeacherSizes:
         itemsize = teacher.precision.dtype.itemsize
         self._weights = WeightSizes(teacher, devices)
         self._hidden_states = labels_per_step * anatomy.hidden_size * itemsize
-        self._working_per_token = (
-            _TEACHERS_WORKING_COPIES * anatomy.projected_per_token / len(anatomy.layers) * itemsize
-        )
+        self._working_per_token = forward_bytes_per_token(anatomy, teacher.precision.dtype)
 
     def beside(self, students_activations: int, micro_batch_tokens: int, shards: int) -> int:
         working = self._weights.dequantizing_bytes + micro_batch_tokens * self._working_per_token

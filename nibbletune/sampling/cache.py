@@ -6,7 +6,6 @@ CUDA graph replay a step.
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,19 +14,13 @@ from torch import Tensor, nn
 
 from nibbletune.devices.copies import on_device_of
 from nibbletune.kernels.mixers import Carry
+from nibbletune.memory.kv_cache import Footprint
 from nibbletune.sampling.prefill import Carries, KeysAndValues, Pack
 from nibbletune.sampling.spans import Span, shared_by
 from nibbletune.vision.sight import Sight
 
 _TOKEN_MULTIPLE = 64  # Of a tensor's room.
 _GROWTH = 1.5
-
-
-class Footprint(NamedTuple):
-    """The bytes that a model's cache takes."""
-
-    per_token: int
-    per_row: int  # The recurrent layers' states.
 
 
 class Cache:

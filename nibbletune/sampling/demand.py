@@ -1,13 +1,10 @@
 """The memory that the sampler's own loop takes for some requests. It needs no weights."""
 
-import math
-
 import torch
 
-from nibbletune.memory.kv_cache import SAMPLED_ROWS_AT_ONCE, numbers_per_token, reading_bytes
+from nibbletune.memory.kv_cache import SAMPLED_ROWS_AT_ONCE, Footprint, reading_bytes
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.sampling import spans
-from nibbletune.sampling.cache import Footprint
 from nibbletune.sampling.requests import PROMPT_TOKENS_AT_ONCE, Capacity, Request
 
 
@@ -39,13 +36,13 @@ class CacheDemand:
         return rows * own_length + min(self._all_shared, rows * self._longest_shared)
 
 
-def bytes_at_full_speed(model: AdaptedModel, requests: list[Request], device: torch.device, ranks: int) -> int:
-    """What each rank of a run takes for keys and values and for reading prompts, if it has memory to spare."""
+def bytes_at_full_speed(model: AdaptedModel, requests: list[Request], device: torch.device) -> int:
+    """For their keys and values and for reading their prompts, in a run that has memory to spare."""
     if not requests:
         return 0
     dtype = model.precision.dtype
-    footprint = Footprint(per_token=numbers_per_token(model.anatomy) * dtype.itemsize, per_row=0)
-    slots = min(math.ceil(len(requests) / ranks), SAMPLED_ROWS_AT_ONCE[device.type])
+    footprint = Footprint.expected(model.anatomy, dtype)
+    slots = min(len(requests), SAMPLED_ROWS_AT_ONCE[device.type])
     lengths = [len(request.ids) for request in requests]
     piece = min(sum(lengths), PROMPT_TOKENS_AT_ONCE[device.type])
     return CacheDemand(requests).bytes(slots, footprint) + reading_bytes(model.anatomy, dtype, piece, max(lengths))

@@ -11,7 +11,7 @@ from nibbletune.devices.copies import on_device_of
 from nibbletune.io import console
 from nibbletune.io.errors import blaming_the_model
 from nibbletune.kernels import tiles
-from nibbletune.memory.kv_cache import GenerationBytes, HostCache
+from nibbletune.memory.kv_cache import GenerationBytes, HostCache, reading_bytes
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.sampling.drafts import Draft, extend
 from nibbletune.sampling.requests import Capacity, OnCompletion, SamplingSettings
@@ -30,18 +30,21 @@ class PaddedBatches:
         self.sight = sight
 
     def complete(self, drafts: list[Draft], settings: SamplingSettings, on_completion: OnCompletion) -> None:
-        for batch in self._batches(drafts):
-            with blaming_the_model(f"transformers cannot generate with {self.source.name}"):
-                self._generate(batch, settings)
-            for draft in batch:
-                assert draft.completion
-                on_completion(draft.index, draft.completion)
+        rows = self.capacity.rows
+        for start in range(0, len(drafts), rows):
+            for batch in self._batches(drafts[start : start + rows]):
+                with blaming_the_model(f"transformers cannot generate with {self.source.name}"):
+                    self._generate(batch, settings)
+                for draft in batch:
+                    assert draft.completion
+                    on_completion(draft.index, draft.completion)
 
     def _batches(self, drafts: list[Draft]) -> list[list[Draft]]:
-        """Each draft joins the batch before it, if they can run together."""
-        batches: list[list[Draft]] = []
-        for draft in drafts:
-            if batches and self._can_run_together([*batches[-1], draft]):
+        """Usually one. Otherwise prompts of similar lengths run together."""
+        shortest, *others = sorted(drafts, key=lambda draft: draft.length)
+        batches = [[shortest]]
+        for draft in others:
+            if self._can_run_together([*batches[-1], draft]):
                 batches[-1].append(draft)
             else:
                 batches.append([draft])
@@ -49,13 +52,16 @@ class PaddedBatches:
 
     def _can_run_together(self, drafts: list[Draft]) -> bool:
         """Each row takes as many tokens as the longest prompt and the longest completion have."""
-        length = max(draft.length for draft in drafts) + max(draft.request.max_new_tokens for draft in drafts)
+        rows = len(drafts)
+        width = max(draft.length for draft in drafts)
+        length = width + max(draft.request.max_new_tokens for draft in drafts)
         context = self.source.context_length or length
-        # A long prompt would run out of positions as the others go on, or rescale everyone's.
-        has_positions = length <= min(context, self.source.unscaled_length or context)
-        needed = GenerationBytes.of(self.source, len(drafts), length, self.dtype)
-        has_memory = needed.cache + needed.working <= self.capacity.spare_bytes
-        return len(drafts) <= self.capacity.rows and has_positions and has_memory
+        if length > min(context, self.source.unscaled_length or context):
+            return False  # A long prompt would run out of positions as the others go on, or rescale everyone's.
+        cache = GenerationBytes.of(self.source, rows, length, self.dtype).cache
+        piece = self._prefill_chunk_size(drafts) or width
+        reading = rows * reading_bytes(self.source.anatomy, self.dtype, piece, width)
+        return cache + reading <= self.capacity.spare_bytes
 
     def _generate(self, drafts: list[Draft], settings: SamplingSettings) -> None:
         prompts = [draft.request.ids for draft in drafts]
@@ -84,7 +90,7 @@ class PaddedBatches:
             max_new_tokens=max_new_tokens,
             pad_token_id=padding,
             use_cache=True,
-            prefill_chunk_size=None if has_pictures else self._prefill_chunk_size(len(drafts), width),
+            prefill_chunk_size=self._prefill_chunk_size(drafts),
             do_sample=False,
         )
         self.module.generate(
@@ -96,14 +102,17 @@ class PaddedBatches:
             **self._cache_arguments(len(drafts), width + max_new_tokens),
         )
 
-    def _prefill_chunk_size(self, rows: int, width: int) -> int | None:
+    def _prefill_chunk_size(self, drafts: list[Draft]) -> int | None:
         """The tokens of each prompt to read at once. None is all."""
+        if any(min(draft.request.ids) < 0 for draft in drafts):  # A chunk must not end inside a picture.
+            return None
+        width = max(draft.length for draft in drafts)
         tile = tiles.TILE_TOKENS[self.device.type]
         anatomy = self.source.anatomy
         # Some rotary scales follow a chunk's length, and some recurrent layers go on from a cache only token by token.
         is_rescaled = width > (self.source.unscaled_length or width)
         can_go_on = anatomy.mixers == anatomy.delta_nets and self.module._supports_default_dynamic_cache()
-        return max(2, tile // rows) if width > tile and can_go_on and not is_rescaled else None
+        return max(2, tile // len(drafts)) if width > tile and can_go_on and not is_rescaled else None
 
     def _cache_arguments(self, rows: int, length: int) -> dict[str, HostCache]:
         """A cache in host memory, if the GPU cannot hold the keys and values. Otherwise transformers makes its own."""

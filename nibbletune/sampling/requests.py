@@ -24,6 +24,12 @@ class Request(NamedTuple):
         return self._replace(max_new_tokens=min(self.max_new_tokens, context_length - len(self.ids)))
 
 
+def shares_of(requests: list[Request], ranks: int) -> list[list[int]]:
+    """The indices of each rank's requests. Those that begin alike go to one rank, and are neighbours there."""
+    in_order = sorted(range(len(requests)), key=lambda index: requests[index].ids)
+    return [share.tolist() for share in np.array_split(np.array(in_order, int), ranks)]
+
+
 class Likeliest(NamedTuple):
     """The likeliest tokens at each place of a completion, and their log-probabilities. Both are (places, tokens)."""
 

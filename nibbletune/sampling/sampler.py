@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 
 from nibbletune.kernels.patching import forwards_replaced
-from nibbletune.memory.kv_cache import reading_bytes
+from nibbletune.memory.kv_cache import Footprint, reading_bytes
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.sampling import cpu_layers, cpu_products, linears, passes
 from nibbletune.sampling.batching import ContinuousBatch
-from nibbletune.sampling.cache import Cache, Footprint
+from nibbletune.sampling.cache import Cache
 from nibbletune.sampling.demand import CacheDemand
 from nibbletune.sampling.drafts import Draft
 from nibbletune.sampling.padded import PaddedBatches

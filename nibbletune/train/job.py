@@ -122,11 +122,9 @@ def prepare_job(requested: TrainConfig, world: World, snapshot: Snapshot | None 
     teacher = teacher_setup.empty_teacher(config, model, chat, world) if objective_type.has_teacher else None
     workload = objective_type.workload(config)._replace(teacher=teacher)
 
-    def plan_for(config: TrainConfig, data: Data, answering_bytes: int = 0) -> Planner:
+    def plan_for(config: TrainConfig, data: Data) -> Planner:
         steps = objective_type.steps_over(data.train_set, config)
-        return Planner(
-            config, model, steps, world, workload._replace(pictures=data.pictures, answering_bytes=answering_bytes)
-        )
+        return Planner(config, model, steps, world, workload._replace(pictures=data.pictures))
 
     config, data = data_setup.load_data_that_fits(config, chat, objective_type, conventions, snapshot, plan_for, world)
     data_setup.check_data(config, data, model.anatomy.vocab_size, initial_adapter)
@@ -144,7 +142,8 @@ def prepare_job(requested: TrainConfig, world: World, snapshot: Snapshot | None 
     benchmarks = Benchmarks.of(config, data, steps, source, detokenizer, metrics, objective)
 
     # 4. Work out the memory that those need.
-    planner = plan_for(config, data, benchmarks.answering_bytes(model, world))
+    workload = workload._replace(pictures=data.pictures, evaluation=benchmarks.size(data.eval_set, model, world))
+    planner = Planner(config, model, steps, world, workload)
     if teacher:
         teacher_setup.require_context(teacher, planner.longest)
     if config.training.do_train:

@@ -20,7 +20,7 @@ from nibbletune.devices import allocator
 from nibbletune.devices.copies import Copier
 from nibbletune.engine import sampler_check
 from nibbletune.engine.engine import Engine
-from nibbletune.evaluate.benchmarks import Benchmarks
+from nibbletune.evaluate.evaluator import Evaluator
 from nibbletune.kernels import loss, tiles
 from nibbletune.memory import estimate
 from nibbletune.memory.plan import MemoryPlan
@@ -252,23 +252,40 @@ def test_the_plan_counts_attention_on_a_card_without_flash_attention(
     assert 0.6 * planned < cuda.ledger.peak <= planned
 
 
-def test_the_estimate_counts_answers_that_take_more_than_a_step(run, pretend, long_job, monkeypatch):
+@pytest.fixture
+def small_steps(long_job, monkeypatch):
+    """A step of one short row, and many such rows held out."""
+    monkeypatch.setitem(tiles.TILE_TOKENS, "cuda", 5120)
+    data = tiny.write_rows("rows.jsonl", [{"question": chr(65 + n) * 150, "answer": "."} for n in range(26)])
+    return long_job | {"data_path": data, "val_set_size": 24, "gradient_checkpointing": True}
+
+
+def test_the_estimate_counts_answers_that_take_more_than_a_step(run, pretend, small_steps, monkeypatch):
     monkeypatch.setattr(sampler_check, "_can_replay", lambda policy: False)  # A pretend graph frees no tensor.
-    rows = [{"question": chr(65 + n) * 150, "answer": "."} for n in range(26)]
-    job = long_job | {"data_path": tiny.write_rows("rows.jsonl", rows), "val_set_size": 24}
-    job |= {"val_metrics": "exact_match", "gradient_checkpointing": True}
-    assert_stays_within_its_plan(run, pretend(memory=1 << 30), job, "more for answering")
+    monkeypatch.setattr(Planner, "_while_scoring", lambda *arguments: 0)
+    job = small_steps | {"val_metrics": "exact_match"}
+    monkeypatch.setattr(Evaluator, "held_out_loss", lambda *arguments, **step: {})
+    assert_stays_within_its_plan(run, pretend(memory=1 << 30), job, "more for evaluation")
     estimate = tiny.read_json("run/run.json")["estimated_memory_bytes"]
-    assert estimate["more for answering"] > sum(estimate.values()) / 3
+    assert estimate["more for evaluation"] > sum(estimate.values()) / 3
 
 
-def test_many_held_out_rows_are_scored_within_the_memory_of_a_small_step(run, pretend, long_job, monkeypatch):
-    monkeypatch.setattr(Benchmarks, "answering_bytes", lambda *arguments: 0)
+@pytest.mark.parametrize(("mib", "batches"), [(1024, range(1, 3)), (23, range(4, 13))])
+def test_scoring_beside_small_steps_takes_what_memory_allows(run, pretend, small_steps, monkeypatch, mib, batches):
+    def score(engine, *arguments):
+        results = scored(engine, *arguments)
+        assert len(results) in batches
+        return results
+
+    scored = Engine.score
+    monkeypatch.setattr(Engine, "score", score)
     monkeypatch.setattr(Engine, "sample", lambda *arguments: None)
-    data = tiny.write_rows("rows.jsonl", [{"text": chr(65 + n) * 150} for n in range(26)])
-    cuda = pretend(memory=1 << 30)
-    run.finetune(**long_job | {"data_path": data, "val_set_size": 24, "gradient_checkpointing": True})
-    assert cuda.ledger.peak < 1.05 * sum(tiny.read_json("run/run.json")["estimated_memory_bytes"].values())
+    monkeypatch.setattr(Planner, "_while_answering", lambda *arguments: 0)
+    cuda = pretend(memory=mib << 20)
+    outcome = run.finetune(**small_steps)
+    assert "out of memory" not in outcome.err
+    planned = sum(tiny.read_json("run/run.json")["estimated_memory_bytes"].values())
+    assert 0.7 * planned < cuda.ledger.peak <= planned
 
 
 @pytest.mark.exhaustive

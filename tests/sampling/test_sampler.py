@@ -15,8 +15,8 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from nibbletune.engine import sampler_check, verdicts
 from nibbletune.formats import layers
+from nibbletune.memory.kv_cache import Footprint
 from nibbletune.sampling import batching, cpu_layers, cpu_products, decode, drafts, linears, padded, spans
-from nibbletune.sampling.cache import Footprint
 from nibbletune.sampling.requests import Capacity, Request, SamplingSettings
 from nibbletune.sampling.sampler import OwnLoop
 
@@ -189,16 +189,31 @@ def test_only_prompts_that_no_cache_could_hold_go_to_transformers_and_each_alone
     assert_greedy_as_stock(tiny.stock_model(models(), 4, "start"), requests, completions)
 
 
-def test_transformers_loop_takes_fewer_rows_at_once_where_memory_is_short():
-    base = tiny.save_model("base", num_hidden_layers=12, max_position_embeddings=512)
+@pytest.mark.parametrize("sizes", [{"num_hidden_layers": 12}, {"intermediate_size": 1024}])
+def test_transformers_loop_takes_fewer_rows_at_once_where_memory_is_short(sizes):
+    base = tiny.save_model("base", max_position_embeddings=512, **sizes)
     requests = [Request(ids, 2) for ids in np.random.default_rng(0).integers(3, 300, (24, 120)).tolist()]
-    spare_bytes = 4 << 20  # All their keys and values take twice as much.
+    spare_bytes = 4 << 20
     with pretend_cuda.cards(memory=2**30) as cuda:
         policy = base_policy(base, "cuda")
         weights = cuda.ledger.peak = cuda.ledger.held
         tight = sample(policy, requests, Capacity(32, 1024, spare_bytes, copy_bytes=0))
         assert not policy.own_loop and 0.25 * spare_bytes < cuda.ledger.peak - weights <= spare_bytes
     assert_greedy_as_stock(tiny.stock_model(base, 4), requests, tight)
+
+
+def test_prompts_that_fill_the_context_do_not_break_up_the_short_ones_around_them(monkeypatch):
+    policy, batches = base_policy(tiny.save_model("base", max_position_embeddings=128), "cpu"), []
+    generate = padded.PaddedBatches._generate
+    monkeypatch.setattr(padded.PaddedBatches, "_generate", lambda *a: batches.append(len(a[1])) or generate(*a))
+    sample(policy, [Request([5] * length, 4) for length in [10, 126] * 4], ROOMY._replace(rows=8))
+    assert batches == [4, 4]
+
+
+@grid("family", ["qwen3_5"], rest=["nemotron_h", "lfm2", "qwen3"])
+def test_a_plan_expects_the_cache_that_the_sampler_measures(family):
+    policy = checked(base_policy(zoo.save(family, Path("base"), tiny.chat_tokenizer()), "cpu"))
+    assert Footprint.expected(policy.model.anatomy, policy.model.precision.dtype) == policy.own_loop.footprint
 
 
 @pytest.mark.parametrize("settings", [{}, {"top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3}])
