@@ -137,11 +137,16 @@ def _apply_thresholds() -> None:
 
 
 def return_freed_memory() -> None:
+    trim_heap()
+    torch.cuda.empty_cache()
+    return_pinned_memory()
+
+
+def trim_heap() -> None:
+    """Give the system the pages of the holes in glibc's heap."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
-    torch.cuda.empty_cache()
-    return_pinned_memory()
 
 
 def return_pinned_memory() -> None:

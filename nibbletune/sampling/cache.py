@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nibbletune.devices import allocator
 from nibbletune.devices.copies import on_device_of
 from nibbletune.kernels.mixers import Carry
 from nibbletune.memory.kv_cache import Footprint
@@ -21,6 +22,7 @@ from nibbletune.vision.sight import Sight
 
 _TOKEN_MULTIPLE = 64  # Of a tensor's room.
 _GROWTH = 1.5
+_MOST_BYTES_IN_HOLES = 64 << 20  # Less is not worth the page faults that follow a trim.
 
 
 class Cache:
@@ -76,8 +78,11 @@ class Cache:
         if tokens <= self.own_room:
             return
         room = min(self.longest, _rounded_up(max(tokens, self.own_room * _GROWTH)))
+        outgrown_bytes = self.slots * self.own_room * self.footprint().per_token
         for layer in self.own:
             self.own[layer] = KeysAndValues(*(F.pad(x, (0, 0, 0, room - self.own_room)) for x in self.own[layer]))
+            if self.sees_shared.is_cpu and outgrown_bytes > _MOST_BYTES_IN_HOLES:
+                allocator.trim_heap()  # No later tensor fits in the holes that the old ones leave.
         self.own_room = room
         self.moves += 1
 
