@@ -17,6 +17,7 @@ import torch
 from nibbletune.io.errors import UsageError
 
 USABLE_SHARE = 0.92  # Of the free memory, since estimates are not exact. --max_memory is taken as given.
+_GROWTH_BETWEEN_TRIMS = 1.05
 _TRIM_THRESHOLD = -1  # From malloc.h, as is the next.
 _MMAP_THRESHOLD = -3
 _UNITS = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
@@ -147,6 +148,22 @@ def trim_heap() -> None:
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
+
+
+class HeapLimit:
+    """Over a run, holes spread the heap over ever more pages. This trims it when the process has passed a limit."""
+
+    def __init__(self, resident_bytes: float) -> None:
+        self._limit = resident_bytes
+        self._was_trimmed = False
+
+    def after_step(self) -> None:
+        resident = psutil.Process().memory_info().rss
+        if self._was_trimmed:  # One step takes so much, and to trim after each would cost all its page faults.
+            self._limit = max(self._limit, resident * _GROWTH_BETWEEN_TRIMS)
+        self._was_trimmed = resident > self._limit
+        if self._was_trimmed:
+            trim_heap()
 
 
 def return_pinned_memory() -> None:

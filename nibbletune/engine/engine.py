@@ -65,6 +65,7 @@ class Engine:
         self._scoring_limit = 2**31  # Lowered when scoring runs out of memory, which leaves training's plan alone.
         # Likewise for sampling. 0 is the last resort.
         self._sampling_limit = SAMPLED_ROWS_AT_ONCE[self.world.device.type]
+        self._heap_limit = allocator.HeapLimit(planner.needed(plan) if self.world.device.type == "cpu" else math.inf)
         policy.apply_plan(plan)
 
     def backward(self, terms: Sequence[LossTerm], optimizer: Optimizer, seed: int, step: int) -> Reduction:
@@ -92,6 +93,7 @@ class Engine:
                 continue
             if reduction.needs_lower_loss_scale:  # float16 overflowed. The optimizer has lowered its scale.
                 continue
+            self._heap_limit.after_step()
             return reduction
 
     @torch.no_grad()
