@@ -96,29 +96,14 @@ class Engine:
             self._heap_limit.after_step()
             return reduction
 
-    @torch.no_grad()
-    def score(
-        self, groups: list[Group], score_of: Callable[[Batch], Score], purpose: str = "evaluation"
-    ) -> list[tuple[Batch, Score]]:
+    def score(self, groups: list[Group], score_of: Callable[[Batch], Score]) -> list[tuple[Batch, Score]]:
         """Run `score_of` with no gradient and no dropout. Returns this rank's batches, each with its result."""
-        own_groups = self._share_of(groups)
-        results: list[tuple[Batch, Score]] = []
-        self.policy.module.eval()
-        while True:
-            batches = self._batches(own_groups, self._scoring_budget)
-            fitted = self._for_each_batch(lambda batch: results.append((batch, score_of(batch))), batches)
-            largest = max((batch.input_ids.size for batch in batches), default=1)
-            failed_at = max(self.world.all_gather(0 if fitted else largest))
-            if not failed_at:
-                return results
-            results.clear()
-            if not self._free_dequantized(purpose):
-                self._lower_scoring_budget(failed_at, purpose)
+        return self._score(groups, score_of, "evaluation", self.planner.evaluation_budget(self.plan))
 
     def pair_logprobs(self, groups: list[Group]) -> np.ndarray:
         """The log-probabilities of each group's chosen and rejected answer, with no gradient, on every rank."""
         own: dict[int, list[float]] = {}
-        for _, pairs in self.score(groups, self.policy.pair_logprobs, "scoring answers"):
+        for _, pairs in self._score(groups, self.policy.pair_logprobs, "scoring answers", self._scoring_budget):
             own.update(zip((group.index for group in pairs.groups), pairs.logprobs.tolist(), strict=True))
         by_index = self.world.merge(own)
         return np.array([by_index[group.index] for group in groups], np.float32)
@@ -135,7 +120,7 @@ class Engine:
     ) -> dict[SequenceKey, Tensor]:
         """`score` for a function that gives a row for each label. Returns the rows of each of this rank's sequences."""
         own: dict[SequenceKey, Tensor] = {}
-        for batch, values in self.score(groups, per_label, purpose):
+        for batch, values in self._score(groups, per_label, purpose, self._scoring_budget):
             label_counts = batch.label_counts()
             own.update(zip(label_counts, values.split(list(label_counts.values())), strict=False))  # Filler has none.
         return own
@@ -171,6 +156,25 @@ class Engine:
                     break
         by_index = self.world.merge(own)
         return [by_index[index] for index in range(len(requests))]
+
+    @torch.no_grad()
+    def _score(
+        self, groups: list[Group], score_of: Callable[[Batch], Score], purpose: str, budget: int
+    ) -> list[tuple[Batch, Score]]:
+        """What training reads must have a `budget` that follows the plan alone, or a resume would round otherwise."""
+        own_groups = self._share_of(groups)
+        results: list[tuple[Batch, Score]] = []
+        self.policy.module.eval()
+        while True:
+            batches = self._batches(own_groups, min(budget, self._scoring_limit))
+            fitted = self._for_each_batch(lambda batch: results.append((batch, score_of(batch))), batches)
+            largest = max((batch.input_ids.size for batch in batches), default=1)
+            failed_at = max(self.world.all_gather(0 if fitted else largest))
+            if not failed_at:
+                return results
+            results.clear()
+            if not self._free_dequantized(purpose):
+                self._lower_scoring_budget(failed_at, purpose)
 
     def _sampling_capacity(self) -> Capacity:
         """Keys and values may take all that is free. Copies of weights take only what a step's activations would."""
@@ -210,7 +214,7 @@ class Engine:
 
     @property
     def _scoring_budget(self) -> int:
-        return min(self.planner.scoring_budget(self.plan), self._scoring_limit)
+        return min(self.planner.token_budget(self.plan), self._scoring_limit)
 
     def _free_dequantized(self, purpose: str) -> bool:
         """The first remedy when memory has run out. False if no weights are kept dequantized."""

@@ -1,5 +1,6 @@
 """What a job asks the model, beside its loss. All is set up before any weight is read."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -70,15 +71,13 @@ class Benchmarks(NamedTuple):
     def rows_asked(self) -> set[int]:
         return {question.case.origin.row for exam in self.exams for question in exam.questions}
 
-    def size(self, eval_set: Dataset, model: AdaptedModel, world: World) -> EvaluationSize:
-        """With the loss of `eval_set`."""
+    def size(self, eval_set: Dataset, model: AdaptedModel, world: World, is_fast: bool) -> EvaluationSize:
+        """What these and the loss of `eval_set` ask of one rank."""
         tokens = int(eval_set.column("tokens").sum())
         tokens += sum(group.token_count for group in self.mmlu.groups) if self.mmlu else 0
-        shares = [
-            [batch[index] for index in share] for batch in self._requests() for share in shares_of(batch, world.size)
-        ]
-        answering_bytes = max(bytes_at_full_speed(model, share, world.device) for share in shares)
-        return EvaluationSize(tokens // world.size, answering_bytes)
+        shares = self._shares_of_requests(world.size)
+        answering = max(bytes_at_full_speed(model, share, world.device, is_padded=not is_fast) for share in shares)
+        return EvaluationSize(tokens // world.size, answering)
 
     def try_out(self, metrics: ChosenMetrics, objective: Objective, workload: Workload) -> None:
         """Score the data's own answers, so that a fault in a metric or a reward shows before any weight is read."""
@@ -92,11 +91,13 @@ class Benchmarks(NamedTuple):
         if self.exams:
             objective.judge.try_ungrouped(self._answered(self.exams[0].questions))
 
-    def _requests(self) -> list[list[Request]]:
-        """All that an evaluation has the model answer, in its batches."""
+    def _shares_of_requests(self, ranks: int) -> Iterator[list[Request]]:
+        """Each rank's share of each batch of prompts that an evaluation has the model answer."""
         scored = [request for exam in self.exams for request in exam.requests()]
         general = general_prompts.requests_for(self.general_prompts.measured)
-        return batches_of(scored or samples.requests_for(self.samples), general)
+        for batch in batches_of(scored or samples.requests_for(self.samples), general):
+            for share in shares_of(batch, ranks):
+                yield [batch[index] for index in share]
 
     def _answered(self, questions: list[Question]) -> list[Answer]:
         state = self.steps.state_after(0)

@@ -54,7 +54,7 @@ def reading_bytes(anatomy: Anatomy, dtype: torch.dtype, piece: int, context: int
 class GenerationBytes(NamedTuple):
     """The memory that generation needs for its tokens."""
 
-    cache: int  # The keys and values of all layers.
+    cache: int  # The keys, values and recurrent states of all layers.
     working: int  # What one layer holds while it reads a piece of a prompt.
 
     @classmethod
@@ -62,7 +62,8 @@ class GenerationBytes(NamedTuple):
         tokens = rows * length
         piece = min(tokens, tiles.TILE_TOKENS["cuda"])
         cached = _mean_cached_tokens(source.text_config, rows, tokens, piece) * numbers_per_token(source.anatomy)
-        return cls(cached * dtype.itemsize, reading_bytes(source.anatomy, dtype, piece, tokens))
+        states = rows * Footprint.expected(source.anatomy, dtype).per_row
+        return cls(cached * dtype.itemsize + states, reading_bytes(source.anatomy, dtype, piece, tokens))
 
     def needs_host(self, device: torch.device) -> bool:
         """Whether the GPU lacks room for the cache, and the host has it.

@@ -194,9 +194,9 @@ class Planner:
         """What to fill micro-batches to. Short samples could fill fewer and larger ones than the plan has counted."""
         return min(plan.token_budget, self.micro_batch_tokens(plan)) if self.workload.sampling else plan.token_budget
 
-    def scoring_budget(self, plan: MemoryPlan) -> int:
-        """What to fill batches with no gradient to. Where steps are small, the plan has no room for a whole budget."""
-        room = self.limit - self._between_steps(plan, self.shards)
+    def evaluation_budget(self, plan: MemoryPlan) -> int:
+        """What to fill held-out batches to. Where steps are small, there may be no room for a whole budget."""
+        room = self.limit - self._between_steps(plan, self.shards) - self.dequantized_copies(plan).bytes
         fitting = room // self.estimator.scoring_bytes_per_token(self.optimizations)
         return min(self.token_budget(plan), max(fitting, self.micro_batch_tokens(plan)))
 
@@ -230,9 +230,9 @@ class Planner:
 
     def _while_scoring(self, plan: MemoryPlan) -> float:
         """The bytes on one device while it takes the held-out loss."""
-        tokens = min(self.workload.evaluation.scored_tokens, self.scoring_budget(plan))
+        tokens = min(self.workload.evaluation.scored_tokens, self.evaluation_budget(plan))
         scoring = tokens * self.estimator.scoring_bytes_per_token(self.optimizations)
-        return self._between_steps(plan, self.shards) + scoring
+        return self._between_steps(plan, self.shards) + self.dequantized_copies(plan).bytes + scoring
 
     def _while_answering(self, plan: MemoryPlan) -> float:
         """The bytes on one device while it answers held-out and general prompts, or 0 if it answers none."""
@@ -241,7 +241,7 @@ class Planner:
             return 0
         free, room_for_copies = self.room_for_sampling(plan)
         held = self.limit - free
-        copies = min(room_for_copies, self.estimator.weights.sampler_copy_bytes())
+        copies = min(room_for_copies, self.estimator.weights.sampler_copy_bytes()) if self.options.fast else 0
         return held + min(free, for_tokens + copies)
 
     def _plans(self) -> list[MemoryPlan]:

@@ -1,15 +1,18 @@
-"""The memory that the sampler's own loop takes for some requests. It needs no weights."""
+"""The memory that the sampler takes for some requests. It needs no weights."""
+
+import heapq
 
 import torch
 
-from nibbletune.memory.kv_cache import SAMPLED_ROWS_AT_ONCE, Footprint, reading_bytes
+from nibbletune.kernels import tiles
+from nibbletune.memory.kv_cache import SAMPLED_ROWS_AT_ONCE, Footprint, GenerationBytes, reading_bytes
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.sampling import spans
 from nibbletune.sampling.requests import PROMPT_TOKENS_AT_ONCE, Capacity, Request
 
 
 class CacheDemand:
-    """The most that one cache holds while it completes these requests. Every slot is as long as the longest row."""
+    """The most that our loop's cache holds for these requests. Every slot is as long as the longest row."""
 
     def __init__(self, requests: list[Request]) -> None:
         self.own_spans = spans.leaves([request.ids for request in requests])
@@ -36,13 +39,42 @@ class CacheDemand:
         return rows * own_length + min(self._all_shared, rows * self._longest_shared)
 
 
-def bytes_at_full_speed(model: AdaptedModel, requests: list[Request], device: torch.device) -> int:
+def bytes_at_full_speed(model: AdaptedModel, requests: list[Request], device: torch.device, is_padded: bool) -> int:
     """For their keys and values and for reading their prompts, in a run that has memory to spare."""
     if not requests:
         return 0
+    rows = min(len(requests), SAMPLED_ROWS_AT_ONCE[device.type])
+    if is_padded:
+        longest = heapq.nlargest(rows, requests, key=lambda request: len(request.ids))
+        return padded_bytes(model, longest, device)
     dtype = model.precision.dtype
-    footprint = Footprint.expected(model.anatomy, dtype)
-    slots = min(len(requests), SAMPLED_ROWS_AT_ONCE[device.type])
+    cache = CacheDemand(requests).bytes(rows, Footprint.expected(model.anatomy, dtype))
     lengths = [len(request.ids) for request in requests]
     piece = min(sum(lengths), PROMPT_TOKENS_AT_ONCE[device.type])
-    return CacheDemand(requests).bytes(slots, footprint) + reading_bytes(model.anatomy, dtype, piece, max(lengths))
+    return cache + reading_bytes(model.anatomy, dtype, piece, max(lengths))
+
+
+def padded_bytes(model: AdaptedModel, batch: list[Request], device: torch.device) -> int:
+    """What transformers' loop takes for one batch."""
+    dtype = model.precision.dtype
+    width = max(len(request.ids) for request in batch)
+    cache = GenerationBytes.of(model.source, len(batch), padded_length(batch), dtype).cache
+    piece = prefill_chunk_size(model, batch, device) or width
+    return cache + len(batch) * reading_bytes(model.anatomy, dtype, piece, width)
+
+
+def padded_length(batch: list[Request]) -> int:
+    """Each row has room for the longest prompt and the longest completion."""
+    return max(len(request.ids) for request in batch) + max(request.max_new_tokens for request in batch)
+
+
+def prefill_chunk_size(model: AdaptedModel, batch: list[Request], device: torch.device) -> int | None:
+    """The tokens of each prompt that transformers' loop reads at once. None is all."""
+    width = max(len(request.ids) for request in batch)
+    tile = tiles.TILE_TOKENS[device.type]
+    if width <= tile or any(request.has_pictures for request in batch):
+        return None
+    # Some rotary scales follow a chunk's length, and some recurrent layers go on from a cache only token by token.
+    is_rescaled = width > (model.source.unscaled_length or width)
+    can_go_on = model.anatomy.mixers == model.anatomy.delta_nets and model.module._supports_default_dynamic_cache()
+    return max(2, tile // len(batch)) if can_go_on and not is_rescaled else None

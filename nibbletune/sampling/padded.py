@@ -10,9 +10,9 @@ from transformers import GenerationConfig, LogitsProcessorList
 from nibbletune.devices.copies import on_device_of
 from nibbletune.io import console
 from nibbletune.io.errors import blaming_the_model
-from nibbletune.kernels import tiles
-from nibbletune.memory.kv_cache import GenerationBytes, HostCache, reading_bytes
+from nibbletune.memory.kv_cache import GenerationBytes, HostCache
 from nibbletune.model.adapted import AdaptedModel
+from nibbletune.sampling.demand import padded_bytes, padded_length, prefill_chunk_size
 from nibbletune.sampling.drafts import Draft, extend
 from nibbletune.sampling.requests import Capacity, OnCompletion, SamplingSettings
 from nibbletune.vision.sight import Sight
@@ -22,6 +22,7 @@ class PaddedBatches:
     """Runs each batch until its last row has ended."""
 
     def __init__(self, model: AdaptedModel, device: torch.device, capacity: Capacity, sight: Sight | None) -> None:
+        self.model = model
         self.module: Any = model.module
         self.source = model.source
         self.dtype = model.precision.dtype
@@ -51,28 +52,23 @@ class PaddedBatches:
         return batches
 
     def _can_run_together(self, drafts: list[Draft]) -> bool:
-        """Each row takes as many tokens as the longest prompt and the longest completion have."""
-        rows = len(drafts)
-        width = max(draft.length for draft in drafts)
-        length = width + max(draft.request.max_new_tokens for draft in drafts)
+        requests = [draft.request for draft in drafts]
+        length = padded_length(requests)
         context = self.source.context_length or length
         if length > min(context, self.source.unscaled_length or context):
             return False  # A long prompt would run out of positions as the others go on, or rescale everyone's.
-        cache = GenerationBytes.of(self.source, rows, length, self.dtype).cache
-        piece = self._prefill_chunk_size(drafts) or width
-        reading = rows * reading_bytes(self.source.anatomy, self.dtype, piece, width)
-        return cache + reading <= self.capacity.spare_bytes
+        return padded_bytes(self.model, requests, self.device) <= self.capacity.spare_bytes
 
     def _generate(self, drafts: list[Draft], settings: SamplingSettings) -> None:
-        prompts = [draft.request.ids for draft in drafts]
+        requests = [draft.request for draft in drafts]
+        prompts = [request.ids for request in requests]
         width = max(map(len, prompts))
-        max_new_tokens = max(draft.request.max_new_tokens for draft in drafts)
+        max_new_tokens = max(request.max_new_tokens for request in requests)
         padding = settings.stop_ids[0]
         ids = np.array([[padding] * (width - len(prompt)) + prompt for prompt in prompts])
         mask = np.array([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-        has_pictures = (ids < 0).any()
         inputs = {"input_ids": torch.tensor(ids, device=self.device)}
-        if self.sight and has_pictures:
+        if self.sight and any(request.has_pictures for request in requests):
             inputs = self.sight.inputs_of_rows(ids, mask)
 
         def choose(input_ids: Tensor, logits: Tensor) -> Tensor:
@@ -90,7 +86,7 @@ class PaddedBatches:
             max_new_tokens=max_new_tokens,
             pad_token_id=padding,
             use_cache=True,
-            prefill_chunk_size=self._prefill_chunk_size(drafts),
+            prefill_chunk_size=prefill_chunk_size(self.model, requests, self.device),
             do_sample=False,
         )
         self.module.generate(
@@ -101,18 +97,6 @@ class PaddedBatches:
             synced_gpus=False,  # `Sharding.run_alone` keeps the ranks in step.
             **self._cache_arguments(len(drafts), width + max_new_tokens),
         )
-
-    def _prefill_chunk_size(self, drafts: list[Draft]) -> int | None:
-        """The tokens of each prompt to read at once. None is all."""
-        if any(min(draft.request.ids) < 0 for draft in drafts):  # A chunk must not end inside a picture.
-            return None
-        width = max(draft.length for draft in drafts)
-        tile = tiles.TILE_TOKENS[self.device.type]
-        anatomy = self.source.anatomy
-        # Some rotary scales follow a chunk's length, and some recurrent layers go on from a cache only token by token.
-        is_rescaled = width > (self.source.unscaled_length or width)
-        can_go_on = anatomy.mixers == anatomy.delta_nets and self.module._supports_default_dynamic_cache()
-        return max(2, tile // len(drafts)) if width > tile and can_go_on and not is_rescaled else None
 
     def _cache_arguments(self, rows: int, length: int) -> dict[str, HostCache]:
         """A cache in host memory, if the GPU cannot hold the keys and values. Otherwise transformers makes its own."""

@@ -17,6 +17,10 @@ class Request(NamedTuple):
     seed: int = 0
     top_logprobs: int = 0  # How many tokens each place of `Completion.likeliest` has.
 
+    @property
+    def has_pictures(self) -> bool:
+        return min(self.ids) < 0
+
     def within(self, context_length: int | None) -> "Request":
         """With no more new tokens than the model's context has room for."""
         if not context_length:

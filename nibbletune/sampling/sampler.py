@@ -52,7 +52,7 @@ class Sampler:
         capacity: Capacity,
         on_completion: OnCompletion = lambda index, completion: None,
     ) -> list[Completion]:
-        """A completion for each request. They begin in this order, and `on_completion` gets each as it ends."""
+        """A completion for each request. They begin in about this order, and `on_completion` gets each as it ends."""
         context_length = self.model.source.context_length
         drafts = [Draft(index, request.within(context_length)) for index, request in enumerate(requests)]
         ours = [draft for draft in drafts if self._suits_own_loop(draft, capacity)]
@@ -65,7 +65,7 @@ class Sampler:
     def _suits_own_loop(self, draft: Draft, capacity: Capacity) -> bool:
         if not self.own_loop:
             return False
-        if self.sight and self.sight.looks_both_ways and min(draft.request.ids) < 0:  # Our passes are causal.
+        if self.sight and self.sight.looks_both_ways and draft.request.has_pictures:  # Our passes are causal.
             return False
         length = draft.length + draft.request.max_new_tokens
         per_token, per_row = self.own_loop.footprint

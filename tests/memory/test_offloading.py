@@ -260,10 +260,11 @@ def small_steps(long_job, monkeypatch):
     return long_job | {"data_path": data, "val_set_size": 24, "gradient_checkpointing": True}
 
 
-def test_the_estimate_counts_answers_that_take_more_than_a_step(run, pretend, small_steps, monkeypatch):
+@pytest.mark.parametrize("fast", [True, False])
+def test_the_estimate_counts_answers_that_take_more_than_a_step(run, pretend, small_steps, monkeypatch, fast):
     monkeypatch.setattr(sampler_check, "_can_replay", lambda policy: False)  # A pretend graph frees no tensor.
     monkeypatch.setattr(Planner, "_while_scoring", lambda *arguments: 0)
-    job = small_steps | {"val_metrics": "exact_match"}
+    job = small_steps | {"val_metrics": "exact_match", "fast": fast}
     monkeypatch.setattr(Evaluator, "held_out_loss", lambda *arguments, **step: {})
     assert_stays_within_its_plan(run, pretend(memory=1 << 30), job, "more for evaluation")
     estimate = tiny.read_json("run/run.json")["estimated_memory_bytes"]
