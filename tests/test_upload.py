@@ -32,7 +32,8 @@ def test_a_run_goes_up_private_without_paths_and_exports_from_there(run, hub, tm
     run.export(push_to_hub="me/merged", gguf="f16")
     assert hub.private == {"me/tuned": True, "me/merged": True} and "/me/tuned" in outcome.out
     adapter = {"adapter_config.json", "adapter_model.safetensors", "probe.safetensors", "run.json", "README.md"}
-    assert hub.files["me/tuned"].keys() == adapter | {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
+    tokenizer = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
+    assert hub.files["me/tuned"].keys() == {*adapter, "checksums.json", *tokenizer}
     assert hub.files["me/merged"].keys() == {path.name for path in Path("export").iterdir()}
     for name, content in [item for files in hub.files.values() for item in files.items()]:
         assert str(tmp_path_factory.getbasetemp()).encode() not in content and b"secret" not in content, name
@@ -76,6 +77,34 @@ def test_a_failed_upload_loses_nothing_and_is_repeated_alone(run, hub, monkeypat
     assert hub.files["me/tuned"]["adapter_model.safetensors"] == Path("run/adapter_model.safetensors").read_bytes()
     assert hub.files["me/merged"].keys() == {"LICENSE", *(path.name for path in Path("export").iterdir())}
     assert export_hf_checkpoint.main(["--push_only=.", "--push_to_hub=tuned"]) == 2
+
+
+def test_a_damaged_adapter_is_not_uploaded_and_one_without_a_checksum_leaves_none_behind(run, hub, capsys):
+    run.finetune(push_to_hub="tuned")
+    tiny.zero_the_end("run/adapter_model.safetensors")
+    push = ["--push_only=run", "--push_to_hub=tuned"]
+    assert export_hf_checkpoint.main(push) == 2
+    assert "has changed since it was saved" in capsys.readouterr().err
+    Path("run/checksums.json").unlink()
+    assert export_hf_checkpoint.main(push) == 0
+    assert "checksums.json" not in hub.files["me/tuned"]
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+def test_a_run_that_lacks_a_file_is_not_uploaded(run, hub, capsys, name):
+    run.finetune()
+    Path("run", name).unlink()
+    assert export_hf_checkpoint.main(["--push_only=run", "--push_to_hub=tuned"]) == 2
+    assert f"has no {name}" in capsys.readouterr().err
+    assert not hub.files
+
+
+def test_an_export_that_lacks_a_file_goes_up_with_a_notice(run, hub, capsys):
+    run.finetune()
+    run.export()
+    Path("export/model.safetensors").unlink()
+    assert export_hf_checkpoint.main(["--push_only=export", "--push_to_hub=merged"]) == 0
+    assert "no longer has model.safetensors" in capsys.readouterr().err
 
 
 def test_a_runs_card_has_an_adapters_metadata_and_never_replaces_the_users_own(run):

@@ -32,7 +32,7 @@ from nibbletune.io import console, files
 from nibbletune.io.errors import Failure, UsageError, brief
 from nibbletune.model import adapters
 from nibbletune.model.adapted import AdaptedModel
-from nibbletune.runs import comparison
+from nibbletune.runs import checksums, comparison
 from nibbletune.runs.record import Conventions, PinnedBase, PromptFormat, RunRecord
 from nibbletune.runs.stored import list_checkpoints, read_run, read_status
 
@@ -204,7 +204,7 @@ def _find_weights(folder: Path) -> Path:
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
     """An adapter's tensors, under their plain keys."""
-    _refuse_if_damaged(path)
+    checksums.refuse_if_changed(path)
     file = TensorFile(path)
     tensors = {_plain(key): file.read(key) for key in file.names if ".original_module." not in key}
     if not tensors:
@@ -309,14 +309,6 @@ def _download(name: str, hub: HubOptions) -> Path:
     except Exception as error:  # Network errors have no common type.
         raise UsageError(f"{name} is neither a folder nor an adapter on the hub ({brief(error)}). Check it.") from None
     return Path(folder)
-
-
-def _refuse_if_damaged(weights: Path) -> None:
-    """A checkpoint has no record of its outputs that would show it, but it has checksums."""
-    path = weights.with_name(runs.CHECKSUMS)
-    sums = files.read_json(path) if path.is_file() else {}
-    if weights.name in sums and sums[weights.name] != files.checksum(weights):
-        raise UsageError(f"{weights} has changed since it was saved. Use another checkpoint, or delete {path.name}.")
 
 
 def _unreadable_variant(settings: dict[str, Any]) -> str | None:

@@ -12,3 +12,4 @@ EXPORT = "export.json"
 CHECKSUMS = "checksums.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+FINISHED_ADAPTER = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKSUMS, PROBE)

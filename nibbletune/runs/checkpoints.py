@@ -15,7 +15,7 @@ from torch import Tensor
 from nibbletune import runs
 from nibbletune.io import console, files
 from nibbletune.io.errors import UsageError
-from nibbletune.runs import migrations
+from nibbletune.runs import checksums, migrations
 from nibbletune.runs.record import RunRecord
 from nibbletune.runs.state import LogLine, TrainState
 from nibbletune.runs.stored import list_checkpoints, read_record
@@ -69,8 +69,7 @@ def save(
             safetensors.numpy.save_file(contiguous, staging / REFERENCES)
         (staging / STATE).write_text(json.dumps(saved_state))
         (staging / runs.RUN).write_text(json.dumps(replace(record, status="checkpoint").as_json(), indent=2))
-        checksums = {path.name: files.checksum(path) for path in sorted(staging.iterdir()) if path.is_file()}
-        (staging / runs.CHECKSUMS).write_text(json.dumps(checksums, indent=2))
+        checksums.write(staging, [path.name for path in staging.iterdir() if path.is_file()])
 
 
 def prune(folder: Path, newest: int, keep: int, best: int | None) -> None:
@@ -100,9 +99,9 @@ def discard(folder: Path, step: int) -> None:
 def damage(path: Path) -> str | None:
     """What is wrong with a checkpoint, or None if it is whole."""
     try:
-        checksums = json.loads((path / runs.CHECKSUMS).read_bytes())
-        for name in sorted({STATE, OPTIMIZER, runs.RUN, runs.ADAPTER_WEIGHTS, *checksums}):
-            if files.checksum(path / name) != checksums[name]:
+        saved = json.loads((path / runs.CHECKSUMS).read_bytes())
+        for name in sorted({STATE, OPTIMIZER, runs.RUN, runs.ADAPTER_WEIGHTS, *saved}):
+            if files.checksum(path / name) != saved[name]:
                 return f"{name} has changed"
     except OSError as error:
         return f"{Path(error.filename).name} cannot be read"

@@ -14,7 +14,7 @@ from nibbletune.runs import model_cards
 from nibbletune.runs.record import FORMAT_VERSION
 from nibbletune.runs.stored import list_checkpoints, read_record, read_run, read_status
 
-_WRITTEN_BY_A_RUN = (runs.ADAPTER_CONFIG, runs.ADAPTER_WEIGHTS, runs.PROBE, runs.METRICS, runs.REPORT, runs.EVENTS)
+_WRITTEN_BY_A_RUN = (*runs.FINISHED_ADAPTER, runs.METRICS, runs.REPORT, runs.EVENTS)
 _FILES_OF_A_MODEL = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 

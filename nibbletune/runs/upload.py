@@ -19,14 +19,14 @@ from nibbletune import runs
 from nibbletune.config.options import TrainConfig, UploadOptions
 from nibbletune.io import console, files
 from nibbletune.io.errors import Failure, UsageError, brief
-from nibbletune.runs import model_cards
+from nibbletune.runs import checksums, model_cards
 from nibbletune.runs.record import RunRecord
 from nibbletune.runs.stored import read_export_record, read_run
 
 _PATH_KEYS = ("base_model_name_or_path", "_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file")
 _PATH_OPTIONS = ("base_model", "tokenizer", "data_path")
 # An earlier model's files. They would be loaded in place of the new one's, or taken for them.
-_SUPERSEDED = ("model.safetensors*", "model-*-of-*.safetensors", "*.gguf", "Modelfile*")
+_SUPERSEDED = ("model.safetensors*", "model-*-of-*.safetensors", "*.gguf", "Modelfile*", runs.CHECKSUMS)
 
 
 class Content(Enum):
@@ -141,6 +141,10 @@ def _finished_run(folder: Path) -> RunRecord:
     run = read_run(folder)
     if not run or not run.record or run.status != "finished" or run.damage:
         raise UsageError(f"{folder} is neither a whole, finished run nor an export. Give --push_only one of those.")
+    for name in (runs.ADAPTER_CONFIG, runs.ADAPTER_WEIGHTS):
+        if not (folder / name).is_file():
+            raise UsageError(f"{folder} has no {name}. Copy it again from where it was trained.")
+    checksums.refuse_if_changed(folder / runs.ADAPTER_WEIGHTS)
     return run.record
 
 
@@ -150,9 +154,12 @@ def _model_files(folder: Path) -> dict[str, Path | bytes]:
     if export:
         names = [*export.files, runs.EXPORT]
         rewritten = {}
+        missing = [name for name in export.files if not (folder / name).exists()]
+        if missing:  # The user may have deleted a large one on purpose.
+            console.notice(f"{folder} no longer has {', '.join(missing)}, so it goes up without.")
     else:
         run = _finished_run(folder)
-        names = [runs.ADAPTER_CONFIG, runs.ADAPTER_WEIGHTS, runs.PROBE, *run.tokenizer_files]
+        names = [*runs.FINISHED_ADAPTER, *run.tokenizer_files]
         card = model_cards.for_run(folder.resolve().name, run)  # The folder's README.md may be the user's own notes.
         rewritten = {runs.RUN: _as_json(_shareable_run(run).as_json()), model_cards.NAME: card.encode()}
     entries = [folder / Path(name).name for name in names]  # Each is a file, or a folder of files.

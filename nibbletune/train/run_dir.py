@@ -24,7 +24,7 @@ from nibbletune.evaluate.row_scores import RowScore
 from nibbletune.io import bars, console, files
 from nibbletune.io.errors import Diverged
 from nibbletune.model import adapter_files
-from nibbletune.runs import checkpoints, folders, model_cards
+from nibbletune.runs import checkpoints, checksums, folders, model_cards
 from nibbletune.runs.state import LogLine, TrainState
 from nibbletune.train.claim import Claim, require_resumable
 from nibbletune.train.job import Job
@@ -115,6 +115,7 @@ class RunDir:
             )
         if self._held:
             adapter_files.save(job.model, self.folder())
+            checksums.write(self.folder(), [runs.ADAPTER_WEIGHTS])
             probe.save(self.folder() / runs.PROBE)
 
     def finish(self, state: TrainState, scores: LogLine, row_scores: list[RowScore]) -> FinishedRun:

@@ -154,6 +154,7 @@ def test_a_zeroed_adapter_fails(run):
     save_file(
         {key: value * ("lora_B" not in key) for key, value in tiny.adapter().items()}, "run/adapter_model.safetensors"
     )
+    Path("run/checksums.json").unlink()
     assert "would change nothing" in run.export(status=2).err
 
 

@@ -75,7 +75,8 @@ def test_llama_cpp_renders_our_layout_for_tools(run):
 
 def base_gguf(run):
     """Through an adapter that changes nothing."""
-    shutil.copytree("run", "nothing", ignore=shutil.ignore_patterns("run.json", "probe.*", "checkpoint-*"))
+    our_records = shutil.ignore_patterns("run.json", "probe.*", "checksums.json", "checkpoint-*")
+    shutil.copytree("run", "nothing", ignore=our_records)
     save_file({key: 1e-20 * value for key, value in tiny.adapter().items()}, "nothing/adapter_model.safetensors")
     run.export(lora_weights="nothing", output_dir="plain", gguf="f16", dtype="float32", verify=False)
     return "plain/plain.f16.gguf"

@@ -1,5 +1,6 @@
 """What "verified" must not be said of, and what a failure must be blamed on."""
 
+import hashlib
 import shutil
 from itertools import product
 from pathlib import Path
@@ -86,14 +87,25 @@ def test_a_weakened_adapter_cannot_raise_its_own_limit_by_what_rounding_does_to_
     run.export(dtype="bfloat16", output_dir="intact")
     weakened = {key: tensor * 0.8 if "lora_B" in key else tensor for key, tensor in tiny.adapter().items()}
     save_file(weakened, "run/adapter_model.safetensors")
+    Path("run/checksums.json").unlink()
     assert "are unchanged" in run.export(dtype="bfloat16", status=1).err
 
 
-def test_a_damaged_checkpoint_is_not_exported(run):
+@pytest.mark.parametrize("folder", ["run", "run/checkpoint-3"])
+def test_a_damaged_adapter_is_refused_by_every_script(run, folder):
     run.finetune()
-    path = Path("run/checkpoint-3/adapter_model.safetensors")
-    path.write_bytes(path.read_bytes()[:-400] + bytes(400))
-    assert "has changed since it was saved" in run.export(lora_weights=path.parent, status=2).err
+    tiny.zero_the_end(f"{folder}/adapter_model.safetensors")
+    message = "has changed since it was saved"
+    assert message in run.export(lora_weights=folder, status=2).err
+    assert message in run.generate(lora_weights=folder, prompt="Hi", status=2).err
+    assert message in run.finetune(lora_weights=folder, output_dir="further", status=2).err
+
+
+def test_a_run_that_is_trained_further_has_the_checksum_of_its_new_adapter(run):
+    run.finetune()
+    run.finetune(resume_from_checkpoint="run", max_steps=5)
+    sha256 = hashlib.sha256(Path("run/adapter_model.safetensors").read_bytes()).hexdigest()
+    assert tiny.read_json("run/checksums.json") == {"adapter_model.safetensors": sha256}
 
 
 def test_a_base_that_stores_its_tied_head_too_is_the_same_base(run, models):

@@ -195,6 +195,11 @@ def adapter(folder="run"):
     return load_file(Path(folder, "adapter_model.safetensors"))
 
 
+def zero_the_end(path):
+    """As a download leaves it that had set the file's size, and did not finish."""
+    Path(path).write_bytes(Path(path).read_bytes()[:-400] + bytes(400))
+
+
 def distance(first, second):
     """The relative distance of two sets of tensors."""
     assert first.keys() == second.keys()
