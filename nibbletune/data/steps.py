@@ -47,13 +47,14 @@ class DatasetSteps:
         """The number of steps in so many epochs. A float's rounding error must not add one."""
         return max(1, math.ceil(round(epochs * self.per_epoch, 6)))
 
-    def largest_first(self) -> np.ndarray:
+    def largest_first(self, padded: bool) -> np.ndarray:
         """The steps' numbers, in the order of their tokens. A batch that is repeated is there once."""
         epochs = min(math.ceil(self.total / self.per_epoch), _EPOCHS_SURVEYED)
-        row_tokens = self.dataset.column("tokens").astype(np.int64)
+        row_tokens = self.dataset.column("longest" if padded else "tokens").astype(np.int64)
+        combine = np.maximum if padded else np.add  # Padded rows are all as long as the longest.
         batch_starts = np.arange(0, len(row_tokens), self.batch_size)
         orders = (_order(self.seed, epoch, self.dataset) for epoch in range(epochs))
-        by_epoch = [np.add.reduceat(row_tokens[order], batch_starts) for order in orders]
+        by_epoch = [combine.reduceat(row_tokens[order], batch_starts) for order in orders]
         by_batch = np.concatenate(by_epoch)[: math.ceil(self.total / self.repeats)]
         return np.argsort(-by_batch, kind="stable") * self.repeats + 1
 

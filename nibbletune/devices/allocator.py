@@ -159,7 +159,7 @@ class HeapLimit:
 
     def after_step(self) -> None:
         resident = psutil.Process().memory_info().rss
-        if self._was_trimmed:  # This is what a step really needs. Under a lower limit, each would be trimmed.
+        if self._was_trimmed:  # The step after a trim shows the least that one needs. A lower limit would trim each.
             self._limit = max(self._limit, resident * _GROWTH_BETWEEN_TRIMS)
         self._was_trimmed = resident > self._limit
         if self._was_trimmed:

@@ -8,7 +8,8 @@ never sent. The frozen weights are on every rank too, unless --fsdp shards them.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -65,7 +66,8 @@ class Engine:
         self._scoring_limit = 2**31  # Lowered when scoring runs out of memory, which leaves training's plan alone.
         # Likewise for sampling. 0 is the last resort.
         self._sampling_limit = SAMPLED_ROWS_AT_ONCE[self.world.device.type]
-        self._heap_limit = allocator.HeapLimit(planner.needed(plan) if self.world.device.type == "cpu" else math.inf)
+        self._is_evaluating = False
+        self._heap_limit = allocator.HeapLimit(planner.needed(plan)) if self.world.device.type == "cpu" else None
         policy.apply_plan(plan)
 
     def backward(self, terms: Sequence[LossTerm], optimizer: Optimizer, seed: int, step: int) -> Reduction:
@@ -93,17 +95,33 @@ class Engine:
                 continue
             if reduction.needs_lower_loss_scale:  # float16 overflowed. The optimizer has lowered its scale.
                 continue
-            self._heap_limit.after_step()
+            if self._heap_limit:
+                self._heap_limit.after_step()
             return reduction
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """A block whose scores training never reads, so that their batches may be as large as the free memory allows.
+
+        Outside it they follow the plan alone, or a resumed run would round otherwise.
+        """
+        self._is_evaluating = True
+        try:
+            with self.teacher.evaluating() if self.teacher else nullcontext():
+                yield
+        finally:
+            self._is_evaluating = False
+        allocator.trim_heap()  # Its holes would pass for a need of the next step.
 
     def score(self, groups: list[Group], score_of: Callable[[Batch], Score]) -> list[tuple[Batch, Score]]:
         """Run `score_of` with no gradient and no dropout. Returns this rank's batches, each with its result."""
-        return self._score(groups, score_of, "evaluation", self.planner.evaluation_budget(self.plan))
+        with self.evaluating():
+            return self._score(groups, score_of, "evaluation")
 
     def pair_logprobs(self, groups: list[Group]) -> np.ndarray:
         """The log-probabilities of each group's chosen and rejected answer, with no gradient, on every rank."""
         own: dict[int, list[float]] = {}
-        for _, pairs in self._score(groups, self.policy.pair_logprobs, "scoring answers", self._scoring_budget):
+        for _, pairs in self._score(groups, self.policy.pair_logprobs, "scoring answers"):
             own.update(zip((group.index for group in pairs.groups), pairs.logprobs.tolist(), strict=True))
         by_index = self.world.merge(own)
         return np.array([by_index[group.index] for group in groups], np.float32)
@@ -120,7 +138,7 @@ class Engine:
     ) -> dict[SequenceKey, Tensor]:
         """`score` for a function that gives a row for each label. Returns the rows of each of this rank's sequences."""
         own: dict[SequenceKey, Tensor] = {}
-        for batch, values in self._score(groups, per_label, purpose, self._scoring_budget):
+        for batch, values in self._score(groups, per_label, purpose):
             label_counts = batch.label_counts()
             own.update(zip(label_counts, values.split(list(label_counts.values())), strict=False))  # Filler has none.
         return own
@@ -159,9 +177,9 @@ class Engine:
 
     @torch.no_grad()
     def _score(
-        self, groups: list[Group], score_of: Callable[[Batch], Score], purpose: str, budget: int
+        self, groups: list[Group], score_of: Callable[[Batch], Score], purpose: str
     ) -> list[tuple[Batch, Score]]:
-        """What training reads must have a `budget` that follows the plan alone, or a resume would round otherwise."""
+        budget = self.planner.evaluation_budget(self.plan) if self._is_evaluating else self._scoring_budget
         own_groups = self._share_of(groups)
         results: list[tuple[Batch, Score]] = []
         self.policy.module.eval()

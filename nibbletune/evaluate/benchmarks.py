@@ -71,7 +71,7 @@ class Benchmarks(NamedTuple):
     def rows_asked(self) -> set[int]:
         return {question.case.origin.row for exam in self.exams for question in exam.questions}
 
-    def size(self, eval_set: Dataset, model: AdaptedModel, world: World, is_fast: bool) -> EvaluationSize:
+    def evaluation_size(self, eval_set: Dataset, model: AdaptedModel, world: World, is_fast: bool) -> EvaluationSize:
         """What these and the loss of `eval_set` ask of one rank."""
         tokens = int(eval_set.column("tokens").sum())
         tokens += sum(group.token_count for group in self.mmlu.groups) if self.mmlu else 0

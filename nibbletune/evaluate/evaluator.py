@@ -80,7 +80,8 @@ class Evaluator:
         with bars.counting("Evaluating", size) as count:
             for start in range(0, size, objective.rows_evaluated_at_once):
                 end = min(start + objective.rows_evaluated_at_once, size)
-                groups = objective.held_out([self.eval_set[index] for index in range(start, end)], self.engine)
+                with self.engine.evaluating():
+                    groups = objective.held_out([self.eval_set[index] for index in range(start, end)], self.engine)
                 counts.update(objective.counts(groups))
                 loss_counts[start:end] = [objective.count([group]) for group in groups]
                 for batch, scores in self.engine.score(groups, score):

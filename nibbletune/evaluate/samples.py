@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 
 
 def choose(exams: list[Exam], eval_set: Dataset, detokenizer: Detokenizer) -> list[Question]:
-    """If answers are scored, the samples are of those, and cost nothing."""
+    """The questions whose answers the report shows. If answers are scored, they are of those, and cost nothing."""
     if exams:
         return spread_over(exams[-1].questions)
     answered = eval_set.with_side(CHOSEN).tolist()

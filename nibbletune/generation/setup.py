@@ -144,7 +144,7 @@ def load_policy(
     if options.max_memory:
         limit = allocator.parse_size(options.max_memory)
     room = limit - generation_overhead(weights, device)
-    plan = _plan_offloading(weights, for_tokens, room) if device.type == "cuda" else _NOTHING_IN_HOST
+    plan = _plan_offloading(weights, for_tokens, rows, room) if device.type == "cuda" else _NOTHING_IN_HOST
 
     sight = _sight_for(model, chat, prompts, device)
     offloader = Offloader(model, device)
@@ -173,9 +173,9 @@ def _sight_for(model: AdaptedModel, chat: ChatFormat, prompts: list[Prompt], dev
     return sight
 
 
-def _plan_offloading(weights: WeightSizes, for_tokens: GenerationBytes, room: float) -> MemoryPlan:
+def _plan_offloading(weights: WeightSizes, for_tokens: GenerationBytes, rows: int, room: float) -> MemoryPlan:
     """It refuses a plan that the host cannot hold."""
-    plan = _least_offloading(weights, for_tokens, room)
+    plan = _least_offloading(weights, for_tokens, rows, room)
     if plan.host_layers:
         needed = weights.in_host(plan)
         free = allocator.available(torch.device("cpu"), 1)
@@ -191,14 +191,19 @@ def _plan_offloading(weights: WeightSizes, for_tokens: GenerationBytes, room: fl
     return plan
 
 
-def _least_offloading(weights: WeightSizes, for_tokens: GenerationBytes, room: float) -> MemoryPlan:
-    """As few weights in host memory as leave room for the tokens; failing that, for all but their keys and values."""
+def _least_offloading(weights: WeightSizes, for_tokens: GenerationBytes, rows: int, room: float) -> MemoryPlan:
+    """As few weights in host memory as leave room for all rows; failing that, the fewest copies for each row."""
     model = weights.model
     plans = [_NOTHING_IN_HOST]
     for count in range(len(model.layers) + 1):
         plans.append(replace(_NOTHING_IN_HOST, host_embedding=model.can_offload_embedding, host_layers=count))
-    for beside_weights in (for_tokens.cache + for_tokens.working, for_tokens.working):
-        for plan in plans:
-            if weights.on_device(plan) + beside_weights <= room:
-                return plan
-    return plans[-1]
+    room_for_cache = {plan: room - weights.on_device(plan) - for_tokens.working for plan in plans}
+    for plan in plans:
+        if room_for_cache[plan] >= for_tokens.cache:
+            return plan
+
+    def copies_per_row(plan: MemoryPlan) -> float:
+        rows_at_once = max(1, rows * room_for_cache[plan] // for_tokens.cache)  # One row's cache can be in the host.
+        return plan.host_layers / rows_at_once
+
+    return min((plan for plan in plans if room_for_cache[plan] >= 0), key=copies_per_row, default=plans[-1])

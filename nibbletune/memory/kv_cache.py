@@ -51,6 +51,12 @@ def reading_bytes(anatomy: Anatomy, dtype: torch.dtype, piece: int, context: int
     return copies_and_mask * dtype.itemsize + piece * forward_bytes_per_token(anatomy, dtype)
 
 
+def cache_bytes(source: ModelSource, rows: int, length: int, piece: int, dtype: torch.dtype) -> int:
+    """Of transformers' cache, where it reads `piece` tokens of all the rows together at once."""
+    per_token, per_row = Footprint.expected(source.anatomy, dtype)
+    return _mean_cached_tokens(source.text_config, rows, rows * length, piece) * per_token + rows * per_row
+
+
 class GenerationBytes(NamedTuple):
     """The memory that generation needs for its tokens."""
 
@@ -61,9 +67,8 @@ class GenerationBytes(NamedTuple):
     def of(cls, source: ModelSource, rows: int, length: int, dtype: torch.dtype) -> "GenerationBytes":
         tokens = rows * length
         piece = min(tokens, tiles.TILE_TOKENS["cuda"])
-        cached = _mean_cached_tokens(source.text_config, rows, tokens, piece) * numbers_per_token(source.anatomy)
-        states = rows * Footprint.expected(source.anatomy, dtype).per_row
-        return cls(cached * dtype.itemsize + states, reading_bytes(source.anatomy, dtype, piece, tokens))
+        cache = cache_bytes(source, rows, length, piece, dtype)
+        return cls(cache, reading_bytes(source.anatomy, dtype, piece, tokens))
 
     def needs_host(self, device: torch.device) -> bool:
         """Whether the GPU lacks room for the cache, and the host has it.

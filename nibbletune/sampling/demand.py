@@ -5,7 +5,7 @@ import heapq
 import torch
 
 from nibbletune.kernels import tiles
-from nibbletune.memory.kv_cache import SAMPLED_ROWS_AT_ONCE, Footprint, GenerationBytes, reading_bytes
+from nibbletune.memory.kv_cache import SAMPLED_ROWS_AT_ONCE, Footprint, cache_bytes, reading_bytes
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.sampling import spans
 from nibbletune.sampling.requests import PROMPT_TOKENS_AT_ONCE, Capacity, Request
@@ -58,8 +58,8 @@ def padded_bytes(model: AdaptedModel, batch: list[Request], device: torch.device
     """What transformers' loop takes for one batch."""
     dtype = model.precision.dtype
     width = max(len(request.ids) for request in batch)
-    cache = GenerationBytes.of(model.source, len(batch), padded_length(batch), dtype).cache
     piece = prefill_chunk_size(model, batch, device) or width
+    cache = cache_bytes(model.source, len(batch), padded_length(batch), len(batch) * piece, dtype)
     return cache + len(batch) * reading_bytes(model.anatomy, dtype, piece, width)
 
 

@@ -41,7 +41,7 @@ class PaddedBatches:
                     on_completion(draft.index, draft.completion)
 
     def _batches(self, drafts: list[Draft]) -> list[list[Draft]]:
-        """Usually one. Otherwise prompts of similar lengths run together."""
+        """The drafts in batches that fit, by their lengths. Usually that is one batch."""
         shortest, *others = sorted(drafts, key=lambda draft: draft.length)
         batches = [[shortest]]
         for draft in others:

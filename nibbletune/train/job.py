@@ -142,7 +142,7 @@ def prepare_job(requested: TrainConfig, world: World, snapshot: Snapshot | None 
     benchmarks = Benchmarks.of(config, data, steps, source, detokenizer, metrics, objective)
 
     # 4. Work out the memory that those need.
-    evaluation = benchmarks.size(data.eval_set, model, world, config.speed.fast)
+    evaluation = benchmarks.evaluation_size(data.eval_set, model, world, config.speed.fast)
     planner = Planner(config, model, steps, world, workload._replace(pictures=data.pictures, evaluation=evaluation))
     if teacher:
         teacher_setup.require_context(teacher, planner.longest)

@@ -25,6 +25,7 @@ from nibbletune.kernels import loss, tiles
 from nibbletune.memory import estimate
 from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.planner import Planner
+from nibbletune.sampling import padded
 from nibbletune.sampling.requests import PROMPT_TOKENS_AT_ONCE
 
 EVERY_SAVING = {"checkpointed_layers": 4, "host_embedding": True, "host_inputs": True, "host_layers": 3}
@@ -289,6 +290,16 @@ def test_scoring_beside_small_steps_takes_what_memory_allows(run, pretend, small
     assert 0.7 * planned < cuda.ledger.peak <= planned
 
 
+@grid("objective", ["dpo"], rest=["kto"])
+def test_the_references_scores_of_held_out_rows_keep_to_the_limit(run, pretend, small_steps, monkeypatch, objective):
+    monkeypatch.setattr(Engine, "sample", lambda *arguments: None)
+    pairs = [{"prompt": chr(65 + n) * 150, "chosen": ".", "rejected": "!"} for n in range(26)]
+    job = small_steps | {"data_path": tiny.write_rows("pairs.jsonl", pairs), "objective": objective}
+    cuda = pretend(memory=1 << 30)
+    run.finetune(max_memory="26MiB", **job)
+    assert cuda.ledger.peak <= 26 << 20
+
+
 @pytest.mark.exhaustive
 def test_make_gpu_reaches_each_offload_level(run, pretend, long_job, monkeypatch):
     monkeypatch.syspath_prepend(tiny.ROOT / "benchmarks")
@@ -330,6 +341,18 @@ def test_keys_and_values_that_the_card_cannot_hold_wait_in_host_memory(run, pret
     assert "keys and values" in tight.err
     pretend()
     assert (roomy := ask()).out == tight.out and "host" not in roomy.err
+
+
+def test_where_layers_are_copied_anyway_more_make_room_for_more_rows(run, pretend, long_job, monkeypatch):
+    batches = []
+    generate = padded.PaddedBatches._generate
+    monkeypatch.setattr(padded.PaddedBatches, "_generate", lambda *a: batches.append(len(a[1])) or generate(*a))
+    base = tiny.save_model("base", "bloom", hidden_size=128, num_hidden_layers=32)
+    prompts = tiny.write_rows("prompts.jsonl", [{"prompt": chr(65 + n) * 80} for n in range(16)])
+    pretend(memory=10 << 20)
+    outcome = run.generate(base_model=base, prompts_file=prompts, max_new_tokens=2, bits=16)
+    assert "layers are copied" in outcome.err
+    assert len(batches) <= 6  # With the fewest layers in host memory, each row would run alone.
 
 
 @pytest.mark.exhaustive

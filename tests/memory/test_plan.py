@@ -75,6 +75,19 @@ def test_the_plan_holds_the_largest_step_however_late_it_comes(models, seed):
     assert max(sizes[:16]) < max(sizes) == planner.micro_batch_tokens(plan)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_without_packing_the_plan_holds_the_step_with_the_most_padding(models, seed):
+    lengths = np.random.default_rng(0).lognormal(3, 0.6, 400).astype(int)
+    rows = [{"text": chr(48 + n % 70) * (length + 2)} for n, length in enumerate(lengths)]
+    options = {"data_path": str(tiny.write_rows("uneven.jsonl", rows)), "batch_size": 12, "num_epochs": 1}
+    config = TrainConfig.of(base_model=str(models()), seed=seed, val_set_size=0, fast=False, **options)
+    planner = prepare_job(config, PlannedWorld(Machine.named("H100"), False)).planner
+    plan = planner.choose()
+    steps = [planner.steps[step] for step in range(1, planner.steps.total + 1)]
+    sizes = [batch.input_ids.size for groups in steps for batch in packing.pad(groups, plan.token_budget)]
+    assert max(sizes) == planner.micro_batch_tokens(plan)
+
+
 def test_a_containers_limit_counts():
     Path("memory.max").write_text(f"{3 << 30}\n")
     Path("memory.stat").write_text(f"file 7\nanon {(3 << 30) - 1000}\n")

@@ -15,6 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from nibbletune.engine import sampler_check, verdicts
 from nibbletune.formats import layers
+from nibbletune.kernels import tiles
 from nibbletune.memory.kv_cache import Footprint
 from nibbletune.sampling import batching, cpu_layers, cpu_products, decode, drafts, linears, padded, spans
 from nibbletune.sampling.requests import Capacity, Request, SamplingSettings
@@ -200,6 +201,20 @@ def test_transformers_loop_takes_fewer_rows_at_once_where_memory_is_short(sizes)
         tight = sample(policy, requests, Capacity(32, 1024, spare_bytes, copy_bytes=0))
         assert not policy.own_loop and 0.25 * spare_bytes < cuda.ledger.peak - weights <= spare_bytes
     assert_greedy_as_stock(tiny.stock_model(base, 4), requests, tight)
+
+
+def test_a_window_saves_no_memory_on_prompts_that_are_read_at_once(monkeypatch):
+    monkeypatch.setitem(tiles.TILE_TOKENS, "cuda", 128)
+    layer_types = [*["sliding_attention"] * 23, "full_attention"]
+    sizes = {"num_hidden_layers": 24, "num_key_value_heads": 4, "sliding_window": 8}
+    base = tiny.save_model("base", "gemma3", layer_types=layer_types, **sizes)
+    requests = [Request(ids, 2) for ids in np.random.default_rng(0).integers(3, 300, (24, 120)).tolist()]
+    spare_bytes = 16 << 20
+    with pretend_cuda.cards(memory=2**30) as cuda:
+        policy = base_policy(base, "cuda")
+        weights = cuda.ledger.peak = cuda.ledger.held
+        sample(policy, requests, Capacity(32, 1024, spare_bytes, copy_bytes=0))
+        assert 0.5 * spare_bytes < cuda.ledger.peak - weights <= spare_bytes
 
 
 def test_prompts_that_fill_the_context_do_not_break_up_the_short_ones_around_them(monkeypatch):
