@@ -79,7 +79,7 @@ def test_a_failed_upload_loses_nothing_and_is_repeated_alone(run, hub, monkeypat
     assert export_hf_checkpoint.main(["--push_only=.", "--push_to_hub=tuned"]) == 2
 
 
-def test_a_damaged_adapter_is_not_uploaded_and_one_without_a_checksum_leaves_none_behind(run, hub, capsys):
+def test_a_changed_adapter_goes_up_only_without_its_checksum(run, hub, capsys):
     run.finetune(push_to_hub="tuned")
     tiny.zero_the_end("run/adapter_model.safetensors")
     push = ["--push_only=run", "--push_to_hub=tuned"]
@@ -91,7 +91,7 @@ def test_a_damaged_adapter_is_not_uploaded_and_one_without_a_checksum_leaves_non
 
 
 @pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
-def test_a_run_that_lacks_a_file_is_not_uploaded(run, hub, capsys, name):
+def test_a_run_that_lacks_its_adapter_is_not_uploaded(run, hub, capsys, name):
     run.finetune()
     Path("run", name).unlink()
     assert export_hf_checkpoint.main(["--push_only=run", "--push_to_hub=tuned"]) == 2
@@ -99,12 +99,13 @@ def test_a_run_that_lacks_a_file_is_not_uploaded(run, hub, capsys, name):
     assert not hub.files
 
 
-def test_an_export_that_lacks_a_file_goes_up_with_a_notice(run, hub, capsys):
+@pytest.mark.parametrize(("folder", "name"), [("export", "model.safetensors"), ("run", "tokenizer.json")])
+def test_any_other_missing_file_is_named(run, hub, capsys, folder, name):
     run.finetune()
     run.export()
-    Path("export/model.safetensors").unlink()
-    assert export_hf_checkpoint.main(["--push_only=export", "--push_to_hub=merged"]) == 0
-    assert "no longer has model.safetensors" in capsys.readouterr().err
+    Path(folder, name).unlink()
+    assert export_hf_checkpoint.main([f"--push_only={folder}", "--push_to_hub=model"]) == 0
+    assert f"no longer has {name}" in capsys.readouterr().err
 
 
 def test_a_runs_card_has_an_adapters_metadata_and_never_replaces_the_users_own(run):

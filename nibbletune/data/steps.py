@@ -48,7 +48,7 @@ class DatasetSteps:
         return max(1, math.ceil(round(epochs * self.per_epoch, 6)))
 
     def largest_first(self, padded: bool) -> np.ndarray:
-        """The steps' numbers, in the order of their tokens. A batch that is repeated is there once."""
+        """The steps' numbers, in the order of their tokens, with or without padding. A repeated batch is there once."""
         epochs = min(math.ceil(self.total / self.per_epoch), _EPOCHS_SURVEYED)
         row_tokens = self.dataset.column("longest" if padded else "tokens").astype(np.int64)
         combine = np.maximum if padded else np.add  # Padded rows are all as long as the longest.

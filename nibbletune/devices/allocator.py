@@ -159,7 +159,8 @@ class HeapLimit:
 
     def after_step(self) -> None:
         resident = psutil.Process().memory_info().rss
-        if self._was_trimmed:  # The step after a trim shows the least that one needs. A lower limit would trim each.
+        # The step after a trim shows the least that a step needs. A lower limit would trim after every step.
+        if self._was_trimmed:
             self._limit = max(self._limit, resident * _GROWTH_BETWEEN_TRIMS)
         self._was_trimmed = resident > self._limit
         if self._was_trimmed:

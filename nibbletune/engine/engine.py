@@ -101,22 +101,25 @@ class Engine:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """A block whose scores training never reads, so that their batches may be as large as the free memory allows.
+        """A block whose scores training never reads, so that their batches may shrink to fit the free memory.
 
         Outside it they follow the plan alone, or a resumed run would round otherwise.
         """
+        was_evaluating = self._is_evaluating
         self._is_evaluating = True
         try:
             with self.teacher.evaluating() if self.teacher else nullcontext():
                 yield
         finally:
-            self._is_evaluating = False
-        allocator.trim_heap()  # Its holes would pass for a need of the next step.
+            self._is_evaluating = was_evaluating
 
     def score(self, groups: list[Group], score_of: Callable[[Batch], Score]) -> list[tuple[Batch, Score]]:
         """Run `score_of` with no gradient and no dropout. Returns this rank's batches, each with its result."""
         with self.evaluating():
-            return self._score(groups, score_of, "evaluation")
+            results = self._score(groups, score_of, "evaluation")
+        if self._heap_limit:
+            allocator.trim_heap()  # Its holes would pass for a need of the next step.
+        return results
 
     def pair_logprobs(self, groups: list[Group]) -> np.ndarray:
         """The log-probabilities of each group's chosen and rejected answer, with no gradient, on every rank."""

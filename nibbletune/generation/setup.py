@@ -20,13 +20,12 @@ from nibbletune.devices import allocator
 from nibbletune.engine import sampler_check, selfcheck
 from nibbletune.engine.policy import Policy
 from nibbletune.formats.precision import Precision, native_dtype, wide_enough
+from nibbletune.generation.offloading import NOTHING_IN_HOST, plan_offloading
 from nibbletune.generation.prompts import Prompt
 from nibbletune.io import console, files
-from nibbletune.io.errors import UsageError
 from nibbletune.memory.estimate import generation_overhead
 from nibbletune.memory.kv_cache import GenerationBytes
 from nibbletune.memory.offload import Offloader
-from nibbletune.memory.plan import MemoryPlan
 from nibbletune.memory.weights import SHARE_FOR_COPIES, WeightSizes
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.model.adapter_files import SavedAdapter
@@ -36,7 +35,6 @@ from nibbletune.sampling.requests import PROMPT_TOKENS_AT_ONCE, Capacity
 from nibbletune.vision.sight import Sight
 
 _CHAT_TOKENS = 4096  # Room on the GPU for a chat, whose length is not known yet.
-_NOTHING_IN_HOST = MemoryPlan(token_budget=0)  # Of a plan, generation reads only what it offloads.
 
 
 def open_base(options: GenerateModelOptions, hub: HubOptions) -> tuple[ModelSource, SavedAdapter | None]:
@@ -144,7 +142,7 @@ def load_policy(
     if options.max_memory:
         limit = allocator.parse_size(options.max_memory)
     room = limit - generation_overhead(weights, device)
-    plan = _plan_offloading(weights, for_tokens, rows, room) if device.type == "cuda" else _NOTHING_IN_HOST
+    plan = plan_offloading(weights, for_tokens, rows, room) if device.type == "cuda" else NOTHING_IN_HOST
 
     sight = _sight_for(model, chat, prompts, device)
     offloader = Offloader(model, device)
@@ -171,39 +169,3 @@ def _sight_for(model: AdaptedModel, chat: ChatFormat, prompts: list[Prompt], dev
     sight = Sight(model, chat.gallery, device)
     sight.prepare(pictures)
     return sight
-
-
-def _plan_offloading(weights: WeightSizes, for_tokens: GenerationBytes, rows: int, room: float) -> MemoryPlan:
-    """It refuses a plan that the host cannot hold."""
-    plan = _least_offloading(weights, for_tokens, rows, room)
-    if plan.host_layers:
-        needed = weights.in_host(plan)
-        free = allocator.available(torch.device("cpu"), 1)
-        if needed > free:
-            raise UsageError(
-                f"to fit the GPU, this model needs about {console.size(needed)} of host memory, and "
-                f"{console.size(free)} is free. Try --bits 4, or a larger machine."
-            )
-        layers = len(weights.model.layers)
-        console.notice(
-            f"to fit the GPU, {plan.host_layers} of {layers} layers are copied from host memory for every token."
-        )
-    return plan
-
-
-def _least_offloading(weights: WeightSizes, for_tokens: GenerationBytes, rows: int, room: float) -> MemoryPlan:
-    """As few weights in host memory as leave room for all rows; failing that, the fewest copies for each row."""
-    model = weights.model
-    plans = [_NOTHING_IN_HOST]
-    for count in range(len(model.layers) + 1):
-        plans.append(replace(_NOTHING_IN_HOST, host_embedding=model.can_offload_embedding, host_layers=count))
-    room_for_cache = {plan: room - weights.on_device(plan) - for_tokens.working for plan in plans}
-    for plan in plans:
-        if room_for_cache[plan] >= for_tokens.cache:
-            return plan
-
-    def copies_per_row(plan: MemoryPlan) -> float:
-        rows_at_once = max(1, rows * room_for_cache[plan] // for_tokens.cache)  # One row's cache can be in the host.
-        return plan.host_layers / rows_at_once
-
-    return min((plan for plan in plans if room_for_cache[plan] >= 0), key=copies_per_row, default=plans[-1])

@@ -19,5 +19,5 @@ def refuse_if_changed(path: Path) -> None:
     if saved and saved != files.checksum(path):
         raise UsageError(
             f"{path} has changed since it was saved. Copy it again from where it was trained, or use another "
-            f"checkpoint. If you changed it on purpose, delete {listing}."
+            f"checkpoint. If you changed it on purpose, delete the {listing.name} beside it."
         )

@@ -154,15 +154,15 @@ def _model_files(folder: Path) -> dict[str, Path | bytes]:
     if export:
         names = [*export.files, runs.EXPORT]
         rewritten = {}
-        missing = [name for name in export.files if not (folder / name).exists()]
-        if missing:  # The user may have deleted a large one on purpose.
-            console.notice(f"{folder} no longer has {', '.join(missing)}, so it goes up without.")
     else:
         run = _finished_run(folder)
         names = [*runs.FINISHED_ADAPTER, *run.tokenizer_files]
         card = model_cards.for_run(folder.resolve().name, run)  # The folder's README.md may be the user's own notes.
         rewritten = {runs.RUN: _as_json(_shareable_run(run).as_json()), model_cards.NAME: card.encode()}
     entries = [folder / Path(name).name for name in names]  # Each is a file, or a folder of files.
+    missing = [entry.name for entry in entries if not entry.exists() and entry.name != runs.CHECKSUMS]
+    if missing:  # The user may have deleted a large one on purpose.
+        console.notice(f"{folder} no longer has {', '.join(missing)}, so it goes up without.")
     paths = [path for entry in entries for path in (entry, *entry.glob("*")) if path.is_file()]
     return {path.relative_to(folder).as_posix(): _without_paths(path) for path in paths} | rewritten
 

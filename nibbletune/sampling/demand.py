@@ -5,7 +5,7 @@ import heapq
 import torch
 
 from nibbletune.kernels import tiles
-from nibbletune.memory.kv_cache import SAMPLED_ROWS_AT_ONCE, Footprint, cache_bytes, reading_bytes
+from nibbletune.memory.kv_cache import SAMPLED_ROWS_AT_ONCE, Footprint, GenerationBytes, cache_bytes, reading_bytes
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.sampling import spans
 from nibbletune.sampling.requests import PROMPT_TOKENS_AT_ONCE, Capacity, Request
@@ -46,7 +46,7 @@ def bytes_at_full_speed(model: AdaptedModel, requests: list[Request], device: to
     rows = min(len(requests), SAMPLED_ROWS_AT_ONCE[device.type])
     if is_padded:
         longest = heapq.nlargest(rows, requests, key=lambda request: len(request.ids))
-        return padded_bytes(model, longest, device)
+        return sum(padded_bytes(model, longest, device))
     dtype = model.precision.dtype
     cache = CacheDemand(requests).bytes(rows, Footprint.expected(model.anatomy, dtype))
     lengths = [len(request.ids) for request in requests]
@@ -54,13 +54,13 @@ def bytes_at_full_speed(model: AdaptedModel, requests: list[Request], device: to
     return cache + reading_bytes(model.anatomy, dtype, piece, max(lengths))
 
 
-def padded_bytes(model: AdaptedModel, batch: list[Request], device: torch.device) -> int:
+def padded_bytes(model: AdaptedModel, batch: list[Request], device: torch.device) -> GenerationBytes:
     """What transformers' loop takes for one batch."""
     dtype = model.precision.dtype
     width = max(len(request.ids) for request in batch)
     piece = prefill_chunk_size(model, batch, device) or width
     cache = cache_bytes(model.source, len(batch), padded_length(batch), len(batch) * piece, dtype)
-    return cache + len(batch) * reading_bytes(model.anatomy, dtype, piece, width)
+    return GenerationBytes(cache, working=len(batch) * reading_bytes(model.anatomy, dtype, piece, width))
 
 
 def padded_length(batch: list[Request]) -> int:

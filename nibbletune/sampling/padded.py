@@ -10,11 +10,11 @@ from transformers import GenerationConfig, LogitsProcessorList
 from nibbletune.devices.copies import on_device_of
 from nibbletune.io import console
 from nibbletune.io.errors import blaming_the_model
-from nibbletune.memory.kv_cache import GenerationBytes, HostCache
+from nibbletune.memory.kv_cache import HostCache
 from nibbletune.model.adapted import AdaptedModel
 from nibbletune.sampling.demand import padded_bytes, padded_length, prefill_chunk_size
 from nibbletune.sampling.drafts import Draft, extend
-from nibbletune.sampling.requests import Capacity, OnCompletion, SamplingSettings
+from nibbletune.sampling.requests import Capacity, OnCompletion, Request, SamplingSettings
 from nibbletune.vision.sight import Sight
 
 
@@ -25,7 +25,6 @@ class PaddedBatches:
         self.model = model
         self.module: Any = model.module
         self.source = model.source
-        self.dtype = model.precision.dtype
         self.device = device
         self.capacity = capacity
         self.sight = sight
@@ -57,7 +56,7 @@ class PaddedBatches:
         context = self.source.context_length or length
         if length > min(context, self.source.unscaled_length or context):
             return False  # A long prompt would run out of positions as the others go on, or rescale everyone's.
-        return padded_bytes(self.model, requests, self.device) <= self.capacity.spare_bytes
+        return sum(padded_bytes(self.model, requests, self.device)) <= self.capacity.spare_bytes
 
     def _generate(self, drafts: list[Draft], settings: SamplingSettings) -> None:
         requests = [draft.request for draft in drafts]
@@ -95,15 +94,15 @@ class PaddedBatches:
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=[have_ended],
             synced_gpus=False,  # `Sharding.run_alone` keeps the ranks in step.
-            **self._cache_arguments(len(drafts), width + max_new_tokens),
+            **self._cache_arguments(requests),
         )
 
-    def _cache_arguments(self, rows: int, length: int) -> dict[str, HostCache]:
+    def _cache_arguments(self, requests: list[Request]) -> dict[str, HostCache]:
         """A cache in host memory, if the GPU cannot hold the keys and values. Otherwise transformers makes its own."""
         if self.device.type != "cuda" or not self.module._supports_default_dynamic_cache():
             return {}
         gpus = {parameter.device for parameter in self.module.parameters() if parameter.is_cuda}
-        if len(gpus) != 1 or not GenerationBytes.of(self.source, rows, length, self.dtype).needs_host(self.device):
+        if len(gpus) != 1 or not padded_bytes(self.model, requests, self.device).needs_host(self.device):
             return {}
         console.notice("to fit the GPU, the context's keys and values are copied from host memory for every token.")
         return {"cache": HostCache(config=self.module.config)}

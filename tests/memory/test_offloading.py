@@ -355,6 +355,19 @@ def test_where_layers_are_copied_anyway_more_make_room_for_more_rows(run, preten
     assert len(batches) <= 6  # With the fewest layers in host memory, each row would run alone.
 
 
+def test_a_small_host_gets_only_the_layers_that_it_can_hold(run, pretend, long_job, monkeypatch):
+    base = tiny.save_model("base", "bloom", hidden_size=128, num_hidden_layers=32)
+    prompts = tiny.write_rows("prompts.jsonl", [{"prompt": chr(65 + n) * 80} for n in range(16)])
+    pretend(memory=16 << 20)
+    available = allocator.available
+    host = (3 << 30) + (7 << 20)  # The runtime, and under half of the layers.
+    monkeypatch.setattr(
+        allocator, "available", lambda device, n: available(device, n) if device.type == "cuda" else host
+    )
+    outcome = run.generate(base_model=base, prompts_file=prompts, max_new_tokens=2, bits=16)
+    assert 5 <= int(re.search(r"(\d+) of 32 layers are copied", outcome.err)[1]) < 16
+
+
 @pytest.mark.exhaustive
 def test_so_do_those_of_the_reports_samples(run, pretend, long_job, deep_base):
     pretend(memory=4 << 20)
