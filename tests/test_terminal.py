@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -17,7 +18,13 @@ class Terminal:
         environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
         arguments = [str(tiny.ROOT / script), *tiny.as_flags(options)]
         self.child = pexpect.spawn(
-            sys.executable, arguments, env=environment, dimensions=(200, 160), encoding="utf-8", timeout=200
+            sys.executable,
+            arguments,
+            env=environment,
+            dimensions=(200, 160),
+            encoding="utf-8",
+            timeout=200,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background job ignores it.
         )
         self.written = ""
 
