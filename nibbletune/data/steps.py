@@ -47,16 +47,21 @@ class DatasetSteps:
         """The number of steps in so many epochs. A float's rounding error must not add one."""
         return max(1, math.ceil(round(epochs * self.per_epoch, 6)))
 
-    def largest_first(self, padded: bool) -> np.ndarray:
-        """The steps' numbers, in the order of their tokens, with or without padding. A repeated batch is there once."""
+    def largest_first(self) -> list[np.ndarray]:
+        """The steps' numbers, ranked by their tokens and by their longest row. A repeated batch is there once."""
         epochs = min(math.ceil(self.total / self.per_epoch), _EPOCHS_SURVEYED)
-        row_tokens = self.dataset.column("longest" if padded else "tokens").astype(np.int64)
-        combine = np.maximum if padded else np.add  # Padded rows are all as long as the longest.
+        row_tokens = self.dataset.column("tokens").astype(np.int64)
+        row_lengths = self.dataset.column("longest").astype(np.int64)
         batch_starts = np.arange(0, len(row_tokens), self.batch_size)
-        orders = (_order(self.seed, epoch, self.dataset) for epoch in range(epochs))
-        by_epoch = [combine.reduceat(row_tokens[order], batch_starts) for order in orders]
-        by_batch = np.concatenate(by_epoch)[: math.ceil(self.total / self.repeats)]
-        return np.argsort(-by_batch, kind="stable") * self.repeats + 1
+        packed = []
+        padded = []  # Its rows are all as long as the longest.
+        for epoch in range(epochs):
+            order = _order(self.seed, epoch, self.dataset)
+            packed.append(np.add.reduceat(row_tokens[order], batch_starts))
+            padded.append(np.maximum.reduceat(row_lengths[order], batch_starts))
+        batches = math.ceil(self.total / self.repeats)
+        sizes = (np.concatenate(by_epoch)[:batches] for by_epoch in (packed, padded))
+        return [np.argsort(-by_batch, kind="stable") * self.repeats + 1 for by_batch in sizes]
 
     def __getitem__(self, step: int) -> list[Group]:
         """The step's groups. Steps count from 1. An epoch's last step may have fewer."""

@@ -62,7 +62,7 @@ class Planner:
         )
 
         self.sampled_shares = self._shares_of(range(1, min(steps.total, _SAMPLED_STEPS) + 1))
-        self._large_shares = self._shares_of(_large_steps(steps, padded=False) | _large_steps(steps, padded=True))
+        self._large_shares = self._shares_of(_large_steps(steps))
         # A pair is never split, so the largest may need a larger micro-batch than any in the sample.
         largest_rows = [steps.dataset[int(steps.dataset.column(measure).argmax())] for measure in ("tokens", "longest")]
         self.largest_groups = list(map(workload.trained_for, largest_rows))
@@ -389,10 +389,9 @@ class Planner:
         return sum(rows.grid.size for rows in padded_batches)
 
 
-def _large_steps(steps: DatasetSteps, padded: bool) -> set[int]:
+def _large_steps(steps: DatasetSteps) -> set[int]:
     """The 1st, 2nd, 4th, 8th... largest. The very largest may be split, and leave a smaller one the largest batch."""
-    ranked = steps.largest_first(padded).tolist()
-    return {ranked[2**power - 1] for power in range(len(ranked).bit_length())}
+    return {int(ranked[2**power - 1]) for ranked in steps.largest_first() for power in range(len(ranked).bit_length())}
 
 
 def _below_smallest_budget(plan: MemoryPlan) -> MemoryPlan | None:

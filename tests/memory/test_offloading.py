@@ -343,28 +343,32 @@ def test_keys_and_values_that_the_card_cannot_hold_wait_in_host_memory(run, pret
     assert (roomy := ask()).out == tight.out and "host" not in roomy.err
 
 
-def test_where_layers_are_copied_anyway_more_make_room_for_more_rows(run, pretend, long_job, monkeypatch):
+@pytest.fixture
+def crowded_job(long_job):
+    """Generation in transformers' loop, with weights and a cache that each fill a small card."""
+    base = tiny.save_model("base", "bloom", hidden_size=128, num_hidden_layers=32)
+    prompts = tiny.write_rows("prompts.jsonl", [{"prompt": chr(65 + n) * 80} for n in range(16)])
+    return {"base_model": base, "prompts_file": prompts, "max_new_tokens": 2, "bits": 16}
+
+
+def test_where_layers_are_copied_anyway_more_make_room_for_more_rows(run, pretend, crowded_job, monkeypatch):
     batches = []
     generate = padded.PaddedBatches._generate
     monkeypatch.setattr(padded.PaddedBatches, "_generate", lambda *a: batches.append(len(a[1])) or generate(*a))
-    base = tiny.save_model("base", "bloom", hidden_size=128, num_hidden_layers=32)
-    prompts = tiny.write_rows("prompts.jsonl", [{"prompt": chr(65 + n) * 80} for n in range(16)])
     pretend(memory=10 << 20)
-    outcome = run.generate(base_model=base, prompts_file=prompts, max_new_tokens=2, bits=16)
+    outcome = run.generate(**crowded_job)
     assert "layers are copied" in outcome.err
     assert len(batches) <= 6  # With the fewest layers in host memory, each row would run alone.
 
 
-def test_a_small_host_gets_only_the_layers_that_it_can_hold(run, pretend, long_job, monkeypatch):
-    base = tiny.save_model("base", "bloom", hidden_size=128, num_hidden_layers=32)
-    prompts = tiny.write_rows("prompts.jsonl", [{"prompt": chr(65 + n) * 80} for n in range(16)])
+def test_a_small_host_gets_only_the_layers_that_it_can_hold(run, pretend, crowded_job, monkeypatch):
     pretend(memory=16 << 20)
     available = allocator.available
     host = (3 << 30) + (7 << 20)  # The runtime, and under half of the layers.
     monkeypatch.setattr(
         allocator, "available", lambda device, n: available(device, n) if device.type == "cuda" else host
     )
-    outcome = run.generate(base_model=base, prompts_file=prompts, max_new_tokens=2, bits=16)
+    outcome = run.generate(**crowded_job)
     assert 5 <= int(re.search(r"(\d+) of 32 layers are copied", outcome.err)[1]) < 16
 
 
